@@ -1,0 +1,84 @@
+"""What a commit tells its caller besides each write's outcome."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from perdure.journal.rows import ActorRow, Address, Chunk, Job, KvEntry, Status
+from perdure.mailbox.envelope import Envelope
+
+
+@dataclass(slots=True)
+class Claimed:
+    """This worker now owns the actor. Everything here is as it was at that point of the commit."""
+
+    actor: ActorRow
+    chunks: list[Chunk]  # From `actor.base` on.
+    kv: list[KvEntry]  # The base.
+    channels: dict[str, int]  # The newest position of each channel that has mail.
+
+
+@dataclass(slots=True)
+class Delivered:
+    """This commit added an envelope for an actor that this worker owns."""
+
+    uid: int
+    envelope: Envelope
+
+
+@dataclass(slots=True)
+class News:
+    """Others have written to the mailbox of an actor that this worker owns.
+
+    It comes before any `Delivered` for that actor, in the first commit that touches it or polls.
+    So after a commit that touches an actor, its owner knows of every position.
+    """
+
+    uid: int
+    last: int
+    channels: dict[str, int]
+
+
+@dataclass(slots=True)
+class Lost:
+    """An actor that this worker owned was terminated."""
+
+    uid: int
+
+
+@dataclass(slots=True)
+class JobStopped:
+    """A job that this worker owns is no longer wanted. It stays until its `Finish`."""
+
+    address: Address
+
+
+@dataclass(slots=True)
+class Settled:
+    """This commit ended or stalled an actor."""
+
+    id: str
+    name: str
+    status: Status
+    result: bytes
+
+
+@dataclass(slots=True)
+class Answered:
+    """A client's request has its reply."""
+
+    id: str
+    ticket: str
+    outcome: str
+    body: bytes
+
+
+# A `Job` says that this worker now owns it.
+Notice: TypeAlias = Claimed | Delivered | News | Lost | Job | JobStopped | Settled | Answered
+
+
+@dataclass(slots=True)
+class Receipt:
+    now: int  # The store's clock, read once the commit held its locks.
+    outcomes: list[Any]  # One `Outcome` for each write.
+    notices: list[Notice]  # In the order in which they happened.
+    due: int | None  # The earliest time at which work that this commit left or freed is claimable.

@@ -1,0 +1,125 @@
+"""What a store keeps and hands back.
+
+Times are microseconds since the epoch on the store's clock. A store never looks inside `bytes`.
+"""
+
+from dataclasses import dataclass
+from typing import Final, Literal, NamedTuple, TypeAlias
+
+from perdure.mailbox.envelope import Envelope
+
+Status: TypeAlias = Literal["running", "stalled", "completed", "failed", "cancelled"]
+LIVE: Final = ("running", "stalled")
+
+SUSPECT_AT: Final = 2  # Work that has outlived this many workers runs alone.
+POISON_AT: Final = 10
+
+
+class Address(NamedTuple):
+    """One operation of one incarnation. A uid is never used twice, so nor is an address."""
+
+    uid: int
+    incarnation: int
+    op: int
+
+    @property
+    def ticket(self) -> str:
+        """The address as an envelope carries it. A client's tickets start with a letter."""
+        return f"{self.uid}.{self.incarnation}.{self.op}"
+
+
+@dataclass(slots=True)
+class ActorRow:
+    uid: int
+    id: str
+    name: str
+    route: str  # What a worker must have to run it: `name` until a turn says otherwise.
+    version: int  # 0 until the incarnation starts.
+    status: Status
+    incarnation: int
+    turn: int  # The number of its newest chunk. Chunks count from 0 across incarnations.
+    base: int  # The chunk at which replay begins.
+    last: int  # The newest mailbox position, read or not.
+    unread: int  # Queue messages and signals.
+    dead: int  # Dead letters.
+    owner: str | None
+    crashes: int  # Workers that died with it since it last made progress.
+    wake: int | None  # When it next has something to do; None while it only waits for input.
+    parent: Address | None  # The `call` that awaits it.
+    created: int
+    updated: int  # Its newest chunk or change of status.
+    waiting: bytes
+    custom_status: bytes
+    result: bytes  # The value, error or reason that goes with `status`.
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The events of one turn."""
+
+    turn: int
+    incarnation: int
+    body: bytes
+
+
+class KvEntry(NamedTuple):
+    key: str
+    value: bytes | None  # None, in a turn, deletes the key.
+    updated: int
+
+
+@dataclass(slots=True)
+class Job:
+    """A scheduled activity."""
+
+    address: Address
+    actor_id: str
+    route: str
+    affinity: str | None
+    body: bytes
+    claim: int  # Rises with each claim. With the worker's id, it is the claim's token.
+    attempt: int  # From 1. Only `Retry` raises it.
+    crashes: int
+    owner: str | None
+    due: int | None  # When an unclaimed job may next be claimed.
+    last_error: bytes
+
+
+@dataclass(slots=True)
+class DeadRow:
+    envelope: Envelope
+    reason: str
+    time: int
+
+
+@dataclass(slots=True)
+class WorkerRow:
+    id: str
+    routes: list[str]  # Of actors and of jobs.
+    load: int
+    expires: int
+
+
+@dataclass(slots=True)
+class Filter:
+    """Selects actors, in order of id (by UTF-8 bytes). Every field that is set must match."""
+
+    ids: list[str] | None = None
+    name: str | None = None
+    version: int | None = None
+    statuses: tuple[Status, ...] | None = None
+    prefix: str | None = None
+    updated_before: int | None = None
+    parent: int | None = None  # The uid that called them.
+    prunable: bool = False  # Ended, or still holding chunks from before `base`.
+    after: str = ""
+    limit: int = 1000
+
+
+@dataclass(slots=True)
+class Stats:
+    actors: dict[str, int]  # By status, every status present.
+    unread: int
+    dead_letters: int
+    activities: int  # Scheduled or running.
+    workers: int

@@ -1,0 +1,78 @@
+"""The store contract: one atomic `commit`, and reads."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+from perdure.journal.notices import Answered, Receipt
+from perdure.journal.rows import ActorRow, Chunk, DeadRow, Filter, Job, KvEntry, Stats, WorkerRow
+from perdure.journal.writes import Write
+from perdure.mailbox.envelope import Envelope
+
+Admit: TypeAlias = Callable[[ActorRow, Envelope], str | None]
+Table: TypeAlias = tuple[str, list[tuple[Any, ...]]]
+
+
+@dataclass(frozen=True)
+class StoreOptions:
+    durability: Literal["full", "process"] = "full"
+    create: bool = True  # If false, a store that does not exist is an error.
+    read_only: bool = False
+    # Asked, inside the transaction, about each envelope for a queue or signal. `actor.unread`
+    # includes the send's earlier envelopes. It returns the outcome that refuses the send, or None.
+    admit: Admit | None = None
+    clock: Callable[[], int] | None = None  # Replaces the store's own clock, for virtual time.
+
+
+class Store(Protocol):
+    """Synchronous and safe to call from several threads. Every failure is a `StoreError`."""
+
+    def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+        """Apply `writes` in one durable transaction, on behalf of `worker` or of a client."""
+
+    def changed(self) -> bool:
+        """A cheap hint that someone else has committed since the last call. It never blocks."""
+
+    def now(self) -> int:
+        """The store's clock."""
+
+    def actors(self, filter: Filter) -> list[ActorRow]: ...
+
+    def journal(self, uid: int, incarnation: int) -> list[Chunk]:
+        """The incarnation's chunks in order; none if it was pruned."""
+
+    def kv(self, uid: int, *, key: str | None = None, base: bool = False) -> list[KvEntry]:
+        """The current entries, or those of the base, in key order."""
+
+    def unread(self, uid: int) -> dict[str, int]:
+        """The number of unread messages in each queue and signal channel that has any."""
+
+    def mail(self, uid: int, channel: str, limit: int) -> list[Envelope]:
+        """The channel's first envelopes."""
+
+    def dead_letters(self, uid: int, after: int, limit: int) -> list[DeadRow]:
+        """Envelopes whose `last` is past `after`, in that order."""
+
+    def jobs(self, uid: int, limit: int) -> list[Job]: ...
+
+    def replies(self, requests: Sequence[tuple[str, str]]) -> list[Answered]:
+        """The replies that have come to these (actor id, ticket) pairs."""
+
+    def workers(self) -> list[WorkerRow]:
+        """The workers that are alive."""
+
+    def stats(self) -> Stats: ...
+
+    def check(self) -> list[str]:
+        """A sentence for each broken invariant."""
+
+    def dump(self) -> Iterator[Table]:
+        """One snapshot of everything, in batches of rows that any store can `load`.
+
+        Equal stores give equal rows in equal order. It refuses while a worker is alive.
+        """
+
+    def load(self, tables: Iterable[Table]) -> None:
+        """Fill an empty store from a `dump`, all or nothing."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Envelopes, positions, the signal rule and what is unread. No I/O."""

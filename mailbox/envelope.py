@@ -1,0 +1,47 @@
+"""What a mailbox holds.
+
+Everything sent to an actor takes the next positions of one sequence, and belongs to a channel.
+Each channel is read first in, first out, so what is unread is always a suffix of it.
+"""
+
+from dataclasses import dataclass
+from typing import Final
+
+QUEUE: Final = "q:"  # Followed by the queue's name.
+SIGNAL: Final = "s:"  # Followed by the signal's name.
+RESULTS: Final = "results"  # Outcomes of the actor's own operations.
+CANCEL: Final = "cancel"
+
+
+def counts_as_unread(channel: str) -> bool:
+    """Whether the channel holds what people send, rather than the runtime's own traffic."""
+    return channel.startswith((QUEUE, SIGNAL))
+
+
+@dataclass(slots=True)
+class Envelope:
+    """`count` messages of one channel, accepted together, whose positions end at `last`.
+
+    `body` has one payload to a line. Reading lowers `count` and leaves `body` alone, so the
+    unread messages are always its last `count` lines.
+    """
+
+    channel: str
+    last: int
+    count: int
+    time: int  # Microseconds since the epoch on the store's clock; never falls as `last` rises.
+    body: bytes
+    ticket: str = ""  # On a message, who waits for a reply. On a result, whose it is.
+    outcome: str = ""  # On a result, how the operation ended.
+
+    @property
+    def name(self) -> str:
+        """The queue's or signal's name."""
+        return self.channel[len(QUEUE) :]
+
+    @property
+    def is_signal(self) -> bool:
+        return self.channel.startswith(SIGNAL)
+
+    def payloads(self) -> list[bytes]:
+        return self.body.split(b"\n")[-self.count :]
