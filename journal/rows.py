@@ -78,7 +78,7 @@ class Job:
     affinity: str | None
     body: bytes
     claim: int  # Rises with each claim. With the worker's id, it is the claim's token.
-    attempt: int  # From 1. Only `Retry` raises it.
+    attempt: int  # From 1. Only `Reschedule` raises it.
     crashes: int
     owner: str | None
     due: int | None  # When an unclaimed job may next be claimed.

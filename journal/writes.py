@@ -276,7 +276,7 @@ class Finish:
 
 
 @dataclass(slots=True)
-class Retry:
+class Reschedule:
     """Count a failed attempt, clear the job's crashes, and free it after `delay`: OK, or FENCED.
 
     A job that was stopped meanwhile ends as CANCELLED instead, as it does whenever it is freed.
@@ -371,6 +371,8 @@ class Reset:
 ClientWrite: TypeAlias = (
     Send | Spawn | Cancel | Terminate | Resume | Redrive | Delete | Prune | Forget
 )
-WorkerWrite: TypeAlias = Turn | Finish | Retry | Release | Fetch | Poll | Join | Beat | Reset
+WorkerWrite: TypeAlias = (
+    Turn | Finish | Reschedule | Release | Fetch | Poll | Join | Beat | Reset
+)
 Write: TypeAlias = ClientWrite | WorkerWrite
 Outcome: TypeAlias = str | int | tuple[str, str] | list[Envelope] | list[WorkerRow] | None

@@ -1,0 +1,90 @@
+"""What a journal records, and how a turn's events become one chunk of bytes.
+
+An input is something that happened to the actor. A command is something that its code then did.
+Replay applies the inputs, and expects the same commands.
+"""
+
+import zlib
+from typing import Any, Final, NamedTuple
+
+import orjson
+
+from perdure.journal.errors import CorruptJournal
+
+FORMAT: Final = 1
+RULES: Final = 1  # Rises whenever the same events would make the same code act differently.
+
+# An incarnation opens with these two.
+CREATED: Final = "created"  # payload: arguments; detail: {seed, trace, and what was carried}
+STARTED: Final = "started"  # name: the actor; detail: {version, rules}
+
+# Inputs.
+MESSAGE: Final = "message"  # name: the queue; detail: the asker's ticket, if any
+MESSAGES: Final = "messages"  # Several, bundled. position: the last; detail: how many
+EMPTY: Final = "empty"  # `try_receive` found nothing.
+SIGNAL: Final = "signal"
+FIRED: Final = "fired"
+RESULT: Final = "result"  # name: the outcome
+READY: Final = "ready"  # A branch that had already finished was the earliest of its race.
+CANCEL_REQUESTED: Final = "cancel_requested"  # payload: the reason
+DEAD_LETTER: Final = "dead_letter"  # name: the channel; detail: the reason
+
+# Commands.
+TIMER: Final = "timer"  # detail: the deadline
+ACTIVITY: Final = "activity"  # payload: arguments
+CALL: Final = "call"  # name: the actor; detail: its id; payload: arguments
+SPAWN: Final = "spawn"  # As CALL.
+SEND: Final = "send"  # name: the channel; detail: the target's id
+ASK: Final = "ask"  # As SEND.
+REPLY: Final = "reply"  # name: the outcome; position: the request's
+REJECTED: Final = "rejected"  # The code made a request a dead letter. detail: the reason
+DROPPED: Final = "dropped"  # The timer, activity, child or ask of `op` was cancelled.
+WON: Final = "won"  # op: the race; detail: the branch's index
+KV_SET: Final = "kv_set"  # name: the key
+KV_DELETE: Final = "kv_delete"
+STATUS: Final = "status"
+PATCHED: Final = "patched"
+SUGGESTED: Final = "suggested"  # `should_continue` turned true.
+REFUSED: Final = "refused"  # A limit was passed. name: the error's class; detail: its message
+CHECKPOINT: Final = "checkpoint"  # As CREATED, with STARTED's detail. Replay may begin here.
+
+# An incarnation closes with exactly one of these.
+COMPLETED: Final = "completed"
+FAILED: Final = "failed"
+CANCELLED: Final = "cancelled"
+TERMINATED: Final = "terminated"
+CONTINUED: Final = "continued"  # position: the mailbox's last; detail: the unread count
+TERMINAL: Final = frozenset({COMPLETED, FAILED, CANCELLED, TERMINATED, CONTINUED})
+
+
+class Event(NamedTuple):
+    """Times are microseconds since the epoch. A command happens at its input's time."""
+
+    kind: str
+    op: int = 0  # The operation that it starts or answers, from 1 in each incarnation.
+    name: str = ""
+    at: int = 0  # When an input was applied.
+    arrived: int = 0  # When the store accepted it, or when it fell due.
+    position: int = 0  # In the mailbox.
+    detail: Any = None
+    payload: bytes = b""
+
+
+def pack(events: list[Event]) -> bytes:
+    """A checksum, a line of JSON for all the headers, and a line for each payload."""
+    lines = [event[7] for event in events]
+    lines.insert(0, orjson.dumps([event[:7] for event in events]))
+    body = b"\n".join(lines)
+    return b"%08x%b" % (zlib.crc32(body), body)
+
+
+def unpack(chunk: bytes) -> list[Event]:
+    body = chunk[8:]
+    if chunk[:8] != b"%08x" % zlib.crc32(body):
+        raise CorruptJournal("its checksum does not match")
+    headers, *payloads = body.split(b"\n")
+    new = tuple.__new__  # Twice as fast as the constructor, and replay is mostly this.
+    return [
+        new(Event, (*header, payload))
+        for header, payload in zip(orjson.loads(headers), payloads, strict=True)
+    ]
