@@ -27,17 +27,17 @@ FIRED: Final = "fired"
 RESULT: Final = "result"  # name: the outcome
 READY: Final = "ready"  # A branch that had already finished was the earliest of its race.
 CANCEL_REQUESTED: Final = "cancel_requested"  # payload: the reason
-DEAD_LETTER: Final = "dead_letter"  # name: the channel; detail: the reason
+DEAD_LETTER: Final = "dead_letter"  # name: the channel; detail: the reason and the ticket
 
 # Commands.
 TIMER: Final = "timer"  # detail: the deadline
 ACTIVITY: Final = "activity"  # payload: arguments
-CALL: Final = "call"  # name: the actor; detail: its id; payload: arguments
+CALL: Final = "call"  # name: the actor; detail: {id, and options}; payload: arguments
 SPAWN: Final = "spawn"  # As CALL.
-SEND: Final = "send"  # name: the channel; detail: the target's id
+SEND: Final = "send"  # name: the channel; detail: the target's id and the key
 ASK: Final = "ask"  # As SEND.
-REPLY: Final = "reply"  # name: the outcome; position: the request's
-REJECTED: Final = "rejected"  # The code made a request a dead letter. detail: the reason
+REPLY: Final = "reply"  # name: the outcome; position: the request's; detail: the ticket
+REJECTED: Final = "rejected"  # The code made a request a dead letter. As DEAD_LETTER.
 DROPPED: Final = "dropped"  # The timer, activity, child or ask of `op` was cancelled.
 WON: Final = "won"  # op: the race; detail: the branch's index
 KV_SET: Final = "kv_set"  # name: the key
@@ -46,7 +46,7 @@ STATUS: Final = "status"
 PATCHED: Final = "patched"
 SUGGESTED: Final = "suggested"  # `should_continue` turned true.
 REFUSED: Final = "refused"  # A limit was passed. name: the error's class; detail: its message
-CHECKPOINT: Final = "checkpoint"  # As CREATED, with STARTED's detail. Replay may begin here.
+CHECKPOINT: Final = "checkpoint"  # As CREATED, and STARTED follows. Replay begins at the last one.
 
 # An incarnation closes with exactly one of these.
 COMPLETED: Final = "completed"

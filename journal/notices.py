@@ -36,6 +36,7 @@ class News:
     uid: int
     last: int
     channels: dict[str, int]
+    unread: int  # Before any write of this commit.
 
 
 @dataclass(slots=True)

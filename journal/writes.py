@@ -260,6 +260,7 @@ class Turn:
     custom_status: bytes | None = None
     stamp: tuple[str, int] | None = None  # A new route and version.
     ending: Continue | End | None = None
+    probing: bool = False  # It has only asked for mail or for the time, so its crashes stand.
 
 
 @dataclass(slots=True)
