@@ -1,0 +1,152 @@
+"""Taking type hints apart, caching by them, and asking pydantic about them."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, reduce
+from types import NoneType, UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Never,
+    NewType,
+    NoReturn,
+    NotRequired,
+    Required,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+)
+
+from perdure.journal.codec.classes import CACHE_SIZE
+from perdure.journal.errors import UsageError
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+T = TypeVar("T")
+
+
+class _Spelled:
+    """A cache key. A hint may be unhashable, and `A | B` equals `B | A` but breaks ties apart."""
+
+    __slots__ = ("hint", "spelling")
+
+    def __init__(self, hint: Any) -> None:
+        self.hint = hint
+        self.spelling = repr(hint)
+
+    def __hash__(self) -> int:
+        return hash(self.spelling)
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self.spelling == other.spelling and self.hint == other.hint)
+
+
+def cached_by_hint(build: Callable[[Any], T]) -> Callable[[Any], T]:
+    by_class = lru_cache(CACHE_SIZE)(build)
+    by_spelling = lru_cache(CACHE_SIZE)(lambda key: build(key.hint))
+
+    def cached(hint: Any) -> T:
+        if isinstance(hint, type) or hint is None:
+            return by_class(hint)
+        return by_spelling(_Spelled(hint))
+
+    return cached
+
+
+def name_of(hint: Any) -> str:
+    if hint is NoneType:
+        return "None"
+    return hint.__name__ if isinstance(hint, type) else repr(hint).replace("typing.", "")
+
+
+def is_untyped(hint: Any) -> bool:
+    if isinstance(hint, TypeVar):
+        return hint.__bound__ is None and not hint.__constraints__
+    return hint is Any or hint is object or hint is NoReturn or hint is Never
+
+
+def members_of(hint: Any) -> Iterator[Any]:
+    """The alternatives of a union, through aliases; any other hint is its own only member."""
+    origin = get_origin(hint)
+    if origin is Union or origin is UnionType:
+        for argument in get_args(hint):
+            yield from members_of(argument)
+    elif origin is Annotated:
+        inner, *metadata = get_args(hint)
+        for member in members_of(inner):
+            yield member if member is NoneType else Annotated[member, *metadata]
+    elif isinstance(hint, NewType):
+        yield from members_of(hint.__supertype__)
+    elif type(hint).__name__ == "TypeAliasType":  # Of typing from 3.12, or of typing_extensions.
+        yield from members_of(hint.__value__)
+    else:
+        yield NoneType if hint is None else hint
+
+
+def class_of(member: Any) -> Any:
+    """The class that a member's values have, less any parameters and annotations."""
+    origin = get_origin(member)
+    return class_of(get_args(member)[0]) if origin is Annotated else origin or member
+
+
+def union_of(members: Iterable[Any]) -> Any:
+    return reduce(operator.or_, members)
+
+
+@cached_by_hint
+def adapter(hint: Any) -> "TypeAdapter[Any]":
+    from pydantic import ConfigDict, TypeAdapter
+
+    config = ConfigDict(strict=True, val_json_bytes="base64", ser_json_bytes="base64")
+    try:
+        # pydantic refuses a config for a dataclass, but hands one down to it through a NewType.
+        wrapped: Any = NewType("Stored", _with_backported_typed_dicts(hint))
+        result: TypeAdapter[Any] = TypeAdapter(wrapped, config=config)
+        result.rebuild(raise_errors=True)
+    except Exception as error:
+        reason = str(error).partition("\n")[0].partition(". Set `arbitrary_")[0].rstrip(".")
+        raise UsageError(
+            f"values cannot be stored as {name_of(hint)}: {reason}. Use JSON types, dataclasses "
+            "or pydantic models, whose own annotations can be resolved from their module"
+        ) from None
+    return result
+
+
+def _with_backported_typed_dicts(hint: Any) -> Any:
+    """On Python 3.11 pydantic accepts only the `TypedDict` of typing_extensions."""
+    if sys.version_info >= (3, 12):
+        return hint
+    if is_typeddict(hint):
+        import typing_extensions
+
+        fields = {}
+        for key, field in get_type_hints(hint, include_extras=True).items():
+            if get_origin(field) not in (Required, NotRequired) and key in hint.__optional_keys__:
+                field = NotRequired[field]
+            fields[key] = _with_backported_typed_dicts(field)
+        make: Any = typing_extensions.TypedDict
+        return make(hint.__name__, fields)
+    origin, before = get_origin(hint), get_args(hint)
+    after = tuple(map(_with_backported_typed_dicts, before))
+    if all(map(operator.is_, before, after)):
+        return hint
+    return union_of(after) if origin is UnionType else origin[after if after[1:] else after[0]]
+
+
+def leaves_json(schema: Any) -> bool:
+    """Whether a validator of the user's sees raw input, after which pydantic forgets it was JSON.
+
+    Strict validation would then refuse a datetime's text, so such a model keeps its own config.
+    """
+    if isinstance(schema, list | tuple):
+        return any(map(leaves_json, schema))
+    if not isinstance(schema, dict):
+        return False
+    early = schema.get("type") in ("function-before", "function-wrap")
+    return early or schema.get("custom_init") is True or any(map(leaves_json, schema.values()))

@@ -1,0 +1,179 @@
+"""Exceptions as payloads: always a description, and for declared classes enough to rebuild one."""
+
+import traceback
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from types import MemberDescriptorType
+from typing import Any, Final, NamedTuple, TypeAlias
+from uuid import UUID
+
+from perdure.journal.codec import decode, encode, plain
+from perdure.journal.errors import PayloadError, UsageError
+
+Declared: TypeAlias = tuple[type[BaseException], ...]
+
+MAX_MESSAGE: Final = 16_384  # Characters.
+MAX_TRACEBACK: Final = 65_536
+MAX_STATE: Final = 1_048_576  # Bytes, for all of an exception's arguments and attributes.
+
+# An exception's arguments have no annotations, so these classes are noted beside the value.
+_NOTED: Final = {
+    cls.__name__: cls
+    for cls in (bytes, date, datetime, Decimal, frozenset, set, time, timedelta, tuple, UUID)
+}
+
+
+class ErrorInfo(NamedTuple):
+    type: str
+    message: str
+    traceback: str
+
+
+def describe(type: str, message: str, traceback: str = "") -> bytes:
+    return encode(_description(type, message, traceback))
+
+
+def read_error(data: bytes) -> ErrorInfo:
+    stored = plain(data)
+    return ErrorInfo(stored["type"], stored["message"], stored["traceback"])
+
+
+def encode_error(error: BaseException, declared: Declared = ()) -> bytes:
+    """It never raises: a failure that cannot be recorded would be tried for ever."""
+    stored = _description(type(error).__name__, _text(str, error), _text(_traceback, error))
+    if isinstance(error, declared):
+        with suppress(Exception):
+            return encode(stored | _state(error, declared))
+    return encode(stored)
+
+
+def rebuild(data: bytes, declared: Declared) -> BaseException | None:
+    """The exception as itself, or None if it was not one of the declared classes."""
+    stored = plain(data)
+    for module, name in stored.get("classes", ()):
+        for cls in _candidates(module, name, declared):
+            with suppress(Exception):  # An extension's class may refuse; its base will do.
+                return _instance(cls, stored)
+    return None
+
+
+def storable(text: str, limit: int = MAX_MESSAGE) -> str:
+    """`text` with its middle cut out if it is too long, and with lone surrogates escaped."""
+    if len(text) > limit:
+        half = limit // 2
+        text = f"{text[:half]} [{len(text) - 2 * half:,} characters cut] {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _description(type: str, message: str, traceback: str) -> dict[str, Any]:
+    return {
+        "type": storable(type),
+        "message": storable(message),
+        "traceback": storable(traceback, MAX_TRACEBACK),
+    }
+
+
+def _text(render: Callable[[Any], str], value: object) -> str:
+    try:
+        return str.__str__(render(value))
+    except BaseException:
+        return f"<unprintable {type(value).__name__}>"
+
+
+def _traceback(error: BaseException) -> str:
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__name__", "").partition(".")[0] == "perdure":
+        entry = entry.tb_next
+    return "".join(traceback.format_exception(type(error), error, entry))
+
+
+def _state(error: BaseException, declared: Declared) -> dict[str, Any]:
+    room = MAX_STATE
+
+    def pack(value: Any) -> list[str]:
+        """A payload and the name of its noted class; or its repr, if it cannot be stored."""
+        nonlocal room
+        if room < 0:
+            raise PayloadError("the exception holds too much")
+        noted = type(value).__name__ if type(value) in _NOTED.values() else ""
+        try:
+            payload = encode(value)
+        except Exception:
+            payload = b""
+        if not 0 < len(payload) <= room // 2:
+            text = _text(str if isinstance(value, str) else repr, value)
+            payload, noted = encode(storable(text)), "repr"
+        room -= len(payload)
+        return [payload.decode(), noted]
+
+    attributes = dict(_attributes(error))
+    names = {id(value): name for name, value in attributes.items()}
+    return {
+        "classes": [
+            [cls.__module__, cls.__qualname__]
+            for cls in type(error).__mro__
+            if issubclass(cls, declared)
+        ],
+        "attributes": {name: pack(value) for name, value in attributes.items()},
+        # An argument that is also an attribute is stored as its name, and so shares its type.
+        "args": [names.get(id(value)) or pack(value) for value in error.args],
+    }
+
+
+def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
+    """Those in slots, such as an `OSError`'s errno, and those in `__dict__`."""
+    for cls in type(error).__mro__:
+        for name, member in vars(cls).items():
+            if isinstance(member, MemberDescriptorType) and not name.startswith("__"):
+                value = getattr(error, name, ...)
+                # A built-in's slot reads as None while unset, and prints differently once set.
+                if value is not ... and (value is not None or cls.__module__ != "builtins"):
+                    yield name, value
+    yield from vars(error).items()
+
+
+def _candidates(module: str, name: str, declared: Declared) -> list[type[BaseException]]:
+    family = list(declared)
+    for cls in family:
+        family.extend(reversed(cls.__subclasses__()))  # The newest first, in case of a reload.
+    exact = [cls for cls in family if (cls.__module__, cls.__qualname__) == (module, name)]
+    # A declared class may have moved, or be `__main__`'s in one process and not in another.
+    return exact or [cls for cls in declared if cls.__qualname__ == name]
+
+
+def _instance(cls: type[BaseException], stored: dict[str, Any]) -> BaseException:
+    """Made without its own `__new__` and `__init__`, whose parameters could be anything."""
+    built_in: Any = next(
+        base for base in cls.__mro__ if base.__module__ == "builtins" and base is not object
+    )
+    error: BaseException = built_in.__new__(cls)
+    hints = _hints(cls.__init__) | _hints(cls)
+    attributes = {}
+    for name, (payload, noted) in stored["attributes"].items():
+        attributes[name] = _unpack(payload, noted, hints.get(name, Any))
+        if noted != "repr" or not hasattr(built_in, name):  # C code trusts its slots' types.
+            object.__setattr__(error, name, attributes[name])
+    args = [attributes[arg] if isinstance(arg, str) else _unpack(*arg) for arg in stored["args"]]
+    if not args and stored["message"] and not str(error):
+        args = [stored["message"]]  # A subclass that is not loaded here made the text.
+    object.__setattr__(error, "args", tuple(args))
+    return error
+
+
+def _hints(owner: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(owner)
+    except NameError:
+        return {}
+
+
+def _unpack(payload: str, noted: str, hint: Any = Any) -> Any:
+    data = payload.encode()
+    for attempt in (hint, _NOTED.get(noted, Any)):
+        if attempt is not Any:
+            with suppress(PayloadError, UsageError):
+                return decode(data, attempt)
+    return plain(data)

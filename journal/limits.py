@@ -1,0 +1,90 @@
+"""The limits that can be set when opening, and the checks that enforce them."""
+
+from dataclasses import dataclass, fields
+from itertools import accumulate
+from typing import Final
+
+from perdure.journal.codec import SEPARATOR, json_of
+from perdure.journal.codec.lowering import MAX_DEPTH
+from perdure.journal.codec.unfit import brief
+from perdure.journal.errors import LimitError, PayloadError, UsageError
+
+MIB: Final = 1024 * 1024
+MAX_NAME: Final = 1024  # A PostgreSQL index entry holds 2,704 bytes, and may need two names.
+
+_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes.
+_NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'[]{}"'))
+
+
+@dataclass(frozen=True)
+class Limits:
+    payload: int = 8 * MIB  # Bytes of JSON in one value.
+    depth: int = 128  # Levels of nesting in one value.
+    name: int = 512  # UTF-8 bytes in an id, or in a queue, signal or key name.
+    unread: int = 10_000_000  # Messages of one actor.
+    kv_keys: int = 100_000  # Of one actor.
+    kv_bytes: int = 64 * MIB  # Of one actor.
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            limit = getattr(self, field.name)
+            if type(limit) is not int or limit < 1:
+                raise UsageError(
+                    f"the {field.name} limit must be a whole number from 1, not {limit!r}"
+                )
+        if self.depth > MAX_DEPTH:
+            raise UsageError(f"the depth limit can be at most {MAX_DEPTH}, as deep as orjson goes")
+        if self.name > MAX_NAME:
+            raise UsageError(f"the name limit can be at most {MAX_NAME}, to fit in an index")
+
+    def check_payload(self, data: bytes, what: str) -> None:
+        """Check the size and depth of a payload, or of each one in a bundle."""
+        size = len(data)
+        if size <= 2 * self.depth and size <= self.payload:
+            return
+        for text in map(json_of, data.split(SEPARATOR)):
+            if len(text) > self.payload:
+                raise PayloadError(
+                    f"{what} takes {len(text):,} bytes, and the limit is {self.payload:,}; store "
+                    "it elsewhere and pass a reference, or raise the payload limit"
+                )
+            outline = text.translate(_STEPS, _NOT_STRUCTURE)
+            if outline.count(1) > self.depth and (depth := _depth(text, outline)) > self.depth:
+                raise PayloadError(
+                    f"{what} is nested {depth} deep, and the limit is {self.depth}; flatten it, "
+                    "or raise the depth limit"
+                )
+
+    def check_name(self, name: object, what: str) -> None:
+        if type(name) is str and name.isascii() and 0 < len(name) <= self.name and "\0" not in name:
+            return
+        size = len(require_name(name, what).encode())
+        if size > self.name:
+            raise LimitError(
+                f"{what} {brief(name)} takes {size:,} bytes, and the limit is {self.name:,}"
+            )
+
+
+def require_name(name: object, what: str) -> str:
+    """The checks that hold whatever the limits are."""
+    if not isinstance(name, str):
+        raise UsageError(f"{what} must be a str, not {brief(name)}")
+    if not name:
+        raise LimitError(f"{what} cannot be empty")
+    if "\0" in name:
+        raise LimitError(f"{what} {brief(name)} cannot contain NUL")
+    if not name.isascii():
+        try:
+            name.encode()
+        except UnicodeEncodeError:
+            raise LimitError(f"{what} {brief(name)} cannot contain a lone surrogate") from None
+    return name
+
+
+def _depth(text: bytes, outline: bytes) -> int:
+    """The nesting of JSON `text`, whose `outline` is its quotes and a step for each bracket."""
+    if b'\\"' in text:
+        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        outline = unescaped.translate(_STEPS, _NOT_STRUCTURE)
+    outside_strings = b"".join(outline.replace(b'""', b"").split(b'"')[::2])
+    return max(accumulate(memoryview(outside_strings).cast("b")), default=0)

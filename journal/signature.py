@@ -1,0 +1,191 @@
+"""A function's arguments and result, stored by its type hints.
+
+Arguments are a bundle: a list of the keywords, then the positional values, then the keywords'.
+"""
+
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from inspect import Parameter
+from operator import call
+from types import FrameType, SimpleNamespace
+from typing import Any, Final
+
+from perdure.journal.codec import SEPARATOR, Decoder, Encoder, decoder, encode, encoder, plain
+from perdure.journal.codec.line import refuse_sealed
+from perdure.journal.errors import PayloadError, UsageError
+
+_NO_KEYWORDS: Final = b"[]"
+_POSITIONAL: Final = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    """A parameter, or the result."""
+
+    label: str
+    encode: Encoder
+    decode: Decoder
+
+    def convert(self, how: Callable[[Any], Any], value: Any) -> Any:
+        try:
+            return how(value)
+        except PayloadError as error:
+            raise PayloadError(f"{self.label}: {error}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    signature: inspect.Signature  # Without the skipped parameters.
+    slots: dict[str, _Slot]  # By parameter, and "return".
+    counts: range  # How many arguments a call may have if it needs no binding.
+    encoders: list[Encoder]  # Of the positional parameters.
+    decoders: list[Decoder]
+
+
+class Signature:
+    """`skip` is the number of leading parameters that are not arguments, such as `ctx`."""
+
+    def __init__(self, function: Callable[..., Any], skip: int = 0) -> None:
+        self._function = function
+        self._skip = skip
+        self._name: str = getattr(function, "__name__", type(function).__name__)
+        self._scopes = list(_enclosing_frames(inspect.unwrap(function)))
+
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        plan = self._plan
+        if not kwargs and len(args) in plan.counts:
+            try:
+                return SEPARATOR.join([_NO_KEYWORDS, *map(call, plan.encoders, args)])
+            except PayloadError:
+                pass  # The long way names the parameter.
+        bound = self._bind(args, kwargs, "cannot call")
+        self._convert(bound, lambda slot, value: slot.convert(slot.encode, value))
+        named = bound.kwargs
+        keywords = sorted(named)
+        return SEPARATOR.join([encode(keywords), *bound.args, *map(named.__getitem__, keywords)])
+
+    def decode(self, data: bytes) -> tuple[list[Any], dict[str, Any]]:
+        plan = self._plan
+        keywords, *payloads = data.split(SEPARATOR)
+        if keywords == _NO_KEYWORDS and len(payloads) in plan.counts:
+            try:
+                return list(map(call, plan.decoders, payloads)), {}
+            except PayloadError:
+                pass
+        bound = self._bind(*_split(data), "the stored arguments do not fit")
+        self._convert(bound, lambda slot, payload: slot.convert(slot.decode, payload))
+        return list(bound.args), bound.kwargs
+
+    def encode_result(self, value: Any) -> bytes:
+        slot = self._plan.slots["return"]
+        data: bytes = slot.convert(slot.encode, value)
+        return data
+
+    def decode_result(self, data: bytes) -> Any:
+        slot = self._plan.slots["return"]
+        return slot.convert(slot.decode, data)
+
+    def _bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], complaint: str
+    ) -> inspect.BoundArguments:
+        signature = self._plan.signature
+        try:
+            return signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(f"{complaint} {self._name}{signature}: {error}") from None
+
+    def _convert(self, bound: inspect.BoundArguments, how: Callable[[_Slot, Any], Any]) -> None:
+        for name, value in bound.arguments.items():
+            slot, kind = self._plan.slots[name], bound.signature.parameters[name].kind
+            if kind is Parameter.VAR_POSITIONAL:
+                bound.arguments[name] = tuple(how(slot, item) for item in value)
+            elif kind is Parameter.VAR_KEYWORD:
+                bound.arguments[name] = {key: how(slot, item) for key, item in value.items()}
+            else:
+                bound.arguments[name] = how(slot, value)
+
+    @cached_property
+    def _plan(self) -> _Plan:
+        """Made on first use, when the names that the hints refer to have been defined."""
+        whole = inspect.signature(self._function)
+        parameters = [
+            parameter
+            for index, parameter in enumerate(whole.parameters.values())
+            if index >= self._skip or parameter.kind not in _POSITIONAL
+        ]
+        slots = {
+            p.name: self._slot(f"argument {p.name!r} of {self._name}", p.annotation)
+            for p in parameters
+        }
+        slots["return"] = self._slot(f"the result of {self._name}", whole.return_annotation)
+        positional = [slots[p.name] for p in parameters if p.kind in _POSITIONAL]
+        required = [p.kind for p in parameters if p.default is p.empty]
+        fewest = sum(kind in _POSITIONAL for kind in required)
+        return _Plan(
+            inspect.Signature(parameters),
+            slots,
+            range(0) if Parameter.KEYWORD_ONLY in required else range(fewest, len(positional) + 1),
+            [slot.encode for slot in positional],
+            [slot.decode for slot in positional],
+        )
+
+    def _slot(self, label: str, annotation: Any) -> _Slot:
+        hint = Any if annotation is Parameter.empty else self._resolve(label, annotation)
+        try:
+            return _Slot(label, encoder(hint), decoder(hint))
+        except UsageError as error:
+            raise UsageError(f"{label}: {error}") from None
+
+    def _resolve(self, label: str, annotation: Any) -> Any:
+        if "'" not in repr(annotation):  # It has no quoted part.
+            return annotation
+        function = inspect.unwrap(self._function)
+        local = {each.__name__: each for each in getattr(function, "__type_params__", ())}
+        for frame in self._scopes:
+            local = {**frame.f_locals, **local}
+        holder = SimpleNamespace(__annotations__={"hint": annotation})
+        try:
+            return typing.get_type_hints(holder, _globals(function), local, True)["hint"]
+        except Exception as error:
+            raise UsageError(
+                f"{label}: cannot resolve its annotation {annotation!r}: {error}. It is needed at "
+                "run time, so import it outside `if TYPE_CHECKING`"
+            ) from None
+
+
+def _globals(function: Any) -> dict[str, Any]:
+    return getattr(function, "__globals__", {})
+
+
+def _enclosing_frames(function: Any) -> Iterator[FrameType]:
+    """The running calls, innermost first, in which a local function's hints may name classes."""
+    name = getattr(function, "__qualname__", "")
+    frame: FrameType | None = sys._getframe()
+    while frame and "<locals>" in name:
+        scope = f"{frame.f_code.co_qualname}.<locals>."
+        if name.startswith(scope) and frame.f_globals is _globals(function):
+            yield frame
+        frame = frame.f_back
+
+
+def encode_arguments(args: Sequence[Any]) -> bytes:
+    """Positional arguments for a function that is known here only by its name."""
+    return SEPARATOR.join([_NO_KEYWORDS, *map(encode, args)])
+
+
+def plain_arguments(data: bytes) -> tuple[list[Any], dict[str, Any]]:
+    args, kwargs = _split(data)
+    return list(map(plain, args)), {key: plain(payload) for key, payload in kwargs.items()}
+
+
+def _split(data: bytes) -> tuple[list[bytes], dict[str, bytes]]:
+    refuse_sealed(data)
+    header, *payloads = data.split(SEPARATOR)
+    keywords = plain(header)
+    if type(keywords) is not list or (count := len(payloads) - len(keywords)) < 0:
+        raise PayloadError("the payload does not hold arguments")
+    return payloads[:count], dict(zip(keywords, payloads[count:], strict=True))
