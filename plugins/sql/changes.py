@@ -1,0 +1,52 @@
+"""The statements that a commit puts off until it must read or end, in the order they then run."""
+
+from typing import Final
+
+from perdure.plugins.sql import schema
+from perdure.plugins.sql.records import COLD, HOT, JOB_STATE
+from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE
+from perdure.plugins.sql.session import Delete, Insert, Script, Update
+
+ADD_ACTOR: Final = Insert(schema.ACTORS)
+SAVE_HOT: Final = Update(schema.ACTORS, HOT)
+SAVE_ACTOR: Final = Update(schema.ACTORS, COLD + HOT)
+ADD_CHUNK: Final = Insert(schema.JOURNAL)
+ADD_LOST: Final = Insert(schema.LOST)
+
+ADD_MAIL: Final = Insert(schema.MAIL)
+TAKE_MAIL: Final = Delete(schema.MAIL, ("uid =", "channel =", "last >", "last <="))
+TRIM_MAIL: Final = Update(schema.MAIL, ("count",))
+BURY: Final = Insert(schema.DEAD)
+BURY_UNREAD: Final = Script(
+    f"""INSERT INTO @dead_letters ({", ".join(schema.DEAD.columns)})
+    SELECT t.uid, last, channel, count, time, buried, 'the actor ended before reading it',
+        ticket, body
+    FROM [uid, buried] CROSS JOIN @mail AS t WHERE t.uid = v.uid AND {IS_MESSAGE}"""
+)
+CLEAR_MAIL: Final = Delete(schema.MAIL, ("uid =",))
+
+ADD_JOB: Final = Insert(schema.JOBS)
+SAVE_JOB: Final = Update(schema.JOBS, JOB_STATE)
+SAVE_ERROR: Final = Update(schema.JOBS, ("last_error",))
+DROP_JOB: Final = Delete(schema.JOBS, ("uid =", "incarnation =", "op ="))
+USE_AFFINITY: Final = Update(schema.AFFINITIES, ("used",))
+SAVE_QUOTA: Final = Update(schema.QUOTAS, ("next_claim",))
+
+_PUT_KV = Insert(schema.KV, replace=True)
+MERGE_KV: Final = Script(
+    f"""INSERT INTO @kv (uid, layer, key, updated, value)
+    SELECT t.uid, {BASE}, key, updated, value FROM [uid] CROSS JOIN @kv AS t
+    WHERE t.uid = v.uid AND layer = {CHANGES} AND value IS NOT NULL {_PUT_KV.on_conflict}"""
+)
+MERGE_KV_DELETIONS: Final = Script(
+    f"""DELETE FROM @kv WHERE (uid, layer, key) IN (
+        SELECT t.uid, layer - {CHANGES - BASE}, key FROM [uid] CROSS JOIN @kv AS t
+        WHERE t.uid = v.uid AND layer = {CHANGES} AND value IS NULL)"""
+)
+CLEAR_KV_LAYER: Final = Delete(schema.KV, ("uid =", "layer ="))
+PUT_KV: Final = Insert(schema.KV, replace=True)
+DROP_KV: Final = Delete(schema.KV, ("uid =", "layer =", "key ="))
+
+PUT_KEY: Final = Insert(schema.KEYS, replace=True)
+PUT_REQUEST: Final = Insert(schema.REQUESTS, replace=True)
+DROP_REQUEST: Final = Delete(schema.REQUESTS, ("uid =", "ticket ="))

@@ -1,0 +1,203 @@
+"""Polling: what a worker hears, and the due work that it claims.
+
+Claimable work waits in lanes, each a range of one index in order of `due`. A route has a lane for
+ordinary work and one for suspects. Jobs have those again for each worker that they are pinned to.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Final
+
+from perdure.journal.notices import Claimed, Lost
+from perdure.journal.rows import Address, Chunk, KvEntry
+from perdure.journal.writes import Poll
+from perdure.plugins.sql import jobs
+from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.limits import Allowances, holders
+from perdure.plugins.sql.records import JOB_COLUMNS, JOB_STATE_COLUMNS, JobState, read_job
+from perdure.plugins.sql.schema import BASE, CLAIMABLE, SUSPECT
+from perdure.plugins.sql.session import Row
+
+_RETRY_LOCKED: Final = 20_000  # When to look again at due work that another commit was holding.
+_PIN_ROUNDS: Final = 8  # How often one poll looks further, past jobs that belong to other workers.
+
+_LANE: Final = {False: CLAIMABLE, True: SUSPECT}
+_ACTOR_HEADS: Final = {
+    suspect: f"""SELECT v.route, (
+        SELECT due FROM @actors WHERE route = v.route AND {lane} ORDER BY due LIMIT 1
+    ) FROM [route]"""
+    for suspect, lane in _LANE.items()
+}
+_DUE_ACTORS: Final = {
+    suspect: f"""SELECT due, uid FROM @actors WHERE route = ? AND {lane} AND due <= ?
+    ORDER BY due, uid LIMIT ? {{skip}}"""
+    for suspect, lane in _LANE.items()
+}
+_JOB_HEADS: Final = {
+    suspect: f"""SELECT v.route, v.pin, (
+        SELECT due FROM @jobs WHERE route = v.route AND pin = v.pin AND {lane} ORDER BY due LIMIT 1
+    ) FROM [route, pin]"""
+    for suspect, lane in _LANE.items()
+}
+_DUE_JOBS: Final = {
+    suspect: f"""SELECT {JOB_STATE_COLUMNS} FROM @jobs AS t
+    WHERE route = ? AND pin = ? AND {lane} AND due <= ? ORDER BY due, uid, op LIMIT ? {{skip}}"""
+    for suspect, lane in _LANE.items()
+}
+_REPLAY_CHUNKS: Final = """
+    SELECT t.uid, t.turn, t.incarnation, body
+    FROM [uid, incarnation, turn] CROSS JOIN @journal AS t
+    WHERE t.uid = v.uid AND t.incarnation = v.incarnation AND t.turn >= v.turn"""
+_BASE_KV: Final = f"""
+    SELECT t.uid, key, value, updated FROM [uid] CROSS JOIN @kv AS t
+    WHERE t.uid = v.uid AND layer = {BASE}"""
+_WHOLE_JOBS: Final = f"""
+    SELECT {JOB_COLUMNS} FROM [uid, incarnation, op] CROSS JOIN @jobs AS t
+    WHERE t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op"""
+
+
+def poll(ledger: Ledger, write: Poll) -> int | None:
+    """News of its actors is not collected here: they are loaded with the commit's first locks."""
+    ledger.save()
+    lost = ledger.db.query("SELECT uid FROM @lost WHERE worker = ? ORDER BY uid", ledger.me)
+    actors, activities = _ActorLanes(ledger, write), _JobLanes(ledger, write)
+    rooms: list[tuple[_ActorLanes | _JobLanes, bool, int]] = [
+        (actors, False, write.actors),
+        (activities, False, write.jobs),
+        (actors, True, int(write.suspect)),
+        (activities, True, int(write.suspect)),
+    ]
+    looks = [
+        (lanes, suspect, room, lanes.heads(suspect)) for lanes, suspect, room in rooms if room > 0
+    ]
+
+    for job in ledger.select_jobs("owner = ? AND due IS NOT NULL {skip}", ledger.me):
+        jobs.tell_stopped(ledger, job)
+    if uids := list(lost):
+        ledger.notices += (Lost(uid) for (uid,) in uids)
+        drop = "DELETE FROM @lost WHERE worker = ? AND uid IN (SELECT v.uid FROM [uid])"
+        ledger.db.execute(drop, ledger.me, rows=uids)
+
+    times = []
+    has_suspect = False
+    for lanes, suspect, room, rows in looks:
+        heads = [head for head in rows if head[-1] is not None]
+        claimed = 0
+        if not (suspect and has_suspect):
+            claimed = lanes.claim(heads, suspect, room)
+        if claimed or lanes.moved:
+            ledger.save()
+            heads = [head for head in lanes.heads(suspect) if head[-1] is not None]
+        has_suspect |= suspect and claimed > 0
+        left_some = claimed == room or lanes.moved or (suspect and has_suspect)
+        for time in lanes.times(heads):
+            times.append(time if time > ledger.now or left_some else ledger.now + _RETRY_LOCKED)
+    return min(times, default=None)
+
+
+@dataclass
+class _ActorLanes:
+    ledger: Ledger
+    poll: Poll
+    moved = False
+
+    def heads(self, suspect: bool) -> Iterable[Row]:
+        """Each lane's route, and when its first actor is due."""
+        routes = [(route,) for route in self.poll.actor_routes]
+        return self.ledger.db.query(_ACTOR_HEADS[suspect], rows=routes)
+
+    def times(self, heads: list[Row]) -> list[int]:
+        return [due + self.poll.patience for _, due in heads]
+
+    def claim(self, heads: list[Row], suspect: bool, room: int) -> int:
+        ledger = self.ledger
+        cutoff = ledger.now - self.poll.patience
+        lanes = [
+            ledger.db.query(_DUE_ACTORS[suspect], route, cutoff, room)
+            for route, due in heads
+            if due <= cutoff
+        ]
+        uids = [uid for _, uid in sorted(row for lane in lanes for row in lane)[:room]]
+        if uids:
+            self._take(uids)
+        return len(uids)
+
+    def _take(self, uids: list[int]) -> None:
+        ledger = self.ledger
+        ledger.load_actors(uids)
+        actors = [ledger.cache[uid] for uid in uids]
+        starts = [(actor.uid, actor.incarnation, actor.base) for actor in actors]
+        chunks = ledger.db.query(_REPLAY_CHUNKS, rows=starts)
+        entries = ledger.db.query(_BASE_KV, rows=[(uid,) for uid in uids])
+        channels = ledger.channels(actors)
+        claims = {}
+        for actor in actors:
+            actor.owner, actor.due = ledger.worker, None
+            claims[actor.uid] = Claimed(actor.public(), [], [], channels[actor.uid])
+        for uid, *chunk in sorted(chunks):
+            claims[uid].chunks.append(Chunk(*chunk))
+        for uid, *entry in sorted(entries):
+            claims[uid].kv.append(KvEntry(*entry))
+        ledger.notices += claims.values()
+
+
+@dataclass
+class _JobLanes:
+    ledger: Ledger
+    poll: Poll
+    moved = False  # Whether the last `claim` pinned jobs to other workers.
+    allowances: Allowances = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.allowances = Allowances(self.ledger, self.poll.job_routes)
+
+    def heads(self, suspect: bool) -> Iterable[Row]:
+        """Each lane's route and pin, and when its first job is due."""
+        lanes = [(route, pin) for route in self.poll.job_routes for pin in ("", self.ledger.me)]
+        return self.ledger.db.query(_JOB_HEADS[suspect], rows=lanes)
+
+    def times(self, heads: list[Row]) -> list[int]:
+        times = (self.allowances.earliest(route, due) for route, _, due in heads)
+        return [time for time in times if time is not None]
+
+    def claim(self, heads: list[Row], suspect: bool, room: int) -> int:
+        lanes = [(route, pin) for route, pin, due in heads if due <= self.ledger.now]
+        self.allowances.load(route for route, _ in lanes)
+        taken: list[Address] = []
+        for _ in range(_PIN_ROUNDS):
+            self.moved = False
+            taken += self._claim_round(lanes, suspect, room - len(taken))
+            if not self.moved or len(taken) == room:
+                break
+        if taken:
+            self.ledger.flush()
+            whole = {row[:3]: row for row in self.ledger.db.query(_WHOLE_JOBS, rows=taken)}
+            self.ledger.notices += (read_job(whole[address]) for address in taken)
+        return len(taken)
+
+    def _claim_round(self, lanes: list[tuple[str, str]], suspect: bool, room: int) -> list[Address]:
+        ledger = self.ledger
+        ledger.flush()
+        answers = [
+            (route, ledger.db.query(_DUE_JOBS[suspect], route, pin, ledger.now, limit))
+            for route, pin in lanes
+            if (limit := self.allowances.room(route, room))
+        ]
+        due = [(route, job) for route, rows in answers for job in ledger.accept_jobs(rows)]
+        due.sort(key=lambda pair: (pair[1].due, pair[1].address))
+        chosen: list[tuple[str, JobState]] = []
+        for route, job in due:
+            if len(chosen) < room and self.allowances.reserve(route):
+                chosen.append((route, job))
+        holder = holders(ledger, {job.affinity for _, job in chosen if job.affinity is not None})
+        taken = []
+        for route, job in chosen:
+            if job.affinity is None or holder[job.affinity] == ledger.me:
+                job.quota = self.allowances.spend(route)
+                job.owner, job.due, job.pin, job.claim = ledger.me, None, "", job.claim + 1
+                taken.append(job.address)
+            else:
+                self.allowances.refund(route)
+                job.pin, self.moved = holder[job.affinity], True
+            ledger.save_job(job)
+        return taken

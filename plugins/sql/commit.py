@@ -1,0 +1,169 @@
+"""One commit, between its database's BEGIN and COMMIT."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final
+
+from perdure.journal import writes as w
+from perdure.journal.notices import Receipt
+from perdure.journal.rows import Address
+from perdure.plugins.sql import claims, clients, jobs, leases, mail, removal, turns
+from perdure.plugins.sql.ledger import ActorKey, Ledger
+from perdure.plugins.sql.session import Row, scalar
+
+_Handler = Callable[[Ledger, Any], w.Outcome]
+
+_FOR_ANYONE: Final[dict[type, _Handler]] = {
+    w.Send: clients.send,
+    w.Spawn: clients.spawn,
+    w.Cancel: clients.cancel,
+    w.Terminate: clients.terminate,
+    w.Resume: clients.resume,
+    w.Redrive: clients.redrive,
+    w.Forget: clients.forget,
+    w.Delete: removal.delete,
+    w.Prune: removal.prune,
+}
+_FOR_LEASEHOLDERS: Final[dict[type, _Handler]] = {
+    **_FOR_ANYONE,
+    w.Turn: turns.turn,
+    w.Release: turns.release,
+    w.Finish: jobs.finish,
+    w.Reschedule: jobs.reschedule,
+    w.Poll: claims.poll,
+    w.Beat: leases.beat,
+    w.Reset: leases.reset,
+}
+
+_LEASE: Final = "SELECT 1 FROM @workers WHERE id = ? {share}"
+_WITH_NEWS: Final = "SELECT uid FROM @actors WHERE owner = ? AND due IS NOT NULL"
+
+
+def apply(
+    ledger: Ledger, worker: str | None, writes: Sequence[w.Write], lock: Iterable[ActorKey] = ()
+) -> Receipt:
+    """`lock` names actors to take with the first locks, besides those that the writes name."""
+    ledger.begin(worker)
+    _load(ledger, _Needs(writes, lock))
+    outcomes: list[w.Outcome] = []
+    fetches: dict[int, w.Fetch] = {}
+    for write in writes:
+        handler = (_FOR_LEASEHOLDERS if ledger.leased else _FOR_ANYONE).get(type(write))
+        if handler is not None:
+            outcomes.append(handler(ledger, write))
+        elif isinstance(write, w.Join) and worker is not None:
+            outcomes.append(leases.join(ledger, write))
+        else:
+            if isinstance(write, w.Fetch) and ledger.leased:
+                fetches[len(outcomes)] = write
+            outcomes.append(w.FENCED)
+    ledger.end()
+    if fetches:
+        for index, envelopes in zip(fetches, mail.fetch(ledger, [*fetches.values()]), strict=True):
+            outcomes[index] = envelopes
+    receipt = Receipt(ledger.now, outcomes, ledger.notices, ledger.due)
+    ledger.begin(None)  # Lets go of the payloads.
+    return receipt
+
+
+class _Needs:
+    """The rows that writes name, so that a few statements can load them all."""
+
+    def __init__(self, writes: Sequence[w.Write], lock: Iterable[ActorKey]) -> None:
+        self.actors: list[ActorKey] = [*lock]
+        self.spawned: list[str] = []
+        self.ending: list[ActorKey] = []
+        self.keys: list[tuple[str, str]] = []
+        self.jobs: list[Address] = []
+        self.stops: list[tuple[int, int]] = []  # Uids and operations.
+        self.requests: list[tuple[int, str]] = []
+        self.polls = False
+        for write in writes:
+            self._add(write)
+
+    def _add(self, write: w.Write) -> None:
+        if isinstance(write, w.Turn):
+            self.actors.append(write.uid)
+            for address, _ in write.finished:
+                self.jobs.append(address)
+            for effect in write.effects:
+                if not isinstance(effect, w.Schedule):
+                    self._add_effect(write.uid, effect)
+            if isinstance(write.ending, w.End):
+                self.ending.append(write.uid)
+        elif isinstance(write, w.Send):
+            self.actors.append(write.id)
+            if write.key is not None:
+                self.keys.append((write.id, write.key))
+        elif isinstance(write, w.Spawn):
+            self.actors.append(write.id)
+            self.spawned.append(write.id)
+            if write.send is not None and write.send.key is not None:
+                self.keys.append((write.id, write.send.key))
+        elif isinstance(write, w.Finish | w.Reschedule):
+            self.actors.append(write.address.uid)
+            self.jobs.append(write.address)
+        elif isinstance(write, w.Poll):
+            self.polls = True
+        elif isinstance(write, w.Release | w.Prune):
+            self.actors.append(write.uid)
+        elif not isinstance(write, w.Fetch | w.Join | w.Beat | w.Reset):
+            self.actors.append(write.id)
+            if isinstance(write, w.Terminate):
+                self.ending.append(write.id)
+            elif isinstance(write, w.Redrive) and write.to is not None:
+                self.actors.append(write.to)
+
+    def _add_effect(self, uid: int, effect: w.Effect) -> None:
+        match effect:
+            case w.Post(write=write) | w.Launch(spawn=write):
+                self._add(write)
+            case w.Reply(ticket=ticket):
+                self.requests.append((uid, ticket))
+                if (address := mail.asker(ticket)) is not None:
+                    self.actors.append(address.uid)
+            case w.StopJob(op=op):
+                self.stops.append((uid, op))
+            case w.StopChild(id=id):
+                self.actors.append(id)
+
+
+def _load(ledger: Ledger, needs: _Needs) -> None:
+    """Ask for everything before reading any answer, so that it all takes one round trip."""
+    db, worker = ledger.db, ledger.worker
+    lease: Iterable[Row] = ()
+    if worker is not None:
+        lease = [(1,)] if worker in ledger.members else db.query(_LEASE, worker)
+        if needs.polls:
+            needs.actors += sorted(uid for (uid,) in db.query(_WITH_NEWS, worker))
+    named = dict.fromkeys(needs.actors)
+    actors = ledger.request_actors(named, late=False)
+    held = ledger.request_jobs(needs.jobs) if needs.jobs else ()
+    requests = mail.request_open(ledger, needs.requests) if needs.requests else ()
+    new = needs.spawned and sum(id not in ledger.cache for id in needs.spawned)
+    uids = db.new_uids(new) if new else ()
+    ledger.now = db.now()
+
+    if worker is not None and scalar(lease):
+        ledger.leased = True
+        ledger.members.add(worker)
+    ledger.accept_actors(named, actors)
+    if held:
+        ledger.accept_jobs(held)
+    if uids:
+        ledger.accept_uids(uids)
+    for request in requests:
+        ledger.open_requests[request] = True
+    if needs.ending or needs.keys or needs.stops:
+        _load_dependents(ledger, needs)
+
+
+def _load_dependents(ledger: Ledger, needs: _Needs) -> None:
+    """The rows that only the actors' own rows can name."""
+    found = ledger.found
+    ending = [actor for key in needs.ending if (actor := found[key])]
+    if parents := [actor.parent.uid for actor in ending if actor.parent]:
+        ledger.load_actors(parents)
+    if keys := {(actor.uid, key) for id, key in needs.keys if (actor := found[id])}:
+        mail.load_keys(ledger, keys)
+    if stops := [Address(a.uid, a.incarnation, op) for uid, op in needs.stops if (a := found[uid])]:
+        ledger.accept_jobs(ledger.request_jobs(stops))

@@ -1,0 +1,148 @@
+"""Workers: joining, renewing, leaving, and being reaped."""
+
+import json
+from collections.abc import Collection
+from typing import Final
+
+from perdure.journal.rows import Address, WorkerRow
+from perdure.journal.time import SECOND
+from perdure.journal.writes import KEY_LIFETIME, OK, Beat, Join, Reset
+from perdure.plugins.sql import jobs, mail
+from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.schema import PINNED, WORKERS
+from perdure.plugins.sql.session import Insert, Presence, Session, scalar
+
+AFFINITY_LIFETIME: Final = 300 * SECOND
+
+_SWEEP: Final = 5000  # Expired rows of each kind that one beat drops.
+_PUT_WORKER: Final = Insert(WORKERS, replace=True)
+_STALLED: Final = "SELECT uid, route FROM @actors WHERE status = 'stalled'"
+_FREE_ACTORS: Final = """
+    UPDATE @actors SET owner = NULL, due = wake,
+        crashes = crashes + CASE WHEN wake <= ? THEN ? ELSE 0 END
+    WHERE uid IN (SELECT uid FROM @actors WHERE owner = ? ORDER BY uid {lock})"""
+_EXPIRE_KEYS: Final = f"""
+    DELETE FROM @send_keys WHERE (uid, key) IN (
+        SELECT uid, key FROM @send_keys WHERE time <= ? ORDER BY time LIMIT {_SWEEP} {{skip}})"""
+_EXPIRE_REPLIES: Final = f"""
+    DELETE FROM @requests WHERE (uid, ticket) IN (
+        SELECT uid, ticket FROM @requests WHERE answered <= ?
+        ORDER BY answered LIMIT {_SWEEP} {{skip}})"""
+_IDLE_AFFINITIES: Final = f"""
+    SELECT worker, affinity FROM @affinities AS t WHERE used <= ? AND NOT EXISTS (
+        SELECT 1 FROM @jobs WHERE owner = t.worker AND affinity = t.affinity
+    ) ORDER BY used LIMIT {_SWEEP} {{skip}}"""
+_DROP_AFFINITIES: Final = """
+    DELETE FROM @affinities WHERE affinity IN (SELECT v.affinity FROM [worker, affinity])"""
+_UNPIN: Final = f"UPDATE @jobs SET pin = '' WHERE {PINNED} AND "
+
+
+def live_workers(db: Session, presence: Presence, now: int) -> list[WorkerRow]:
+    rows = db.query("SELECT id, routes, load, expires FROM @workers ORDER BY id")
+    return [
+        WorkerRow(id, json.loads(routes), load, expires)
+        for id, routes, load, expires in rows
+        if expires > now and not presence.vanished(id)
+    ]
+
+
+def join(ledger: Ledger, write: Join) -> str:
+    worker = ledger.me
+    ledger.presence.arrive(worker)
+    ledger.db.change(_PUT_WORKER, [(worker, 0, ledger.now + write.lease, json.dumps(write.routes))])
+    ledger.leased = True
+    _reap(ledger)
+    ledger.save()
+    routes = set(write.routes)
+    uids = sorted(uid for uid, route in ledger.db.query(_STALLED) if route in routes)
+    ledger.load_actors(uids)
+    for uid in uids:
+        if (actor := ledger.actor(uid)) is not None and actor.status == "stalled":
+            mail.resume(ledger, actor)
+    return OK
+
+
+def beat(ledger: Ledger, write: Beat) -> list[WorkerRow]:
+    renew = "UPDATE @workers SET load = ?, expires = ? WHERE id = ?"
+    ledger.db.execute(renew, write.load, ledger.now + write.lease, ledger.me)
+    _reap(ledger)
+    _sweep(ledger)
+    return live_workers(ledger.db, ledger.presence, ledger.now)
+
+
+def reset(ledger: Ledger, write: Reset) -> str:
+    if write.leave:
+        _dismiss(ledger, ledger.me, blame=False)
+        ledger.overdue.pop(ledger.me, None)
+        ledger.leased = False
+    else:
+        _free_work(ledger, ledger.me, blame=False, keep=set(write.keep))
+    return OK
+
+
+def _reap(ledger: Ledger) -> None:
+    """Dismiss workers that have vanished, or whose expired lease this worker sees a second time.
+
+    After an outage every lease has expired. Waiting for the second look lets the living renew.
+    """
+    seen, overdue = ledger.overdue.get(ledger.me, set()), set()
+    for lease in list(ledger.db.query("SELECT id, expires FROM @workers ORDER BY id")):
+        worker, expires = lease
+        if worker == ledger.me:
+            continue
+        vanished = ledger.presence.vanished(worker)
+        if expires > ledger.now and not vanished:
+            continue
+        # A worker in the middle of a commit holds its row, and is not dead.
+        if scalar(
+            ledger.db.query("SELECT 1 FROM @workers WHERE id = ? AND expires = ? {skip}", *lease)
+        ):
+            if vanished or lease in seen:
+                _dismiss(ledger, worker, blame=True)
+            overdue.add(lease)
+    ledger.overdue[ledger.me] = overdue
+
+
+def _dismiss(ledger: Ledger, worker: str, *, blame: bool) -> None:
+    db = ledger.db
+    db.execute("DELETE FROM @workers WHERE id = ?", worker)
+    _free_work(ledger, worker, blame=blame)
+    ledger.save()
+    db.execute("DELETE FROM @affinities WHERE worker = ?", worker)
+    if scalar(db.query(f"SELECT 1 FROM @jobs WHERE {PINNED} AND pin = ? LIMIT 1", worker)):
+        db.execute(_UNPIN + "pin = ?", worker)
+        ledger.note_due(ledger.now)
+    ledger.forget()
+    ledger.presence.depart(worker)
+
+
+def _free_work(ledger: Ledger, worker: str, *, blame: bool, keep: Collection[Address] = ()) -> None:
+    db = ledger.db
+    ledger.save()
+    ledger.forget()
+    wake = db.query("SELECT min(wake) FROM @actors WHERE owner = ?", worker)
+    db.execute(_FREE_ACTORS, ledger.now, int(blame), worker)
+    db.execute("DELETE FROM @lost WHERE worker = ?", worker)
+    if (due := scalar(wake)) is not None:
+        ledger.note_due(due)
+    owned = ledger.select_jobs("owner = ? {lock}", worker)
+    ledger.load_actors([job.address.uid for job in owned if job.stopped])
+    for job in owned:
+        if job.address not in keep:
+            job.crashes += blame
+            jobs.free(ledger, job, ledger.now)
+        elif job.stopped:
+            jobs.tell_stopped(ledger, job)
+
+
+def _sweep(ledger: Ledger) -> None:
+    db = ledger.db
+    ledger.flush()
+    db.execute(_EXPIRE_KEYS, ledger.now - KEY_LIFETIME)
+    db.execute(_EXPIRE_REPLIES, ledger.now - KEY_LIFETIME)
+    if idle := list(db.query(_IDLE_AFFINITIES, ledger.now - AFFINITY_LIFETIME)):
+        db.execute(_DROP_AFFINITIES, rows=idle)
+        pins = "(pin, affinity) IN (SELECT v.worker, v.affinity FROM [worker, affinity])"
+        db.execute(_UNPIN + pins, rows=idle)
+        ledger.jobs.clear()
+        ledger.note_due(ledger.now)

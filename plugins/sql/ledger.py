@@ -1,0 +1,267 @@
+"""The rows that a commit has in hand, and the changes that it has yet to store."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from operator import attrgetter
+from typing import Any, Final, TypeAlias, cast
+
+from perdure.journal.notices import News, Notice
+from perdure.journal.rows import LIVE, Address
+from perdure.journal.store import Admit
+from perdure.plugins.sql import changes
+from perdure.plugins.sql.records import (
+    ACTOR_COLUMNS,
+    JOB_STATE_COLUMNS,
+    Actor,
+    JobState,
+    cold_row,
+    hot_row,
+    job_state_row,
+    read_actor,
+    whole_row,
+)
+from perdure.plugins.sql.session import Presence, Row, Session, Statement
+
+ActorKey: TypeAlias = int | str  # A uid or an id.
+
+_CACHE_ENTRIES: Final = 50_000
+_CACHE_PAYLOAD: Final = 1024
+
+# Taking locks in uid order keeps concurrent commits from deadlocking.
+_ACTORS = f"""
+    SELECT {ACTOR_COLUMNS} FROM @actors AS t WHERE t.uid IN (
+        SELECT coalesce(v.uid, (SELECT uid FROM @actors WHERE id = v.id)) FROM [uid, id]
+    ) ORDER BY t.uid """
+_FIRST_ACTORS: Final = _ACTORS + "{lock}"
+_LATE_ACTORS: Final = _ACTORS + "{nowait}"
+_JOBS: Final = f"""
+    SELECT {JOB_STATE_COLUMNS} FROM [uid, incarnation, op] CROSS JOIN @jobs AS t
+    WHERE t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op {{lock}}"""
+# Hops from one channel to the next, so its cost does not depend on how much mail they hold.
+_CHANNELS: Final = """
+    WITH RECURSIVE c (uid, channel) AS (
+        SELECT v.uid, (SELECT channel FROM @mail WHERE uid = v.uid ORDER BY channel LIMIT 1)
+        FROM [uid]
+        UNION ALL
+        SELECT uid, (
+            SELECT channel FROM @mail WHERE uid = c.uid AND channel > c.channel
+            ORDER BY channel LIMIT 1
+        ) FROM c WHERE channel IS NOT NULL
+    )
+    SELECT uid, channel, (
+        SELECT last FROM @mail WHERE uid = c.uid AND channel = c.channel ORDER BY last DESC LIMIT 1
+    ) FROM c WHERE channel IS NOT NULL"""
+
+_rank: Final = attrgetter("rank")
+
+
+class Ledger:
+    """One to a store, used by one commit at a time.
+
+    The rows in hand are the truth, and the database catches up at `flush` and `save`. They stay
+    in hand after the commit, so the store must `forget` them if anyone else may have written.
+    """
+
+    def __init__(self, db: Session, admit: Admit | None, presence: Presence) -> None:
+        self.db = db
+        self.admit = admit
+        self.presence = presence
+        self.promised = 0  # The `now` of the newest turn that was accepted without a write.
+        self.overdue: dict[str, set[Row]] = {}  # The expired leases that each worker saw last.
+        self.drained: dict[tuple[int, str], int] = {}  # No mail of the channel lies at or before.
+
+        self.cache: dict[ActorKey, Actor] = {}
+        self.jobs: dict[Address, JobState] = {}
+        self.members: set[str] = set()  # Workers that are known to have a lease.
+        self.begin(None)
+
+    def begin(self, worker: str | None) -> None:
+        self.worker = worker
+        self.leased = False
+        self.now = 0
+        self.due: int | None = None
+        self.notices: list[Notice] = []
+        # For each statement, its rows by some key, so that a later change replaces an earlier one.
+        self.pending: defaultdict[Statement, dict[Any, Row]] = defaultdict(dict)
+        self.kv: dict[int, dict[str, Row]] = {}  # Unstored rows of each actor's layer of changes.
+        self.found: dict[ActorKey, Actor | None] = {}
+        self.touched: list[Actor] = []
+        self.born: list[Actor] = []
+        self.late: list[ActorKey] = []  # Locked out of order. Another attempt takes them first.
+        self.uids: list[int] = []  # For new actors, the next one last.
+        self.no_jobs: set[Address] = set()
+        self.key_times: dict[tuple[int, str], int | None] = {}
+        self.open_requests: dict[tuple[int, str], bool] = {}
+
+    @property
+    def me(self) -> str:
+        """The committing worker, for writes that only a worker gets to apply."""
+        return cast(str, self.worker)
+
+    def end(self) -> None:
+        """Store what is left, and let go of what would make the cache large."""
+        self.save()
+        for actor in self.touched:
+            if actor.owner is None and actor.due is not None:
+                self.note_due(actor.due)
+            size = len(actor.waiting) + len(actor.custom_status) + len(actor.result)
+            if (size > _CACHE_PAYLOAD or actor.status not in LIVE) and actor.uid in self.cache:
+                del self.cache[actor.uid], self.cache[actor.id]
+        for cache in (self.cache, self.jobs, self.drained):
+            if len(cache) > _CACHE_ENTRIES:
+                cache.clear()
+
+    def forget(self) -> None:
+        """Drop the rows in hand, which must have been saved, because the database has moved on."""
+        self.cache.clear()
+        self.jobs.clear()
+        self.members.clear()
+        self.found.clear()
+        self.touched.clear()
+
+    def abandon(self) -> None:
+        """Drop all that a failed commit may have changed."""
+        self.forget()
+        self.drained.clear()
+
+    def note_due(self, time: int) -> None:
+        if self.due is None or time < self.due:
+            self.due = time
+
+    # Storing
+
+    def flush(self) -> None:
+        """Bring the database up to date, but for changes to the rows of existing actors."""
+        pending = self.pending
+        if self.born:
+            for actor in self.born:
+                pending[changes.ADD_ACTOR][actor.uid] = whole_row(actor)
+                actor.stored_hot, actor.stored_cold = hot_row(actor), cold_row(actor)
+            self.born.clear()
+        if self.kv:
+            for entries in self.kv.values():
+                pending[changes.PUT_KV].update((row[:3], row) for row in entries.values())
+            self.kv.clear()
+        for statement in sorted(pending, key=_rank):
+            if rows := pending[statement]:
+                self.db.change(statement, rows.values())
+        pending.clear()
+
+    def save(self) -> None:
+        """Bring the database up to date."""
+        for actor in self.touched:
+            if not actor.stored_hot:
+                continue
+            hot, cold = hot_row(actor), cold_row(actor)
+            if cold != actor.stored_cold:
+                self.pending[changes.SAVE_ACTOR][actor.uid] = cold + hot
+            elif hot != actor.stored_hot:
+                self.pending[changes.SAVE_HOT][actor.uid] = hot
+            actor.stored_hot, actor.stored_cold = hot, cold
+        self.flush()
+
+    # Actors
+
+    def actor(self, key: ActorKey) -> Actor | None:
+        if key not in self.found:
+            self.load_actors([key])
+        return self.found[key]
+
+    def load_actors(self, keys: Collection[ActorKey]) -> None:
+        self.accept_actors(keys, self.request_actors(keys, late=True))
+
+    def request_actors(self, keys: Collection[ActorKey], *, late: bool) -> Iterable[Row]:
+        missing = [key for key in keys if key not in self.cache and key not in self.found]
+        if not missing:
+            return ()
+        if late:
+            self.late += missing
+        rows = [(None, key) if isinstance(key, str) else (key, None) for key in missing]
+        return self.db.query(_LATE_ACTORS if late else _FIRST_ACTORS, rows=rows)
+
+    def accept_actors(self, keys: Collection[ActorKey], rows: Iterable[Row]) -> None:
+        """Take the answer to `request_actors`, and tell this worker what it has missed."""
+        cache, found = self.cache, self.found
+        for row in rows:
+            if row[0] not in cache:
+                read = cache[row[0]] = cache[row[1]] = read_actor(row)
+                read.stored_hot, read.stored_cold = hot_row(read), cold_row(read)
+        behind = []
+        for key in keys:
+            if key in found:
+                continue
+            actor = found[key] = cache.get(key)
+            if actor is not None:
+                found[actor.uid] = found[actor.id] = actor
+                self.touched.append(actor)
+                if actor.due is not None and actor.owner is not None and actor.owner == self.worker:
+                    behind.append(actor)
+        if behind:
+            channels = self.channels(behind)
+            for actor in behind:
+                actor.due = None
+                self.notices.append(News(actor.uid, actor.last, channels[actor.uid], actor.unread))
+
+    def channels(self, actors: list[Actor]) -> dict[int, dict[str, int]]:
+        """The newest position of each channel that has mail, by uid."""
+        self.flush()
+        channels: dict[int, dict[str, int]] = {actor.uid: {} for actor in actors}
+        if uids := [(actor.uid,) for actor in actors if actor.last]:
+            for uid, channel, last in self.db.query(_CHANNELS, rows=uids):
+                channels[uid][channel] = last
+        return channels
+
+    def new_uid(self) -> int:
+        if not self.uids:
+            self.flush()
+            self.accept_uids(self.db.new_uids(1))
+        return self.uids.pop()
+
+    def accept_uids(self, rows: Iterable[Row]) -> None:
+        self.uids = [uid for (uid,) in rows][::-1]
+
+    def add_actor(self, actor: Actor) -> None:
+        self.cache[actor.uid] = self.cache[actor.id] = actor
+        self.found[actor.uid] = self.found[actor.id] = actor
+        self.touched.append(actor)
+        self.born.append(actor)
+
+    def drop_actor(self, uid: int) -> None:
+        if (actor := self.cache.pop(uid, None)) is not None:
+            del self.cache[actor.id]
+            self.found[uid] = self.found[actor.id] = None
+
+    def add_chunk(self, actor: Actor, body: bytes) -> None:
+        actor.turn += 1
+        actor.updated = self.now
+        row = (actor.uid, actor.incarnation, actor.turn, self.now, body)
+        self.pending[changes.ADD_CHUNK][actor.uid, actor.turn] = row
+
+    # Jobs
+
+    def job(self, address: Address) -> JobState | None:
+        if address not in self.jobs and address not in self.no_jobs:
+            self.flush()
+            self.accept_jobs(self.request_jobs([address]))
+        return self.jobs.get(address)
+
+    def request_jobs(self, addresses: Iterable[Address]) -> Iterable[Row]:
+        missing = [address for address in addresses if address not in self.jobs]
+        self.no_jobs.update(missing)  # `jobs` is asked first, so this holds only if they stay away.
+        return self.db.query(_JOBS, rows=missing) if missing else ()
+
+    def accept_jobs(self, rows: Iterable[Row]) -> list[JobState]:
+        """Take rows of JOB_STATE_COLUMNS, read since the last flush."""
+        jobs = [JobState(Address(*row[:3]), *row[3:]) for row in rows]
+        for job in jobs:
+            self.jobs[job.address] = job
+            self.no_jobs.discard(job.address)
+        return jobs
+
+    def select_jobs(self, condition: str, *params: Any) -> list[JobState]:
+        self.flush()
+        sql = f"SELECT {JOB_STATE_COLUMNS} FROM @jobs AS t WHERE {condition}"
+        return sorted(self.accept_jobs(self.db.query(sql, *params)), key=attrgetter("address"))
+
+    def save_job(self, job: JobState) -> None:
+        self.pending[changes.SAVE_JOB][job.address] = job_state_row(job) + job.address

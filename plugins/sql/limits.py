@@ -1,0 +1,112 @@
+"""What holds a due job back across all workers: its activity's quota, and its affinity key."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Final
+
+from perdure.journal.time import SECOND
+from perdure.journal.writes import Quota
+from perdure.plugins.sql import changes
+from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.session import scalar
+
+# Claims that a rate would space more closely than this may come together, as polls cannot.
+_BURST: Final = 20_000
+
+_NEW_QUOTA: Final = "INSERT INTO @quotas (name, next_claim) VALUES (?, 0) ON CONFLICT DO NOTHING"
+_QUOTA: Final = "SELECT next_claim FROM @quotas WHERE name = ? {lock}"
+_RUNNING: Final = "SELECT count(*) FROM @jobs WHERE quota = ?"
+# Writes even to a key that is another's, which locks it against that worker's dismissal.
+_TAKE_KEYS: Final = """
+    INSERT INTO @affinities AS t (affinity, worker, used) SELECT v.affinity, ?, ? FROM [affinity]
+    WHERE true ON CONFLICT (affinity) DO UPDATE
+    SET used = CASE WHEN t.worker = excluded.worker THEN excluded.used ELSE t.used END"""
+_HOLDERS: Final = """
+    SELECT t.affinity, worker FROM [affinity] CROSS JOIN @affinities AS t
+    WHERE t.affinity = v.affinity"""
+
+
+def holders(ledger: Ledger, keys: set[str]) -> dict[str, str]:
+    """The worker that has each affinity key. This one gets those that were free."""
+    if not keys:
+        return {}
+    rows = [(key,) for key in sorted(keys)]
+    ledger.db.execute(_TAKE_KEYS, ledger.me, ledger.now, rows=rows)
+    return dict(ledger.db.query(_HOLDERS, rows=rows))
+
+
+@dataclass
+class _Allowance:
+    name: str
+    places: float  # How many more may run at once.
+    interval: int  # Between claims.
+    next_claim: int
+    reserved: int = 0
+
+
+class Allowances:
+    """What is left of the quotas of one poll's routes."""
+
+    def __init__(self, ledger: Ledger, quotas: dict[str, Quota | None]) -> None:
+        self._ledger = ledger
+        self._quotas = quotas
+        self._loaded: dict[str, _Allowance] = {}
+
+    def load(self, routes: Iterable[str]) -> None:
+        """Lock the routes' quotas, so that no other worker counts on the same places."""
+        ledger, db = self._ledger, self._ledger.db
+        quotas = {quota.name: quota for route in routes if (quota := self._quotas[route])}
+        for name in sorted(quotas.keys() - self._loaded.keys()):
+            quota = quotas[name]
+            ledger.flush()
+            while (next_claim := scalar(db.query(_QUOTA, name))) is None:
+                db.execute(_NEW_QUOTA, name)
+            places = math.inf
+            if quota.concurrency is not None:
+                places = quota.concurrency - scalar(db.query(_RUNNING, name))
+            interval = 0 if quota.rate is None else math.ceil(SECOND / quota.rate)
+            next_claim = max(next_claim, ledger.now - max(0, _BURST - interval))
+            self._loaded[name] = _Allowance(name, places, interval, next_claim)
+
+    def room(self, route: str, most: int) -> int:
+        """How many of the route's jobs may be claimed now, up to `most`."""
+        if (left := self._of(route)) is None:
+            return most
+        room = min(most + left.reserved, left.places)
+        if left.interval:
+            room = min(room, (self._ledger.now - left.next_claim) // left.interval + 1)
+        return max(0, int(room) - left.reserved)
+
+    def reserve(self, route: str) -> bool:
+        """Set one claim aside, to `spend` or `refund`, if there is room for it."""
+        if not self.room(route, 1):
+            return False
+        if (left := self._of(route)) is not None:
+            left.reserved += 1
+        return True
+
+    def refund(self, route: str) -> None:
+        if (left := self._of(route)) is not None:
+            left.reserved -= 1
+
+    def spend(self, route: str) -> str | None:
+        """Returns the name of the quota that the claim counts against."""
+        if (left := self._of(route)) is None:
+            return None
+        left.reserved -= 1
+        left.places -= 1
+        if left.interval:
+            left.next_claim += left.interval
+            self._ledger.pending[changes.SAVE_QUOTA][left.name] = (left.next_claim, left.name)
+        return left.name
+
+    def earliest(self, route: str, due: int) -> int | None:
+        """When a job that is due then could be claimed; None if another must finish first."""
+        if (left := self._of(route)) is None or due > self._ledger.now:
+            return due
+        return max(due, left.next_claim) if left.places > 0 else None
+
+    def _of(self, route: str) -> _Allowance | None:
+        quota = self._quotas[route]
+        return None if quota is None else self._loaded.get(quota.name)

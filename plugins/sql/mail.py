@@ -1,0 +1,237 @@
+"""Putting envelopes in mailboxes and taking them out, with send keys and open requests."""
+
+from collections.abc import Collection, Iterable
+from typing import Final
+
+from perdure.journal.notices import Answered, Delivered
+from perdure.journal.rows import LIVE, Address
+from perdure.journal.writes import DUPLICATE, ENDED, KEY_LIFETIME, OK, REFUSED, Fetch, Send
+from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
+from perdure.plugins.sql import changes
+from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.session import Row
+
+ENVELOPE_COLUMNS: Final = "channel, last, count, time, body, ticket, outcome"
+
+_FETCH_PAGE: Final = 512
+# Weighs a page of envelopes first, so that no body past the size limit is read.
+_FETCH: Final = f"""
+    SELECT {ENVELOPE_COLUMNS} FROM @mail WHERE uid = ? AND channel = ? AND last > ? AND last <= (
+        SELECT max(last) FROM (
+            SELECT last, sum(size) OVER (ORDER BY last ROWS UNBOUNDED PRECEDING) - size AS ahead
+            FROM (
+                SELECT last, length(body) AS size FROM @mail
+                WHERE uid = ? AND channel = ? AND last > ? AND last <= ?
+                ORDER BY last LIMIT {_FETCH_PAGE}
+            ) AS page
+        ) AS weighed WHERE ahead < ?
+    ) ORDER BY last"""
+_KEYS: Final = """
+    SELECT t.uid, t.key, time FROM [uid, key] CROSS JOIN @send_keys AS t
+    WHERE t.uid = v.uid AND t.key = v.key"""
+_OPEN_REQUESTS: Final = """
+    SELECT t.uid, t.ticket FROM [uid, ticket] CROSS JOIN @requests AS t
+    WHERE t.uid = v.uid AND t.ticket = v.ticket AND answered IS NULL"""
+
+
+def storable(text: str) -> str:
+    """Free text, such as a reason, with escapes for what a database would refuse."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def asker(ticket: str) -> Address | None:
+    """The operation that a ticket stands for, or None if it is a client's."""
+    return Address(*map(int, ticket.split("."))) if ticket[:1].isdigit() else None
+
+
+# Delivering
+
+
+def arrival_time(ledger: Ledger, actor: Actor) -> int:
+    return max(ledger.now, actor.clock, ledger.promised)
+
+
+def rouse(ledger: Ledger, actor: Actor) -> None:
+    """The actor has something to do: see that its owner hears, or that it gets one."""
+    time = ledger.now if actor.start is None else max(ledger.now, actor.start)
+    if actor.wake is None or actor.wake > time:
+        actor.wake = time
+    if actor.owner is None:
+        if actor.status == "running":
+            actor.due = actor.wake
+    elif actor.owner != ledger.worker and actor.due is None:
+        actor.due = time
+
+
+def deliver(ledger: Ledger, actor: Actor, envelope: Envelope) -> None:
+    actor.last, actor.clock = envelope.last, envelope.time
+    ledger.pending[changes.ADD_MAIL][actor.uid, envelope.last] = (
+        actor.uid,
+        envelope.channel,
+        envelope.last,
+        envelope.count,
+        envelope.time,
+        envelope.ticket,
+        envelope.outcome,
+        envelope.body,
+    )
+    rouse(ledger, actor)
+    if actor.owner is not None and actor.owner == ledger.worker:
+        ledger.notices.append(Delivered(actor.uid, envelope))
+
+
+def post_result(ledger: Ledger, address: Address, outcome: str, body: bytes = b"") -> None:
+    actor = ledger.actor(address.uid)
+    if actor is not None and actor.incarnation == address.incarnation and actor.status in LIVE:
+        time = arrival_time(ledger, actor)
+        result = Envelope(RESULTS, actor.last + 1, 1, time, body, address.ticket, outcome)
+        deliver(ledger, actor, result)
+
+
+def resume(ledger: Ledger, actor: Actor) -> None:
+    actor.status, actor.result, actor.updated = "running", b"", ledger.now
+    rouse(ledger, actor)
+
+
+def post_cancel(ledger: Ledger, actor: Actor, reason: bytes = b"") -> None:
+    actor.start = None
+    if actor.status == "stalled":
+        resume(ledger, actor)
+    time = arrival_time(ledger, actor)
+    deliver(ledger, actor, Envelope(CANCEL, actor.last + 1, 1, time, reason))
+
+
+def admit(ledger: Ledger, actor: Actor, envelopes: Iterable[Envelope]) -> str | None:
+    """Count the envelopes as unread, or change nothing and return the refusal."""
+    unread = actor.unread
+    for envelope in envelopes:
+        try:
+            refusal = None if ledger.admit is None else ledger.admit(actor, envelope)
+        except Exception as error:  # A faulty policy must not fail the rest of the commit.
+            refusal = f"{REFUSED}the admission policy raised {error!r}"
+        if refusal is not None:
+            actor.unread = unread
+            return storable(refusal)
+        actor.unread += envelope.count
+    return None
+
+
+def prepare_send(ledger: Ledger, actor: Actor, send: Send, ticket: str) -> list[Envelope] | str:
+    """The admitted envelopes, which must go on to `complete_send`, or the outcome without them."""
+    if send.key is not None and actor.last and _is_repeat(ledger, actor.uid, send.key):
+        return DUPLICATE
+    if actor.status not in LIVE:
+        return ENDED
+    last, time = actor.last, arrival_time(ledger, actor)
+    envelopes = []
+    for count, body in send.parts:
+        last += count
+        envelopes.append(Envelope(send.channel, last, count, time, body, ticket))
+    if counts_as_unread(send.channel):
+        return admit(ledger, actor, envelopes) or envelopes
+    return envelopes
+
+
+def complete_send(ledger: Ledger, actor: Actor, key: str | None, envelopes: list[Envelope]) -> None:
+    if not envelopes:
+        return
+    for envelope in envelopes:
+        deliver(ledger, actor, envelope)
+    if key is not None:
+        ledger.key_times[actor.uid, key] = ledger.now
+        ledger.pending[changes.PUT_KEY][actor.uid, key] = (actor.uid, key, ledger.now)
+    if ticket := envelopes[0].ticket:
+        actor.asks += 1
+        request = (actor.uid, ticket)
+        ledger.open_requests[request] = True
+        ledger.pending[changes.DROP_REQUEST].pop(request, None)
+        ledger.pending[changes.PUT_REQUEST][request] = (*request, None, "", b"")
+
+
+def send_to(ledger: Ledger, actor: Actor, send: Send, ticket: str) -> str:
+    prepared = prepare_send(ledger, actor, send, ticket)
+    if isinstance(prepared, str):
+        return prepared
+    complete_send(ledger, actor, send.key, prepared)
+    return OK
+
+
+# Send keys
+
+
+def load_keys(ledger: Ledger, keys: Collection[tuple[int, str]]) -> None:
+    ledger.key_times.update(dict.fromkeys(keys))
+    for uid, key, time in ledger.db.query(_KEYS, rows=keys):
+        ledger.key_times[uid, key] = time
+
+
+def _is_repeat(ledger: Ledger, uid: int, key: str) -> bool:
+    if (uid, key) not in ledger.key_times:
+        load_keys(ledger, [(uid, key)])
+    time = ledger.key_times[uid, key]
+    return time is not None and ledger.now - time < KEY_LIFETIME
+
+
+# Requests
+
+
+def request_open(ledger: Ledger, requests: Collection[tuple[int, str]]) -> Iterable[Row]:
+    """Those that are open. `answer` takes the others to be closed."""
+    ledger.open_requests.update(dict.fromkeys(requests, False))
+    return ledger.db.query(_OPEN_REQUESTS, rows=requests)
+
+
+def answer(ledger: Ledger, actor: Actor, ticket: str, outcome: str, body: bytes = b"") -> None:
+    request = (actor.uid, ticket)
+    if not ledger.open_requests[request]:
+        return
+    outcome = storable(outcome)
+    if (address := asker(ticket)) is not None:
+        drop_request(ledger, request)
+        post_result(ledger, address, outcome, body)
+    else:
+        ledger.open_requests[request] = False
+        ledger.pending[changes.PUT_REQUEST][request] = (*request, ledger.now, outcome, body)
+        ledger.notices.append(Answered(actor.id, ticket, outcome, body))
+
+
+def drop_request(ledger: Ledger, request: tuple[int, str]) -> None:
+    ledger.open_requests[request] = False
+    ledger.pending[changes.DROP_REQUEST][request] = request
+
+
+# Reading
+
+
+def take(ledger: Ledger, uid: int, channel: str, position: int, left: int) -> None:
+    """Remove the channel's messages up to `position`, whose envelope has `left` more."""
+    key = (uid, channel)
+    takes = ledger.pending[changes.TAKE_MAIL]
+    # The lower bound spares PostgreSQL a walk over deleted rows that it has not yet vacuumed.
+    after = takes[key][2] if key in takes else ledger.drained.get(key, 0)
+    takes[key] = (uid, channel, after, position)
+    ledger.drained[key] = position
+    if left:
+        ledger.pending[changes.TRIM_MAIL][key] = (left, uid, channel, position + left)
+
+
+def fetch(ledger: Ledger, fetches: list[Fetch]) -> list[list[Envelope]]:
+    def page(fetch: Fetch, after: int, size: int) -> Iterable[Row]:
+        start = (fetch.uid, fetch.channel, after)
+        return ledger.db.query(_FETCH, *start, *start, fetch.until, size)
+
+    answers = []
+    first_pages = [page(fetch, fetch.after, max(fetch.size, 1)) for fetch in fetches]
+    for fetch, rows in zip(fetches, first_pages, strict=True):
+        envelopes: list[Envelope] = []
+        size = fetch.size
+        while True:
+            more = [Envelope(*row) for row in rows]
+            envelopes += more
+            size -= sum(len(envelope.body) for envelope in more)
+            if len(more) < _FETCH_PAGE or size <= 0:
+                break
+            rows = page(fetch, more[-1].last, size)
+        answers.append(envelopes)
+    return answers

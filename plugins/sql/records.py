@@ -1,0 +1,92 @@
+"""Actors and jobs as a commit holds them in memory."""
+
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Final
+
+from perdure.journal.rows import ActorRow, Address, Job
+from perdure.plugins.sql.schema import ACTORS, JOBS
+from perdure.plugins.sql.session import Row
+
+
+@dataclass(slots=True)
+class Actor(ActorRow):
+    oldest: int = 0  # Its first chunk that has not been pruned.
+    # Unowned, when it may be claimed. Owned, set while its owner has not heard of some mail.
+    due: int | None = None
+    start: int | None = None  # Mail does not wake it before this time.
+    clock: int = 0  # No later envelope has an earlier time.
+    # These four let an ending skip the tables where it has nothing to clear up.
+    jobs: int = 0
+    children: int = 0  # Called, and still live.
+    asks: int = 0  # Requests ever opened.
+    kv_changed: int = 0  # 1 if its KV has a layer of changes.
+    parent_uid: int | None = None
+    parent_incarnation: int | None = None
+    parent_op: int | None = None
+    # What the database has, to tell what a commit changed.
+    stored_hot: Row = ()
+    stored_cold: Row = ()
+
+    def public(self) -> ActorRow:
+        return ActorRow(*_public(self))
+
+
+# No index covers a hot column, and most commits change no other.
+HOT: Final = (
+    *("turn", "base", "last", "unread", "dead", "wake", "clock", "updated", "waiting"),
+    *("jobs", "children", "asks", "kv_changed"),
+)
+COLD: Final = (
+    *("route", "version", "status", "incarnation", "oldest", "owner", "crashes", "due", "start"),
+    *("custom_status", "result"),
+)
+hot_row: Final = attrgetter(*HOT, "uid")
+cold_row: Final = attrgetter(*COLD)
+whole_row: Final = attrgetter(*ACTORS.columns)
+_public: Final = attrgetter(*(f.name for f in fields(ActorRow)))
+
+ACTOR_COLUMNS: Final = ", ".join(
+    f"t.{f.name}" if f.name in ACTORS.columns else "NULL" for f in fields(Actor)[:-2]
+)
+
+
+def read_actor(row: Row) -> Actor:
+    """From a row of ACTOR_COLUMNS."""
+    actor = Actor(*row)
+    if actor.parent_uid is not None:
+        actor.parent = Address(*row[-3:])
+    return actor
+
+
+@dataclass(slots=True)
+class JobState:
+    """A job without its payloads."""
+
+    address: Address
+    claim: int
+    attempt: int
+    crashes: int
+    owner: str | None
+    # Unowned, when it may be claimed. Owned, set while its owner has not heard that it is stopped.
+    due: int | None
+    pin: str  # The worker that held its affinity key when another came upon it, or "".
+    quota: str | None  # What its claim counts against.
+    stopped: int
+    affinity: str | None
+
+
+JOB_STATE: Final = tuple(f.name for f in fields(JobState)[1:])
+JOB_STATE_COLUMNS: Final = ", ".join(f"t.{column}" for column in (*JOBS.key, *JOB_STATE))
+JOB_COLUMNS: Final = ", ".join(
+    f"t.{column}" for column in (*JOBS.key, *(f.name for f in fields(Job)[1:]))
+)
+job_state_row: Final = attrgetter(*JOB_STATE)
+
+
+def read_job(row: Row) -> Job:
+    """From a row of JOB_COLUMNS."""
+    job = Job(Address(*row[:3]), *row[3:])
+    if job.owner is not None:
+        job.due = None
+    return job

@@ -1,0 +1,75 @@
+"""The only two writes that remove what an actor has recorded."""
+
+from typing import Final
+
+from perdure.journal.rows import LIVE
+from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Prune
+from perdure.plugins.sql import schema, session
+from perdure.plugins.sql.ledger import Ledger
+
+_CHILDREN: Final = """
+    SELECT t.uid, status, dead FROM [uid] CROSS JOIN @actors AS t
+    WHERE t.parent_uid = v.uid {lock}"""
+# Not jobs: the only ones left are stopped, and their owners have yet to hear so or to finish.
+_ERASURES: Final = [
+    session.Delete(table, ("uid =",))
+    for table in (
+        *(schema.ACTORS, schema.JOURNAL, schema.DEAD),
+        *(schema.KV, schema.KEYS, schema.REQUESTS),
+    )
+]
+_RETIRE_UID: Final = """
+    INSERT INTO @counters AS t (name, number) VALUES ('deleted_uid', ?)
+    ON CONFLICT (name) DO UPDATE SET number = excluded.number WHERE t.number < excluded.number"""
+_CHUNKS: Final = """
+    SELECT incarnation, turn, time FROM @journal WHERE uid = ? AND incarnation > ?
+    ORDER BY incarnation, turn LIMIT ?"""
+
+
+def delete(ledger: Ledger, write: Delete) -> int | str:
+    root = ledger.actor(write.id)
+    if root is None or write.uid not in (None, root.uid):
+        return NOT_FOUND
+    if root.status in LIVE:
+        return RUNNING
+    ledger.save()
+    uids: list[tuple[int]] = []
+    dead = 0
+    generation = [(root.uid, root.status, root.dead)]
+    while generation:
+        if any(status in LIVE for _, status, _ in generation):
+            return RUNNING
+        dead += sum(letters for _, _, letters in generation)
+        parents = [(uid,) for uid, _, _ in generation]
+        uids += parents
+        generation = list(ledger.db.query(_CHILDREN, rows=parents))
+    if dead and write.keep_dead_letters:
+        return 0
+    if not write.dry_run:
+        for erasure in _ERASURES:
+            ledger.db.change(erasure, uids)
+        ledger.db.execute(_RETIRE_UID, *max(uids))
+        for (uid,) in uids:
+            ledger.drop_actor(uid)
+    return len(uids)
+
+
+def prune(ledger: Ledger, write: Prune) -> int:
+    actor = ledger.actor(write.uid)
+    if actor is None or actor.incarnation == 1:
+        return 0
+    ledger.flush()
+    chunks = list(ledger.db.query(_CHUNKS, actor.uid, 0, write.limit + 1))
+    chunks += ledger.db.query(_CHUNKS, actor.uid, chunks[-1][0], 1)
+    # An incarnation ends in the commit that writes its successor's first chunk.
+    kept, oldest, _ = chunks[0]
+    for incarnation, turn, time in chunks:
+        if incarnation > kept:
+            if time >= write.before:
+                break
+            kept, oldest = incarnation, turn
+    removed: int = oldest - actor.oldest
+    if removed and not write.dry_run:
+        ledger.db.execute("DELETE FROM @journal WHERE uid = ? AND incarnation < ?", actor.uid, kept)
+        actor.oldest = oldest
+    return removed

@@ -1,0 +1,114 @@
+"""What a database supplies to the shared logic.
+
+Shared SQL is what both databases understand, plus these marks:
+
+    @table      the table, in the store's schema
+    ?           a parameter
+    [a, b]      `rows` as a relation named `v`, with these columns
+    {lock}      lock the selected rows until the transaction ends, waiting if need be
+    {nowait}    the same, but start the commit again rather than wait out of order
+    {skip}      the same, but leave out rows that others hold
+    {share}     keep others from deleting the selected rows
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Final, Protocol, TypeAlias
+
+from perdure.plugins.sql.schema import Table
+
+Row: TypeAlias = tuple[Any, ...]
+
+RELATION: Final = re.compile(r"\[([\w, ]+)\]")
+
+_ranks = count()
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    """A change to many rows. Those that wait together run in the order of their definition."""
+
+    rank: int = field(default_factory=_ranks.__next__, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Insert(Statement):
+    """Each row has all the table's columns."""
+
+    table: Table
+    replace: bool = False
+
+    @property
+    def on_conflict(self) -> str:
+        if not self.replace:
+            return ""
+        key = self.table.key
+        rest = (f"{column} = excluded.{column}" for column in self.table.columns[len(key) :])
+        return f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {', '.join(rest)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Statement):
+    """Each row has the new values of `columns`, and then the table's key."""
+
+    table: Table
+    columns: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Delete(Statement):
+    """Each row has the right-hand sides of `tests`, which are such as "uid =" or "last <="."""
+
+    table: Table
+    tests: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Script(Statement):
+    """Shared SQL with a relation in it."""
+
+    sql: str
+
+
+class Session(Protocol):
+    """One connection, inside a transaction. Statements take effect in the order of the calls."""
+
+    def query(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> Iterable[Row]:
+        """The answer may not be awaited until it is iterated, so that queries can travel together.
+
+        `rows` may be split over several statements, each with its own ORDER BY and LIMIT.
+        """
+
+    def execute(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> None: ...
+
+    def change(self, statement: Statement, rows: Collection[Row]) -> None: ...
+
+    def stream(self, sql: str) -> Iterator[Row]:
+        """A query whose answer need not fit in memory."""
+
+    def now(self) -> int: ...
+
+    def new_uids(self, count: int) -> Iterable[Row]:
+        """Rising uids that no stored actor has ever had."""
+
+
+class Presence:
+    """Tells that a worker's process is gone sooner than its lease would. This one cannot."""
+
+    def arrive(self, worker: str) -> None:
+        """The worker is joining, from this process."""
+
+    def depart(self, worker: str) -> None:
+        """The worker has left or was reaped."""
+
+    def vanished(self, worker: str) -> bool:
+        return False
+
+
+def scalar(rows: Iterable[Row]) -> Any:
+    """The first column of the first row, or None."""
+    for row in rows:
+        return row[0]
+    return None

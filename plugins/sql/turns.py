@@ -1,0 +1,139 @@
+"""An owner's writes to its actor: a turn with its effects, and giving the actor up."""
+
+from perdure.journal.rows import LIVE, Address
+from perdure.journal.writes import (
+    CANCELLED,
+    FENCED,
+    OK,
+    Bury,
+    Continue,
+    Effect,
+    Launch,
+    Post,
+    Release,
+    Reply,
+    Schedule,
+    Send,
+    StopChild,
+    StopJob,
+    Turn,
+)
+from perdure.plugins.sql import changes, clients, endings, jobs, kv, mail
+from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.records import Actor
+
+
+def turn(ledger: Ledger, write: Turn) -> str:
+    actor = ledger.actor(write.uid)
+    if actor is None or actor.owner != ledger.worker or actor.turn != write.after:
+        return FENCED
+    if write.finished:
+        finished = [jobs.held(ledger, *token) for token in dict.fromkeys(write.finished)]
+        if not all(finished):
+            return FENCED
+        for job in filter(None, finished):
+            jobs.remove(ledger, job)
+
+    _record(ledger, actor, write)
+    ending = write.ending
+    if write.effects:
+        closing = isinstance(ending, Continue) or (ending is not None and ending.status not in LIVE)
+        _apply_effects(ledger, actor, write.effects, closing)
+    if isinstance(ending, Continue):
+        endings.continue_as_new(ledger, actor, ending.chunk)
+    elif ending is not None:
+        endings.end(ledger, actor, ending.status, ending.result)
+    return OK
+
+
+def _record(ledger: Ledger, actor: Actor, write: Turn) -> None:
+    now, wake = ledger.now, write.wake
+    if write.seen < actor.last and (wake is None or wake > now):
+        wake = now if actor.wake is None else min(actor.wake, now)
+    if write.chunk or wake != actor.wake:
+        actor.clock = max(actor.clock, now)
+    else:
+        ledger.promised = max(ledger.promised, now)  # Not worth an fsync of its own.
+    actor.wake, actor.start = wake, None
+    if not write.probing:
+        actor.crashes = 0
+    if write.chunk:
+        ledger.add_chunk(actor, write.chunk)
+    if write.chunk or write.waiting:
+        actor.waiting = write.waiting
+    for channel, (position, left) in write.taken.items():
+        mail.take(ledger, actor.uid, channel, position, left)
+    actor.unread -= write.read
+    if write.settled is not None:
+        kv.settle(ledger, actor, write.settled)
+        if write.chunk:
+            actor.base = actor.turn
+    if write.changes:
+        kv.change(ledger, actor, write.changes)
+    if write.custom_status is not None:
+        actor.custom_status = write.custom_status
+    if write.stamp is not None:
+        actor.route, actor.version = write.stamp
+
+
+def _apply_effects(ledger: Ledger, actor: Actor, effects: list[Effect], closing: bool) -> None:
+    """A `closing` incarnation starts no job, and hears no outcome."""
+    stopped = {effect.op for effect in effects if isinstance(effect, StopJob)}
+    for effect in effects:
+        if isinstance(effect, Schedule) and effect.op not in stopped:
+            if not closing:
+                jobs.schedule(ledger, actor, effect)
+        elif isinstance(effect, Reply):
+            mail.answer(ledger, actor, effect.ticket, effect.outcome, effect.body)
+        elif isinstance(effect, Bury):
+            _bury(ledger, actor, effect)
+        else:
+            address = Address(actor.uid, actor.incarnation, effect.op)
+            outcome = _operate(ledger, actor, address, effect)
+            if outcome is not None and not closing:
+                mail.post_result(ledger, address, outcome)
+
+
+def _operate(ledger: Ledger, actor: Actor, address: Address, effect: Effect) -> str | None:
+    """Returns the operation's outcome, if it has one already."""
+    match effect:
+        case Post(write=write, ask=ask):
+            ticket = address.ticket if ask else ""
+            if isinstance(write, Send):
+                outcome = clients.send(ledger, write, ticket)
+            else:
+                _, outcome = clients.spawn(ledger, write, ticket)
+            return None if ask and outcome == OK else outcome
+        case Launch(spawn=spawn, child=child):
+            outcome, _ = clients.spawn(ledger, spawn, parent=address if child else None)
+            if not child or outcome != OK:
+                return outcome
+            actor.children += 1
+        case Schedule():  # This turn stops it too.
+            return CANCELLED
+        case StopJob():
+            if (job := ledger.job(address)) is not None and jobs.stop(ledger, job):
+                return CANCELLED
+        case StopChild(id=id):
+            called = ledger.actor(id)
+            if called is not None and called.parent == address and called.status in LIVE:
+                mail.post_cancel(ledger, called)
+    return None
+
+
+def _bury(ledger: Ledger, actor: Actor, effect: Bury) -> None:
+    letter = effect.envelope
+    actor.dead += letter.count
+    ledger.pending[changes.BURY][actor.uid, letter.last] = (
+        *(actor.uid, letter.last, letter.channel, letter.count, letter.time),
+        *(ledger.now, mail.storable(effect.reason), letter.ticket, letter.body),
+    )
+
+
+def release(ledger: Ledger, write: Release) -> str:
+    actor = ledger.actor(write.uid)
+    if actor is None or actor.owner != ledger.worker:
+        return FENCED
+    actor.owner, actor.due = None, actor.wake
+    actor.crashes += write.blame
+    return OK

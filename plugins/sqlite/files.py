@@ -1,0 +1,98 @@
+"""Opening, recognising and creating a database file, and putting its errors into words."""
+
+import os
+import sqlite3
+from contextlib import closing
+from typing import Final
+from urllib.parse import quote
+
+from perdure.journal.errors import StoreError
+from perdure.plugins.sql import schema
+from perdure.plugins.sqlite.session import STATEMENT_CACHE, plain
+
+MEMORY: Final = ":memory:"
+APPLICATION_ID: Final = int.from_bytes(b"PRDR")
+
+_BUSY_SECONDS: Final = 0.05  # How long a wait goes on before it looks whether the store has closed.
+_TYPES: Final[dict[schema.Kind, str]] = {"integer": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
+_REMEDIES: Final = {
+    sqlite3.SQLITE_FULL: "The disk is full. Free some space, and try again.",
+    sqlite3.SQLITE_IOERR: "The disk may be full or failing.",
+    sqlite3.SQLITE_READONLY: "The file or its directory is read-only.",
+    sqlite3.SQLITE_CANTOPEN: "Check the permissions of the file and its directory.",
+    sqlite3.SQLITE_CORRUPT: "The file is corrupt. Restore it from a backup.",
+    sqlite3.SQLITE_NOTADB: "The file is not a perdure store, or is corrupt.",
+}
+
+
+def connect(path: str, mode: str) -> sqlite3.Connection:
+    return sqlite3.connect(
+        path if path == MEMORY else f"file:{quote(os.fsencode(path))}?mode={mode}",
+        uri=True,
+        timeout=_BUSY_SECONDS,
+        isolation_level=None,
+        check_same_thread=False,
+        cached_statements=STATEMENT_CACHE,
+    )
+
+
+def error_code(error: BaseException) -> int:
+    """The extended result code, or 0 for an error that did not come from SQLite itself."""
+    return getattr(error, "sqlite_errorcode", 0)
+
+
+def is_busy(error: BaseException) -> bool:
+    return error_code(error) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+
+
+def explain(path: str, error: Exception, *, uncertain: bool = False) -> StoreError:
+    remedy = _REMEDIES.get(error_code(error) & 0xFF, "")
+    return StoreError(f"SQLite store {path}: {error}. {remedy}".rstrip(), uncertain=uncertain)
+
+
+def stored_format(connection: sqlite3.Connection, path: str) -> int:
+    """0 for an empty database. One that is not ours, or is too new, is an error."""
+    [(application, version, objects)] = connection.execute(
+        """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+        FROM pragma_application_id, pragma_user_version"""
+    )
+    if application != APPLICATION_ID and (application or version or objects):
+        raise StoreError(
+            f"{path} is an SQLite database, but not a perdure store. Use another path."
+        )
+    if version > schema.FORMAT:
+        raise StoreError(schema.unreadable_format(path, version))
+    return int(version)
+
+
+def inspect(path: str) -> int:
+    """`stored_format`, leaving the file and its directory as they were."""
+    if not os.path.isdir(directory := os.path.dirname(path)):
+        raise StoreError(f"Cannot open {path}: the directory {directory} does not exist.")
+    if os.path.isdir(path):
+        raise StoreError(f"Cannot open {path}: it is a directory. Name a file in it.")
+    if not os.path.exists(path):
+        return 0
+    # On closing, a writer would fold in a WAL that it found, and a reader would leave one it made.
+    with closing(connect(path, "ro" if os.path.exists(f"{path}-wal") else "rw")) as connection:
+        version = stored_format(connection, path)
+    if not version and os.path.getsize(path) == 1:  # SQLite takes any one byte for an empty file.
+        raise StoreError(f"{path} is not a perdure store. Use another path.")
+    return version
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Bring the schema up to date, inside the caller's write transaction."""
+    from sqlite_utils import Database, Migrations
+
+    migrations = Migrations("perdure")
+
+    @migrations()
+    def format_1(db: Database) -> None:
+        tables = [schema.create_table(table, _TYPES) for table in schema.TABLES]
+        for statement in (*tables, *schema.INDEXES):
+            db.execute(plain(statement))
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute("PRAGMA user_version = 1")
+
+    migrations.apply(Database(connection, execute_plugins=False, recursive_triggers=False))

@@ -1,0 +1,119 @@
+"""Shared SQL in SQLite's dialect.
+
+Every call into sqlite3 gives up the GIL and must win it back from a busy event loop, so many rows
+go in one statement rather than through `executemany`.
+"""
+
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Collection, Iterator
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any, Final
+
+from perdure.plugins.sql.schema import NEWEST_UID
+from perdure.plugins.sql.session import RELATION, Delete, Insert, Row, Script, Statement, Update
+
+STATEMENT_CACHE: Final = 512
+_MOST_ROWS: Final = 256
+
+
+def system_clock() -> int:
+    return time.time_ns() // 1000
+
+
+class SqliteSession:
+    def __init__(self, connection: sqlite3.Connection, clock: Callable[[], int]) -> None:
+        self.connection = connection
+        self.run = connection.cursor().execute
+        self._clock = clock
+
+    def query(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> list[Row]:
+        if rows is None:
+            return self.run(plain(sql), params).fetchall()
+        answer = []
+        for count, values in _batches(rows):
+            text, ahead = _with_relation(sql, count)
+            answer += self.run(text, (*params[:ahead], *values, *params[ahead:])).fetchall()
+        return answer
+
+    def execute(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> None:
+        self.query(sql, *params, rows=rows)
+
+    def change(self, statement: Statement, rows: Collection[Row]) -> None:
+        if len(rows) == 1:
+            self.run(_render(statement, 1), *rows)
+        else:
+            for count, values in _batches(rows):
+                self.run(_render(statement, count), values)
+
+    def stream(self, sql: str) -> Iterator[Row]:
+        return self.connection.execute(plain(sql))
+
+    def now(self) -> int:
+        return self._clock()
+
+    def new_uids(self, count: int) -> list[Row]:
+        [(newest,)] = self.query(NEWEST_UID)
+        return [(newest + 1 + offset,) for offset in range(count)]
+
+
+def _batches(rows: Collection[Row]) -> Iterator[tuple[int, list[Any]]]:
+    """Flattened rows, in so few different counts that their statements stay compiled."""
+    source, left = iter(rows), len(rows)
+    while left:
+        count = left if left < 8 else min(1 << left.bit_length() - 1, _MOST_ROWS)
+        yield count, [*chain.from_iterable(islice(source, count))]
+        left -= count
+
+
+@lru_cache(STATEMENT_CACHE)
+def plain(sql: str) -> str:
+    """One transaction writes at a time, so rows need no locks."""
+    return re.sub(r"@|\{\w+\}", "", sql)
+
+
+def _values(width: int, count: int) -> str:
+    return "VALUES " + ",".join([f"({','.join('?' * width)})"] * count)
+
+
+@lru_cache(STATEMENT_CACHE)
+def _with_relation(sql: str, count: int) -> tuple[str, int]:
+    """The statement for so many rows, and the number of parameters ahead of theirs."""
+    head, listed, tail = RELATION.split(plain(sql))
+    names = listed.split(", ")
+    columns = ", ".join(f"column{index} AS {name}" for index, name in enumerate(names, 1))
+    relation = f"(SELECT {columns} FROM ({_values(len(names), count)})) AS v"
+    return head + relation + tail, head.count("?")
+
+
+@lru_cache(STATEMENT_CACHE)
+def _render(statement: Statement, count: int) -> str:
+    def sides(tests: list[str], first: int = 1) -> list[str]:
+        return [
+            f"{test} ?" if count == 1 else f"{test} v.column{index}"
+            for index, test in enumerate(tests, first)
+        ]
+
+    match statement:
+        case Insert(table=table):
+            values = _values(len(table.columns), count)
+            # A failure rolls back the whole transaction anyway. Saying so spares SQLite from
+            # journaling each page that a statement of many rows changes.
+            return f"INSERT OR FAIL INTO {table.name} {values} {statement.on_conflict}"
+        case Update(table=table, columns=columns):
+            assignments = ", ".join(sides([f"{column} =" for column in columns]))
+            match = " AND ".join(sides([f"{key} =" for key in table.key], len(columns) + 1))
+            values = _values(len(columns) + len(table.key), count)
+            source = "" if count == 1 else f"FROM ({values}) AS v"
+            return f"UPDATE OR FAIL {table.name} SET {assignments} {source} WHERE {match}"
+        case Delete(table=table, tests=tests):
+            match = " AND ".join(sides(list(tests)))
+            if count > 1:
+                joined = f"({_values(len(tests), count)}) AS v CROSS JOIN {table.name} AS t"
+                match = f"rowid IN (SELECT t.rowid FROM {joined} WHERE {match})"
+            return f"DELETE FROM {table.name} WHERE {match}"
+        case Script(sql=sql):
+            return _with_relation(sql, count)[0]
+    raise TypeError(statement)

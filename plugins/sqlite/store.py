@@ -1,0 +1,227 @@
+"""One connection that writes and one that reads, on a file that other processes may share."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Final, TypeVar
+
+from perdure.journal.errors import StoreError
+from perdure.journal.notices import Receipt
+from perdure.journal.store import StoreOptions, Table
+from perdure.journal.writes import Write
+from perdure.plugins.sql import commit, transfer
+from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.schema import FORMAT
+from perdure.plugins.sql.session import Presence, Session
+from perdure.plugins.sql.store import SqlStore
+from perdure.plugins.sqlite import files
+from perdure.plugins.sqlite.files import MEMORY
+from perdure.plugins.sqlite.locks import WorkerLocks, WriteLock
+from perdure.plugins.sqlite.session import SqliteSession, system_clock
+
+T = TypeVar("T")
+
+_FAILURES: Final = (sqlite3.Error, OSError, OverflowError, UnicodeError)
+# A COMMIT that fails in these ways has not written its last frame, so no recovery can find it.
+_NOT_WRITTEN: Final = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
+_WAL_BYTES_KEPT: Final = 16 << 20
+_CACHE_KIB: Final = 16 << 10
+
+
+class SqliteStore(SqlStore):
+    def __init__(self, path: str, options: StoreOptions) -> None:
+        if not path or "\0" in path:
+            raise StoreError(f"A store is a path, {MEMORY!r} or a URL, not {path!r}.")
+        self._path = path if path == MEMORY else os.path.realpath(path)
+        self._options = options
+        self._clock = options.clock or system_clock
+        self._closed = False
+        self._changed = False
+        self._version = 0
+        self._writing = self._reading = threading.RLock()  # A file gets a second one, to read.
+        self._file_lock: WriteLock | None = None
+        self.presence = Presence()
+        with ExitStack() as resources, self._explained():
+            if path == MEMORY:
+                self._writer = self._reader = self._connect(resources, "memory")
+            else:
+                self._open_file(resources)
+            self._ledger = Ledger(self._writer, options.admit, self.presence)
+            if self._patiently(lambda: files.stored_format(self._writer.connection, path)) < FORMAT:
+                self._write(self._upgrade)
+            self._patiently(self._notice_others)
+            self._changed = False
+            self._resources = resources.pop_all()
+
+    def _open_file(self, resources: ExitStack) -> None:
+        path, options = self._path, self._options
+        found = self._patiently(lambda: files.inspect(path))
+        if not found and (options.read_only or not options.create):
+            raise StoreError(f"There is no perdure store at {path}. Check the path.")
+        if not options.read_only:
+            if found and not os.access(path, os.W_OK, effective_ids=True):
+                raise StoreError(f"SQLite store {path} is read-only. Check its permissions.")
+            self._file_lock = resources.enter_context(closing(WriteLock(path)))
+        self.presence = resources.enter_context(closing(WorkerLocks(path)))
+        self._writer = self._connect(resources, "ro" if options.read_only else "rwc")
+        if not options.read_only:
+            self._patiently(self._configure)
+        # Opened last, so closed first: only the writer can tidy away the WAL.
+        self._reader = self._connect(resources, "ro")
+        self._reading = threading.RLock()
+
+    def _connect(self, resources: ExitStack, mode: str) -> SqliteSession:
+        connection = resources.enter_context(closing(files.connect(self._path, mode)))
+        return SqliteSession(connection, self._clock)
+
+    def _configure(self) -> None:
+        synchronous = "FULL" if self._options.durability == "full" else "NORMAL"
+        for pragma in (
+            f"synchronous = {synchronous}",
+            "fullfsync = ON",
+            f"journal_size_limit = {_WAL_BYTES_KEPT}",
+            f"cache_size = -{_CACHE_KIB}",
+            "secure_delete = FAST",
+        ):
+            self._writer.query(f"PRAGMA {pragma}")
+        if self._writer.query("PRAGMA journal_mode = WAL") != [("wal",)]:
+            raise StoreError(f"SQLite cannot use a WAL for {self._path}. Put it on a local disk.")
+
+    # Writing
+
+    def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+        self._require_writable()
+        return self._write(lambda: commit.apply(self._ledger, worker, writes))
+
+    def load(self, tables: Iterable[Table]) -> None:
+        self._require_writable()
+        self._write(lambda: transfer.load(self._writer, tables))
+
+    def _upgrade(self) -> None:
+        if files.stored_format(self._writer.connection, self._path) < FORMAT:
+            files.migrate(self._writer.connection)
+
+    def _write(self, action: Callable[[], T]) -> T:
+        file_lock = self._file_lock
+        with self._writing:
+            self._require_open()
+            try:
+                if file_lock is not None and not file_lock.acquire():
+                    self._require_open()
+                self._patiently(self._begin)
+                if file_lock is not None:
+                    self._notice_others()
+                result = action()
+                self._end()
+            except BaseException as error:
+                self._ledger.abandon()
+                with self._explained():
+                    self._writer.connection.rollback()
+                    raise error
+            finally:
+                if file_lock is not None:
+                    file_lock.release()
+            return result
+
+    def _begin(self) -> None:
+        self._writer.run("BEGIN IMMEDIATE")
+
+    def _end(self) -> None:
+        try:
+            self._writer.run("COMMIT")
+        except sqlite3.Error as error:
+            uncertain = files.error_code(error) not in _NOT_WRITTEN
+            raise files.explain(self._path, error, uncertain=uncertain) from error
+
+    def _notice_others(self) -> None:
+        """The writer's `data_version` moves with every commit but its own."""
+        [(version,)] = self._writer.run("PRAGMA data_version").fetchall()
+        if version != self._version:
+            self._version, self._changed = version, True
+            self._ledger.forget()
+
+    def changed(self) -> bool:
+        if self._writing.acquire(blocking=False):  # Otherwise the commit under way will look.
+            try:
+                self._notice_others()
+            except sqlite3.Error:
+                self._changed = True  # The read that this prompts will report it.
+            finally:
+                self._writing.release()
+        if not self._changed:
+            return False
+        self._changed = False
+        return True
+
+    # Reading
+
+    def now(self) -> int:
+        return self._clock()
+
+    def _read(self, read: Callable[[Session], T]) -> T:
+        def attempt() -> T:
+            self._reader.run("BEGIN")
+            try:
+                return read(self._reader)
+            finally:
+                self._reader.connection.rollback()
+
+        with self._reading, self._explained():
+            self._require_open()
+            return self._patiently(attempt)
+
+    @contextmanager
+    def _snapshot(self) -> Iterator[Session]:
+        with ExitStack() as resources, self._explained():
+            self._require_open()
+            db = self._connect(resources, "ro")
+            if self._path == MEMORY:
+                with self._writing:
+                    self._writer.connection.backup(db.connection)
+            db.run("BEGIN")
+            self._patiently(lambda: db.query("SELECT count(*) FROM sqlite_master"))
+            yield db
+
+    def check(self) -> list[str]:
+        with self._snapshot() as db:
+            damage = [line for (line,) in db.query("PRAGMA integrity_check") if line != "ok"]
+        return [f"The file is damaged: {line}." for line in damage] or super().check()
+
+    # Both
+
+    def _patiently(self, action: Callable[[], T]) -> T:
+        """Wait for as long as another program holds the database, or until `close`."""
+        while True:
+            try:
+                return action()
+            except sqlite3.OperationalError as error:
+                if not files.is_busy(error):
+                    raise
+            self._require_open()
+            time.sleep(0.001)  # Some refusals come at once, without SQLite's own wait.
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except _FAILURES as error:
+            raise files.explain(self._path, error) from error
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise StoreError(f"SQLite store {self._path} is closed.")
+
+    def _require_writable(self) -> None:
+        if self._options.read_only:
+            raise StoreError(f"SQLite store {self._path} was opened read-only.")
+
+    def close(self) -> None:
+        """Needs no file lock: SQLite checkpoints on closing only if no other connection is open."""
+        self._closed = True
+        if self._file_lock is not None:
+            self._file_lock.interrupt()
+        with self._writing, self._reading, self._explained():
+            self._resources.close()
