@@ -166,7 +166,7 @@ def _instance(cls: type[BaseException], stored: dict[str, Any]) -> BaseException
 def _hints(owner: Any) -> dict[str, Any]:
     try:
         return typing.get_type_hints(owner)
-    except NameError:
+    except Exception:  # Evaluating an annotation may raise anything.
         return {}
 
 

@@ -8,7 +8,7 @@ import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import Parameter
 from operator import call
 from types import FrameType, SimpleNamespace
@@ -53,7 +53,7 @@ class Signature:
         self._function = function
         self._skip = skip
         self._name: str = getattr(function, "__name__", type(function).__name__)
-        self._scopes = list(_enclosing_frames(inspect.unwrap(function)))
+        self._scopes = list(_enclosing_frames(_source_of(function)))
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         plan = self._plan
@@ -112,16 +112,15 @@ class Signature:
     def _plan(self) -> _Plan:
         """Made on first use, when the names that the hints refer to have been defined."""
         whole = inspect.signature(self._function)
-        parameters = [
-            parameter
-            for index, parameter in enumerate(whole.parameters.values())
-            if index >= self._skip or parameter.kind not in _POSITIONAL
-        ]
-        slots = {
-            p.name: self._slot(f"argument {p.name!r} of {self._name}", p.annotation)
-            for p in parameters
-        }
-        slots["return"] = self._slot(f"the result of {self._name}", whole.return_annotation)
+        slots, parameters = {}, []
+        for index, parameter in enumerate(whole.parameters.values()):
+            if index >= self._skip or parameter.kind not in _POSITIONAL:
+                label = f"argument {parameter.name!r} of {self._name}"
+                hint = self._resolve(label, parameter.annotation)
+                slots[parameter.name] = _slot(label, hint)
+                parameters.append(parameter.replace(annotation=hint))
+        label = f"the result of {self._name}"
+        slots["return"] = _slot(label, self._resolve(label, whole.return_annotation))
         positional = [slots[p.name] for p in parameters if p.kind in _POSITIONAL]
         required = [p.kind for p in parameters if p.default is p.empty]
         fewest = sum(kind in _POSITIONAL for kind in required)
@@ -133,23 +132,16 @@ class Signature:
             [slot.decode for slot in positional],
         )
 
-    def _slot(self, label: str, annotation: Any) -> _Slot:
-        hint = Any if annotation is Parameter.empty else self._resolve(label, annotation)
-        try:
-            return _Slot(label, encoder(hint), decoder(hint))
-        except UsageError as error:
-            raise UsageError(f"{label}: {error}") from None
-
     def _resolve(self, label: str, annotation: Any) -> Any:
-        if "'" not in repr(annotation):  # It has no quoted part.
+        if isinstance(annotation, type) or "'" not in repr(annotation):  # Nothing is quoted.
             return annotation
-        function = inspect.unwrap(self._function)
-        local = {each.__name__: each for each in getattr(function, "__type_params__", ())}
+        source = _source_of(self._function)
+        local = {each.__name__: each for each in getattr(source, "__type_params__", ())}
         for frame in self._scopes:
             local = {**frame.f_locals, **local}
         holder = SimpleNamespace(__annotations__={"hint": annotation})
         try:
-            return typing.get_type_hints(holder, _globals(function), local, True)["hint"]
+            return typing.get_type_hints(holder, source.__globals__, local, True)["hint"]
         except Exception as error:
             raise UsageError(
                 f"{label}: cannot resolve its annotation {annotation!r}: {error}. It is needed at "
@@ -157,17 +149,29 @@ class Signature:
             ) from None
 
 
-def _globals(function: Any) -> dict[str, Any]:
-    return getattr(function, "__globals__", {})
+def _slot(label: str, annotation: Any) -> _Slot:
+    hint = Any if annotation is Parameter.empty else annotation
+    try:
+        return _Slot(label, encoder(hint), decoder(hint))
+    except UsageError as error:
+        raise UsageError(f"{label}: {error}") from None
+
+
+def _source_of(function: Any) -> Any:
+    """The function whose `def` holds the annotations."""
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        return _source_of(function.func)
+    return function if inspect.isroutine(function) else type(function).__call__
 
 
 def _enclosing_frames(function: Any) -> Iterator[FrameType]:
     """The running calls, innermost first, in which a local function's hints may name classes."""
-    name = getattr(function, "__qualname__", "")
+    name = function.__qualname__
     frame: FrameType | None = sys._getframe()
     while frame and "<locals>" in name:
         scope = f"{frame.f_code.co_qualname}.<locals>."
-        if name.startswith(scope) and frame.f_globals is _globals(function):
+        if name.startswith(scope) and frame.f_globals is function.__globals__:
             yield frame
         frame = frame.f_back
 

@@ -35,7 +35,7 @@ class Plugins:
         listed = list(extra)
         chosen = [plugin for plugin in installed() if plugin not in listed] + listed
         # Of the hooks marked `trylast`, the last registered is the very last to be asked.
-        self._hook = manager_of([sqlite, postgres, *chosen, defaults]).hook
+        self._hook = manager_of([*chosen, sqlite, postgres, defaults]).hook
         self._defaults = defaults
         self._sealer = self._make_sealer(chosen)
         self._observers = self._hook.perdure_committed.get_hookimpls()[::-1]
@@ -124,11 +124,11 @@ class Plugins:
             return None
         return writes.REFUSED + storable(reason).replace("\0", r"\x00")
 
-    def retry_delay(self, attempt: Attempt, error: BaseException) -> float | None:
+    def retry_delay(self, attempt: Attempt, error: Exception) -> float | None:
         """Seconds until the next attempt, or None to give up."""
         for ask in (self._hook.perdure_retry_delay, self._defaults.perdure_retry_delay):
             try:
-                delay = ask(activity=attempt, attempt=attempt.attempt, error=error)  # type: ignore[arg-type]
+                delay = ask(activity=attempt, attempt=attempt.attempt, error=error)
                 return None if delay is False or delay == math.inf else _seconds(delay)
             except Exception:
                 log.exception("perdure_retry_delay failed for %s", attempt.name)

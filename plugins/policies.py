@@ -1,9 +1,10 @@
 """The default policies. They are asked last, so any plugin can overrule them."""
 
+import logging
 from collections.abc import Callable
 from typing import Final, Literal
 
-from perdure.journal.errors import MailboxFull, RetryAfter
+from perdure.journal.errors import MailboxFull, RetryAfter, UsageError
 from perdure.journal.limits import MIB, Limits
 from perdure.journal.rows import ActorRow
 from perdure.journal.time import seconds
@@ -12,6 +13,8 @@ from perdure.plugins.hookspecs import Attempt, hookimpl
 
 CONTINUE_AT_EVENTS: Final = 10_000
 CONTINUE_AT_BYTES: Final = 16 * MIB
+
+log = logging.getLogger("perdure")
 
 
 class Defaults:
@@ -35,7 +38,10 @@ class Defaults:
         if retry is not None and attempt >= retry.attempts:
             return False
         if isinstance(error, RetryAfter):
-            return max(0.0, seconds(error.seconds))
+            try:
+                return max(0.0, seconds(error.seconds))
+            except UsageError as mistake:
+                log.error("%s raised a RetryAfter that is ignored: %s", activity.name, mistake)
         if retry is None:
             return False
         return retry.longest_wait(attempt) * (1 + self._random()) / 2

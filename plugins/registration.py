@@ -1,9 +1,11 @@
 """Find plugins, and refuse at once the mistakes that pluggy would let pass in silence."""
 
 import inspect
+import sys
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from importlib.metadata import entry_points
+from functools import cached_property, lru_cache
+from importlib.metadata import EntryPoint, entry_points
 from typing import Final
 
 import pluggy
@@ -18,7 +20,7 @@ _UNWRAPPABLE: Final = ("perdure_encode_payload", "perdure_decode_payload", "perd
 
 def installed() -> Iterator[object]:
     """The plugins of the `perdure` entry-point group, in order of name."""
-    for entry in sorted(entry_points(group="perdure"), key=lambda entry: entry.name):
+    for entry in _entry_points(tuple(sys.path)):
         try:
             yield entry.load()
         except Exception as error:
@@ -26,6 +28,12 @@ def installed() -> Iterator[object]:
                 f"cannot load the installed plugin {entry.name} ({entry.value}): {error!r}; "
                 "repair or uninstall it"
             ) from error
+
+
+@lru_cache(1)
+def _entry_points(path: tuple[str, ...]) -> list[EntryPoint]:
+    """Reading every distribution takes milliseconds, so it is done once for a `sys.path`."""
+    return sorted(entry_points(group="perdure"), key=lambda entry: entry.name)
 
 
 def manager_of(plugins: Iterable[object]) -> pluggy.PluginManager:
@@ -52,8 +60,7 @@ def _check(manager: pluggy.PluginManager, plugin: object) -> None:
         raise UsageError(f"the plugin {name} is a class; pass an instance, {name}()")
     found = False
     for attribute in dir(plugin):
-        # Looking a property up would run it.
-        if isinstance(inspect.getattr_static(plugin, attribute, None), property):
+        if attribute.startswith("__") or _is_property(plugin, attribute):
             continue
         function, where = getattr(plugin, attribute, None), f"{name}.{attribute}"
         options = manager.parse_hookimpl_opts(plugin, attribute)
@@ -67,6 +74,11 @@ def _check(manager: pluggy.PluginManager, plugin: object) -> None:
             f"{name} is not a plugin: it has no function marked with @perdure.hookimpl; "
             "pass a module or an instance that has"
         )
+
+
+def _is_property(plugin: object, attribute: str) -> bool:
+    """Looking one up would run it."""
+    return isinstance(getattr(type(plugin), attribute, None), property | cached_property)
 
 
 def _check_hook(where: str, hook: str, function: object, options: pluggy.HookimplOpts) -> None:

@@ -15,9 +15,9 @@ def cached_by_class(compute: Callable[[Any], T]) -> Callable[[Any], T]:
     return lru_cache(CACHE_SIZE)(compute)
 
 
-def is_model(cls: type) -> bool:
+def is_model(cls: Any) -> bool:
     """Whether it is a pydantic model or dataclass. Asking does not import pydantic."""
-    return hasattr(cls, "__pydantic_serializer__")
+    return hasattr(cls, "__pydantic_fields__")
 
 
 @cached_by_class
@@ -26,7 +26,7 @@ def fields_of(cls: Any) -> tuple[str, ...] | None:
     if dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))
     if is_model(cls):
-        return tuple(getattr(cls, "__pydantic_fields__", ()))
+        return tuple(cls.__pydantic_fields__)
     return getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
 
 

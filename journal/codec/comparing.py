@@ -31,7 +31,7 @@ def _leaf(value: Any, copy: Any) -> None:
 
 
 def _record(value: Any, copy: Any) -> None:
-    if type(value) is not type(copy):
+    if type(value) is not type(copy) and _unparameterized(value) is not _unparameterized(copy):
         raise _changed(value, copy)
     for name in fields_of(type(value)) or ():
         part, copied = getattr(value, name), getattr(copy, name, ...)
@@ -41,6 +41,11 @@ def _record(value: Any, copy: Any) -> None:
             except Unfit as unfit:
                 unfit.in_field(value, name)
                 raise
+
+
+def _unparameterized(record: Any) -> Any:
+    """pydantic makes `Page[int]` a subclass of `Page`, and holds their instances equal."""
+    return getattr(record, "__pydantic_generic_metadata__", {}).get("origin") or type(record)
 
 
 def _model(value: Any, copy: Any) -> None:

@@ -16,6 +16,7 @@ from typing import (
     Required,
     TypeVar,
     Union,
+    cast,
     get_args,
     get_origin,
     get_type_hints,
@@ -106,7 +107,7 @@ def adapter(hint: Any) -> "TypeAdapter[Any]":
     config = ConfigDict(strict=True, val_json_bytes="base64", ser_json_bytes="base64")
     try:
         # pydantic refuses a config for a dataclass, but hands one down to it through a NewType.
-        wrapped: Any = NewType("Stored", _with_backported_typed_dicts(hint))
+        wrapped = cast(Any, NewType)("Stored", _with_backported_typed_dicts(hint))
         result: TypeAdapter[Any] = TypeAdapter(wrapped, config=config)
         result.rebuild(raise_errors=True)
     except Exception as error:

@@ -57,6 +57,10 @@ def _by_tag(
         tag = rest.partition(b"\t")[0]
         if tag and tag in readers:
             return readers[tag](text)
+        for name, reader in readers.items():
+            # A generic model's name has its parameters, which one side may have left out.
+            if tag and (name.startswith(tag + b"[") or tag.startswith(name + b"[")):
+                return reader(text)
         if classless and (message or not tag):
             with suppress(PayloadError):
                 return classless(text)

@@ -73,9 +73,10 @@ def _plain_json(value: Any) -> bytes | None:
 
 def _payload(value: Any, read: Decoder | None) -> bytes:
     """Without `read`, the reader's hint is unknown, so each part is tried as its own class."""
-    tag = tag_of(type(value))
+    cls: Any = type(value)
+    tag = tag_of(cls)
     if tag and not read:
-        read = _own_decoder(type(value))
+        read = _own_decoder(cls)
     records: list[tuple[type, bytes]] = []
     try:
         data = orjson.dumps(lower(value, None if read else partial(_check_part, records)))
@@ -103,14 +104,15 @@ def _own_decoder(*classes: Any) -> Decoder | None:
 
 
 def _check_part(records: list[tuple[type, bytes]], part: Any, lowered: Any) -> None:
-    if read := _own_decoder(type(part)):
+    cls: Any = type(part)
+    if read := _own_decoder(cls):
         data = bytes(memoryview(orjson.dumps(lowered)))
         try:
             require_equal(part, read(data))
         except PayloadError as error:
             raise Unfit(str(error)) from None
-        if fields_of(type(part)) is not None:
-            records.append((type(part), data))
+        if fields_of(cls) is not None:
+            records.append((cls, data))
 
 
 def _require_distinct(records: list[tuple[type, bytes]]) -> None:
