@@ -21,7 +21,7 @@ BURY_UNREAD: Final = Script(
     f"""INSERT INTO @dead_letters ({", ".join(schema.DEAD.columns)})
     SELECT t.uid, last, channel, count, time, buried, 'the actor ended before reading it',
         ticket, body
-    FROM [uid, buried] CROSS JOIN @mail AS t WHERE t.uid = v.uid AND {IS_MESSAGE}"""
+    FROM [uid, buried] JOIN @mail AS t ON <<t.uid = v.uid>> WHERE {IS_MESSAGE}"""
 )
 CLEAR_MAIL: Final = Delete(schema.MAIL, ("uid =",))
 
@@ -35,13 +35,14 @@ SAVE_QUOTA: Final = Update(schema.QUOTAS, ("next_claim",))
 _PUT_KV = Insert(schema.KV, replace=True)
 MERGE_KV: Final = Script(
     f"""INSERT INTO @kv (uid, layer, key, updated, value)
-    SELECT t.uid, {BASE}, key, updated, value FROM [uid] CROSS JOIN @kv AS t
-    WHERE t.uid = v.uid AND layer = {CHANGES} AND value IS NOT NULL {_PUT_KV.on_conflict}"""
+    SELECT t.uid, {BASE}, key, updated, value
+    FROM [uid] JOIN @kv AS t ON <<t.uid = v.uid AND layer = {CHANGES}>>
+    WHERE value IS NOT NULL {_PUT_KV.on_conflict}"""
 )
 MERGE_KV_DELETIONS: Final = Script(
-    f"""DELETE FROM @kv WHERE (uid, layer, key) IN (
-        SELECT t.uid, layer - {CHANGES - BASE}, key FROM [uid] CROSS JOIN @kv AS t
-        WHERE t.uid = v.uid AND layer = {CHANGES} AND value IS NULL)"""
+    f"""DELETE FROM @kv WHERE rowid IN <<
+        SELECT (SELECT rowid FROM @kv WHERE uid = t.uid AND layer = {BASE} AND key = t.key)
+        FROM [uid] JOIN @kv AS t ON <<t.uid = v.uid AND layer = {CHANGES}>> WHERE value IS NULL>>"""
 )
 CLEAR_KV_LAYER: Final = Delete(schema.KV, ("uid =", "layer ="))
 PUT_KV: Final = Insert(schema.KV, replace=True)

@@ -46,14 +46,14 @@ _DUE_JOBS: Final = {
 }
 _REPLAY_CHUNKS: Final = """
     SELECT t.uid, t.turn, t.incarnation, body
-    FROM [uid, incarnation, turn] CROSS JOIN @journal AS t
-    WHERE t.uid = v.uid AND t.incarnation = v.incarnation AND t.turn >= v.turn"""
+    FROM [uid, incarnation, turn] JOIN @journal AS t
+    ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.turn >= v.turn>>"""
 _BASE_KV: Final = f"""
-    SELECT t.uid, key, value, updated FROM [uid] CROSS JOIN @kv AS t
-    WHERE t.uid = v.uid AND layer = {BASE}"""
+    SELECT t.uid, key, value, updated FROM [uid] JOIN @kv AS t
+    ON <<t.uid = v.uid AND layer = {BASE}>>"""
 _WHOLE_JOBS: Final = f"""
-    SELECT {JOB_COLUMNS} FROM [uid, incarnation, op] CROSS JOIN @jobs AS t
-    WHERE t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op"""
+    SELECT {JOB_COLUMNS} FROM [uid, incarnation, op] JOIN @jobs AS t
+    ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op>>"""
 
 
 def poll(ledger: Ledger, write: Poll) -> int | None:
@@ -75,7 +75,7 @@ def poll(ledger: Ledger, write: Poll) -> int | None:
         jobs.tell_stopped(ledger, job)
     if uids := list(lost):
         ledger.notices += (Lost(uid) for (uid,) in uids)
-        drop = "DELETE FROM @lost WHERE worker = ? AND uid IN (SELECT v.uid FROM [uid])"
+        drop = "DELETE FROM @lost WHERE worker = ? AND uid IN <<SELECT v.uid FROM [uid]>>"
         ledger.db.execute(drop, ledger.me, rows=uids)
 
     times = []

@@ -12,7 +12,7 @@ from perdure.plugins.sql.records import Actor
 
 _PARENT_HEARS: Final = {"completed": OK, "failed": ERROR, "cancelled": CANCELLED}
 
-# "|| ''" keeps the planner off the index on status, which holds every other actor too.
+# "|| ''" hides from PostgreSQL that the index on status, which holds every actor, would serve.
 _LIVE_CHILDREN: Final = f"SELECT uid FROM @actors WHERE parent_uid = ? AND status || '' IN {LIVE}"
 _OPEN_TICKETS: Final = "SELECT ticket FROM @requests WHERE uid = ? AND answered IS NULL"
 

@@ -9,32 +9,37 @@ from perdure.journal.time import SECOND
 from perdure.journal.writes import KEY_LIFETIME, OK, Beat, Join, Reset
 from perdure.plugins.sql import jobs, mail
 from perdure.plugins.sql.ledger import Ledger
-from perdure.plugins.sql.schema import PINNED, WORKERS
-from perdure.plugins.sql.session import Insert, Presence, Session, scalar
+from perdure.plugins.sql.schema import BY_STATUS, PINNED, WORKERS
+from perdure.plugins.sql.session import Insert, Presence, Row, Session, scalar
 
 AFFINITY_LIFETIME: Final = 300 * SECOND
 
 _SWEEP: Final = 5000  # Expired rows of each kind that one beat drops.
 _PUT_WORKER: Final = Insert(WORKERS, replace=True)
-_STALLED: Final = "SELECT uid, route FROM @actors WHERE status = 'stalled'"
+_STALLED: Final = f"SELECT uid, route FROM @actors WHERE status = 'stalled' AND {BY_STATUS}"
 _FREE_ACTORS: Final = """
     UPDATE @actors SET owner = NULL, due = wake,
         crashes = crashes + CASE WHEN wake <= ? THEN ? ELSE 0 END
-    WHERE uid IN (SELECT uid FROM @actors WHERE owner = ? ORDER BY uid {lock})"""
+    WHERE uid IN <<SELECT uid FROM @actors WHERE owner = ? ORDER BY uid + 0 {lock}>>"""
 _EXPIRE_KEYS: Final = f"""
-    DELETE FROM @send_keys WHERE (uid, key) IN (
-        SELECT uid, key FROM @send_keys WHERE time <= ? ORDER BY time LIMIT {_SWEEP} {{skip}})"""
+    DELETE FROM @send_keys WHERE rowid IN <<
+        SELECT rowid FROM @send_keys WHERE time <= ? ORDER BY time LIMIT {_SWEEP} {{skip}}>>"""
 _EXPIRE_REPLIES: Final = f"""
-    DELETE FROM @requests WHERE (uid, ticket) IN (
-        SELECT uid, ticket FROM @requests WHERE answered <= ?
-        ORDER BY answered LIMIT {_SWEEP} {{skip}})"""
+    DELETE FROM @requests WHERE rowid IN <<
+        SELECT rowid FROM @requests WHERE answered <= ?
+        ORDER BY answered LIMIT {_SWEEP} {{skip}}>>"""
 _IDLE_AFFINITIES: Final = f"""
     SELECT worker, affinity FROM @affinities AS t WHERE used <= ? AND NOT EXISTS (
         SELECT 1 FROM @jobs WHERE owner = t.worker AND affinity = t.affinity
     ) ORDER BY used LIMIT {_SWEEP} {{skip}}"""
 _DROP_AFFINITIES: Final = """
-    DELETE FROM @affinities WHERE affinity IN (SELECT v.affinity FROM [worker, affinity])"""
-_UNPIN: Final = f"UPDATE @jobs SET pin = '' WHERE {PINNED} AND "
+    DELETE FROM @affinities WHERE affinity IN <<SELECT v.affinity FROM [worker, affinity]>>"""
+_WITH_PINS: Final = f"""
+    SELECT v.worker, v.affinity FROM [worker, affinity] WHERE (
+        SELECT 1 FROM @jobs WHERE pin = v.worker AND affinity = v.affinity AND {PINNED} LIMIT 1
+    ) = 1"""
+_UNPIN: Final = f"""
+    UPDATE @jobs SET pin = '' WHERE pin = ? AND affinity = ? AND {PINNED}"""
 
 
 def live_workers(db: Session, presence: Presence, now: int) -> list[WorkerRow]:
@@ -108,10 +113,8 @@ def _dismiss(ledger: Ledger, worker: str, *, blame: bool) -> None:
     db.execute("DELETE FROM @workers WHERE id = ?", worker)
     _free_work(ledger, worker, blame=blame)
     ledger.save()
-    db.execute("DELETE FROM @affinities WHERE worker = ?", worker)
-    if scalar(db.query(f"SELECT 1 FROM @jobs WHERE {PINNED} AND pin = ? LIMIT 1", worker)):
-        db.execute(_UNPIN + "pin = ?", worker)
-        ledger.note_due(ledger.now)
+    held = "SELECT worker, affinity FROM @affinities WHERE worker = ? ORDER BY affinity {lock}"
+    _drop_affinities(ledger, list(db.query(held, worker)))
     ledger.forget()
     ledger.presence.depart(worker)
 
@@ -140,9 +143,15 @@ def _sweep(ledger: Ledger) -> None:
     ledger.flush()
     db.execute(_EXPIRE_KEYS, ledger.now - KEY_LIFETIME)
     db.execute(_EXPIRE_REPLIES, ledger.now - KEY_LIFETIME)
-    if idle := list(db.query(_IDLE_AFFINITIES, ledger.now - AFFINITY_LIFETIME)):
-        db.execute(_DROP_AFFINITIES, rows=idle)
-        pins = "(pin, affinity) IN (SELECT v.worker, v.affinity FROM [worker, affinity])"
-        db.execute(_UNPIN + pins, rows=idle)
+    _drop_affinities(ledger, list(db.query(_IDLE_AFFINITIES, ledger.now - AFFINITY_LIFETIME)))
+
+
+def _drop_affinities(ledger: Ledger, held: list[Row]) -> None:
+    """Free these (worker, key) pairs, and the jobs that were waiting for those workers."""
+    if not held:
+        return
+    ledger.db.execute(_DROP_AFFINITIES, rows=held)
+    for pinned in list(ledger.db.query(_WITH_PINS, rows=held)):
+        ledger.db.execute(_UNPIN, *pinned)
         ledger.jobs.clear()
         ledger.note_due(ledger.now)

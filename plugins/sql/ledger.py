@@ -29,14 +29,14 @@ _CACHE_PAYLOAD: Final = 1024
 
 # Taking locks in uid order keeps concurrent commits from deadlocking.
 _ACTORS = f"""
-    SELECT {ACTOR_COLUMNS} FROM @actors AS t WHERE t.uid IN (
+    SELECT {ACTOR_COLUMNS} FROM @actors AS t WHERE t.uid IN <<
         SELECT coalesce(v.uid, (SELECT uid FROM @actors WHERE id = v.id)) FROM [uid, id]
-    ) ORDER BY t.uid """
+    >> ORDER BY t.uid """
 _FIRST_ACTORS: Final = _ACTORS + "{lock}"
 _LATE_ACTORS: Final = _ACTORS + "{nowait}"
 _JOBS: Final = f"""
-    SELECT {JOB_STATE_COLUMNS} FROM [uid, incarnation, op] CROSS JOIN @jobs AS t
-    WHERE t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op {{lock}}"""
+    SELECT {JOB_STATE_COLUMNS} FROM [uid, incarnation, op] JOIN @jobs AS t
+    ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op>> {{lock}}"""
 # Hops from one channel to the next, so its cost does not depend on how much mail they hold.
 _CHANNELS: Final = """
     WITH RECURSIVE c (uid, channel) AS (

@@ -23,8 +23,8 @@ _TAKE_KEYS: Final = """
     WHERE true ON CONFLICT (affinity) DO UPDATE
     SET used = CASE WHEN t.worker = excluded.worker THEN excluded.used ELSE t.used END"""
 _HOLDERS: Final = """
-    SELECT t.affinity, worker FROM [affinity] CROSS JOIN @affinities AS t
-    WHERE t.affinity = v.affinity"""
+    SELECT t.affinity, worker FROM [affinity] JOIN @affinities AS t
+    ON <<t.affinity = v.affinity>>"""
 
 
 def holders(ledger: Ledger, keys: set[str]) -> dict[str, str]:

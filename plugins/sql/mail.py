@@ -28,11 +28,11 @@ _FETCH: Final = f"""
         ) AS weighed WHERE ahead < ?
     ) ORDER BY last"""
 _KEYS: Final = """
-    SELECT t.uid, t.key, time FROM [uid, key] CROSS JOIN @send_keys AS t
-    WHERE t.uid = v.uid AND t.key = v.key"""
+    SELECT t.uid, t.key, time FROM [uid, key] JOIN @send_keys AS t
+    ON <<t.uid = v.uid AND t.key = v.key>>"""
 _OPEN_REQUESTS: Final = """
-    SELECT t.uid, t.ticket FROM [uid, ticket] CROSS JOIN @requests AS t
-    WHERE t.uid = v.uid AND t.ticket = v.ticket AND answered IS NULL"""
+    SELECT t.uid, t.ticket FROM [uid, ticket] JOIN @requests AS t
+    ON <<t.uid = v.uid AND t.ticket = v.ticket>> WHERE answered IS NULL"""
 
 
 def storable(text: str) -> str:

@@ -8,8 +8,7 @@ from perdure.plugins.sql import schema, session
 from perdure.plugins.sql.ledger import Ledger
 
 _CHILDREN: Final = """
-    SELECT t.uid, status, dead FROM [uid] CROSS JOIN @actors AS t
-    WHERE t.parent_uid = v.uid {lock}"""
+    SELECT t.uid, status, dead FROM [uid] JOIN @actors AS t ON <<t.parent_uid = v.uid>> {lock}"""
 # Not jobs: the only ones left are stopped, and their owners have yet to hear so or to finish.
 _ERASURES: Final = [
     session.Delete(table, ("uid =",))

@@ -18,6 +18,7 @@ _BYTES = ("waiting", "custom_status", "result", "body", "value", "last_error")
 CLAIMABLE: Final = f"owner IS NULL AND due IS NOT NULL AND crashes < {SUSPECT_AT}"
 SUSPECT: Final = f"owner IS NULL AND due IS NOT NULL AND crashes >= {SUSPECT_AT}"
 PINNED: Final = "pin <> ''"
+BY_STATUS: Final = "status <> ''"  # Always true. It keeps other queries off this large index.
 IS_MESSAGE: Final = f"substr(channel, 1, {len(QUEUE)}) IN ('{QUEUE}', '{SIGNAL}')"
 
 BASE: Final = 0  # The two layers of KV.
@@ -87,7 +88,7 @@ TABLES: Final = (
 
 INDEXES: Final = (
     "CREATE UNIQUE INDEX actors_id ON @actors (id)",
-    "CREATE INDEX actors_status ON @actors (status, id)",
+    f"CREATE INDEX actors_status ON @actors (status, id) WHERE {BY_STATUS}",
     "CREATE INDEX actors_parent ON @actors (parent_uid, id) WHERE parent_uid IS NOT NULL",
     "CREATE INDEX actors_owner ON @actors (owner, due) WHERE owner IS NOT NULL",
     f"CREATE INDEX actors_claimable ON @actors (route, due, uid) WHERE {CLAIMABLE}",

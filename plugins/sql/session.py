@@ -2,13 +2,19 @@
 
 Shared SQL is what both databases understand, plus these marks:
 
-    @table      the table, in the store's schema
-    ?           a parameter
-    [a, b]      `rows` as a relation named `v`, with these columns
-    {lock}      lock the selected rows until the transaction ends, waiting if need be
-    {nowait}    the same, but start the commit again rather than wait out of order
-    {skip}      the same, but leave out rows that others hold
-    {share}     keep others from deleting the selected rows
+    @table                      the table, in the store's schema
+    ?                           a parameter
+    rowid                       a row's place, good for one statement
+    [a, b]                      `rows` as a relation named `v`, with these columns
+    JOIN @table AS t ON <<...>> look `t` up once for each row of `v`
+    IN <<SELECT ...>>           run the subquery first, and look each value up
+    {lock}                      lock the selected rows until the transaction ends
+    {nowait}                    the same, but start the commit again rather than wait out of order
+    {skip}                      the same, but leave out rows that others hold
+    {share}                     keep others from deleting the selected rows
+
+The forms with << >> leave a planner no choice. These tables go from empty to huge in seconds, so
+a plan drawn from their statistics cannot be trusted.
 """
 
 import re
@@ -22,6 +28,7 @@ from perdure.plugins.sql.schema import Table
 Row: TypeAlias = tuple[Any, ...]
 
 RELATION: Final = re.compile(r"\[([\w, ]+)\]")
+LOOKUP: Final = re.compile(r"JOIN (@\w+) AS t\s+ON <<(.*?)>>", re.DOTALL)
 
 _ranks = count()
 

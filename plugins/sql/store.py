@@ -27,7 +27,7 @@ from perdure.plugins.sql import audit, transfer
 from perdure.plugins.sql.leases import live_workers
 from perdure.plugins.sql.mail import ENVELOPE_COLUMNS
 from perdure.plugins.sql.records import ACTOR_COLUMNS, JOB_COLUMNS, read_actor, read_job
-from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE
+from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
 from perdure.plugins.sql.session import Presence, Row, Session, scalar
 
 T = TypeVar("T")
@@ -93,9 +93,9 @@ class SqlStore(ABC):
         return [read_job(row) for row in self._rows(sql, uid, limit)]
 
     def replies(self, requests: Sequence[tuple[str, str]]) -> list[Answered]:
-        sql = """SELECT v.id, v.ticket, outcome, body FROM [id, ticket] CROSS JOIN @requests AS t
-            WHERE t.uid = (SELECT uid FROM @actors WHERE id = v.id) AND t.ticket = v.ticket
-            AND coalesce(answered, -1) >= 0"""
+        sql = """SELECT v.id, v.ticket, outcome, body FROM [id, ticket] JOIN @requests AS t
+            ON <<t.uid = (SELECT uid FROM @actors WHERE id = v.id) AND t.ticket = v.ticket>>
+            WHERE answered + 0 IS NOT NULL"""
         return [Answered(*row) for row in self._rows(sql, rows=requests)]
 
     def workers(self) -> list[WorkerRow]:
@@ -105,7 +105,7 @@ class SqlStore(ABC):
         return self._read(self._stats)
 
     def _stats(self, db: Session) -> Stats:
-        count = "SELECT count(*) FROM @actors WHERE status = ?"
+        count = f"SELECT count(*) FROM @actors WHERE status = ? AND {BY_STATUS}"
         total = "SELECT CAST(coalesce(sum(count), 0) AS bigint) FROM"
         return Stats(
             actors={status: scalar(db.query(count, status)) for status in get_args(Status)},
@@ -147,10 +147,10 @@ def _select_actors(db: Session, filter: Filter) -> list[Iterable[Row]]:
     if filter.statuses is not None:
         statuses = [(status,) for status in set(filter.statuses)]
         narrow = filter.ids is not None or filter.parent is not None
-        where += " AND status || '' = ?" if narrow else " AND status = ?"  # Picks the index.
+        where += " AND status = ?" if narrow else f" AND status = ? AND {BY_STATUS}"
     if filter.ids is not None:
-        sql = f"""SELECT {ACTOR_COLUMNS} FROM [id] CROSS JOIN @actors AS t
-            WHERE t.id = v.id AND {where.replace("t.id", "v.id")}"""
+        sql = f"""SELECT {ACTOR_COLUMNS} FROM [id] JOIN @actors AS t ON <<t.id = v.id>>
+            WHERE {where.replace("t.id", "v.id")}"""
         ids = [(id,) for id in set(filter.ids)]
         return [db.query(sql, *params, *status, rows=ids) for status in statuses]
     sql = f"SELECT {ACTOR_COLUMNS} FROM @actors AS t WHERE {where} ORDER BY t.id LIMIT ?"

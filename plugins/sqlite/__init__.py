@@ -8,7 +8,8 @@ from perdure.plugins.hookspecs import hookimpl
 
 @hookimpl(trylast=True)
 def perdure_open_store(url: str, options: StoreOptions) -> Store | None:
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", url):
+    # Taken for a path, a mistyped connection string would get its password into an error.
+    if re.search(r"://|^\s*postgres(ql)?:|(^|\s)password\s*=", url):
         return None
     from perdure.plugins.sqlite.store import SqliteStore
 

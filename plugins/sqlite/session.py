@@ -13,7 +13,16 @@ from itertools import chain, islice
 from typing import Any, Final
 
 from perdure.plugins.sql.schema import NEWEST_UID
-from perdure.plugins.sql.session import RELATION, Delete, Insert, Row, Script, Statement, Update
+from perdure.plugins.sql.session import (
+    LOOKUP,
+    RELATION,
+    Delete,
+    Insert,
+    Row,
+    Script,
+    Statement,
+    Update,
+)
 
 STATEMENT_CACHE: Final = 512
 _MOST_ROWS: Final = 256
@@ -71,7 +80,8 @@ def _batches(rows: Collection[Row]) -> Iterator[tuple[int, list[Any]]]:
 @lru_cache(STATEMENT_CACHE)
 def plain(sql: str) -> str:
     """One transaction writes at a time, so rows need no locks."""
-    return re.sub(r"@|\{\w+\}", "", sql)
+    sql = LOOKUP.sub(r"CROSS JOIN \1 AS t ON (\2)", sql)  # CROSS fixes the order of the loops.
+    return re.sub(r"@|\{\w+\}", "", sql).replace("<<", "(").replace(">>", ")")
 
 
 def _values(width: int, count: int) -> str:

@@ -1,0 +1,18 @@
+"""The PostgreSQL store, for postgresql:// and postgres:// URLs."""
+
+from perdure.journal.errors import StoreError
+from perdure.journal.store import Store, StoreOptions
+from perdure.plugins.hookspecs import hookimpl
+
+
+@hookimpl(trylast=True)
+def perdure_open_store(url: str, options: StoreOptions) -> Store | None:
+    if not url.startswith(("postgresql://", "postgres://")):
+        return None
+    try:
+        from perdure.plugins.postgres.store import PostgresStore
+    except ImportError as error:
+        raise StoreError(
+            f"PostgreSQL needs the postgres extra: pip install 'perdure[postgres]' ({error})"
+        ) from error
+    return PostgresStore(url, options)

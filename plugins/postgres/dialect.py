@@ -1,0 +1,108 @@
+"""Shared SQL in PostgreSQL's dialect, and parameters in its binary format.
+
+Rows travel as one array for each column, so a statement's text does not depend on their number.
+"""
+
+import re
+import struct
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any, Final
+
+from perdure.plugins.sql.schema import ACTORS, Kind, kind_of
+from perdure.plugins.sql.session import (
+    LOOKUP,
+    RELATION,
+    Delete,
+    Insert,
+    Row,
+    Script,
+    Statement,
+    Update,
+)
+
+_OIDS: Final[dict[Kind, int]] = {"integer": 20, "text": 25, "bytes": 17}
+_ARRAY_OIDS: Final[dict[Kind, int]] = {"integer": 1016, "text": 1009, "bytes": 1001}
+_MARKS: Final = {
+    "{lock}": "FOR UPDATE",
+    "{nowait}": "FOR UPDATE NOWAIT",
+    "{skip}": "FOR UPDATE SKIP LOCKED",
+    "{share}": "FOR KEY SHARE",
+    "IN <<": "= ANY (ARRAY(",
+    ">>": "))",
+    "rowid": "ctid",
+}
+
+_int64: Final = struct.Struct("!q").pack
+_length: Final = struct.Struct("!i").pack
+_sized_int64: Final = struct.Struct("!iq").pack
+_array_header: Final = struct.Struct("!5i").pack
+_NULL: Final = _length(-1)
+
+
+@lru_cache(1024)
+def translate(sql: str, schema: str) -> tuple[bytes, tuple[Kind, ...]]:
+    """The statement, and its relation's columns, whose arrays follow the other parameters."""
+    numbers = count(1)
+    sql = re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
+    kinds: tuple[Kind, ...] = ()
+    if relation := RELATION.search(sql):
+        names = relation[1].split(", ")
+        kinds = tuple(kind_of(name.rstrip("0123456789")) for name in names)
+        arrays = ", ".join(f"${next(numbers)}" for _ in names)
+        sql = sql.replace(relation[0], f"unnest({arrays}) AS v ({relation[1]})")
+    sql = LOOKUP.sub(
+        r"CROSS JOIN LATERAL (SELECT rowid, * FROM \1 AS t WHERE \2 OFFSET 0) AS t", sql
+    )
+    for mark, text in _MARKS.items():
+        sql = sql.replace(mark, text)
+    return sql.replace("@", f'"{schema}".').encode(), kinds
+
+
+@lru_cache(256)
+def shared_sql(statement: Statement) -> str:
+    match statement:
+        case Insert(table=table):
+            # Commits that spawn the same ids then wait for each other, and cannot deadlock.
+            order = "ORDER BY id" if table is ACTORS else ""
+            source = f"SELECT * FROM [{', '.join(table.columns)}] {order}"
+            return f"INSERT INTO @{table.name} {source} {statement.on_conflict}"
+        case Update(table=table, columns=columns):
+            assignments = ", ".join(f"{column} = v.{column}" for column in columns)
+            match = " AND ".join(f"{key} = v.{key}" for key in table.key)
+            return f"""UPDATE @{table.name} AS t SET {assignments} FROM (
+                SELECT *, (SELECT rowid FROM @{table.name} WHERE {match}) AS place
+                FROM [{", ".join(columns + table.key)}] OFFSET 0
+            ) AS v WHERE t.rowid = v.place"""
+        case Delete(table=table, tests=tests):
+            sides = [f"{test.split()[0]}{index}" for index, test in enumerate(tests)]
+            match = " AND ".join(f"{t} v.{side}" for t, side in zip(tests, sides, strict=True))
+            return f"""DELETE FROM @{table.name} WHERE rowid IN <<
+                SELECT t.rowid FROM [{", ".join(sides)}] JOIN @{table.name} AS t ON <<{match}>>
+            >>"""
+        case Script(sql=sql):
+            return sql
+    raise TypeError(statement)
+
+
+def bind(
+    params: Sequence[int | str], kinds: tuple[Kind, ...], rows: Collection[Row] | None
+) -> tuple[tuple[int, ...], list[bytes]]:
+    """The types and values of a statement's parameters."""
+    oids = [_OIDS["text" if isinstance(param, str) else "integer"] for param in params]
+    values = [param.encode() if isinstance(param, str) else _int64(param) for param in params]
+    if rows:
+        oids += [_ARRAY_OIDS[kind] for kind in kinds]
+        values += map(_array, kinds, zip(*rows, strict=True))
+    return tuple(oids), values
+
+
+def _array(kind: Kind, values: Sequence[Any]) -> bytes:
+    if kind == "integer":
+        items = [_NULL if value is None else _sized_int64(8, value) for value in values]
+    else:
+        if kind == "text":
+            values = [None if value is None else value.encode() for value in values]
+        items = [_NULL if value is None else _length(len(value)) + value for value in values]
+    return _array_header(1, 1, _OIDS[kind], len(items), 1) + b"".join(items)

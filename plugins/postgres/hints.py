@@ -1,0 +1,105 @@
+"""Telling other processes that something was committed, and hearing the same from them.
+
+NOTIFY takes a lock that would make commits flush one at a time, so it is sent afterwards, from a
+connection of its own. A hint that gets lost costs only the time until the next poll.
+"""
+
+import select
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Final
+
+import psycopg
+
+from perdure.plugins.postgres.session import PostgresSession
+
+_GAP_SECONDS: Final = 0.004  # Commits that come faster than this share a hint.
+_RECONNECT_SECONDS: Final = 0.5
+
+
+class Hints:
+    def __init__(
+        self,
+        connect: Callable[[], PostgresSession],
+        channel: str,
+        client: str,
+        closed: threading.Event,
+    ) -> None:
+        self._connect = connect
+        self._channel = channel
+        self._client = client
+        self._closed = closed
+        self._heard = False
+        self._owed = False
+        self._bell, self._ear = socket.socketpair()
+        self._thread = threading.Thread(
+            target=self._run, args=[self._listen()], name="perdure-hints", daemon=True
+        )
+        self._thread.start()
+
+    def announce(self) -> None:
+        if not self._owed:
+            self._owed = True
+            with suppress(OSError):  # Closed meanwhile.
+                self._bell.send(b"!")
+
+    def heard(self) -> bool:
+        if not self._heard:
+            return False
+        self._heard = False
+        return True
+
+    def close(self) -> None:
+        """After `closed` is set. It waits only briefly for the last hint to go out."""
+        with suppress(OSError):
+            self._bell.shutdown(socket.SHUT_WR)
+        self._thread.join(0.25)
+        self._bell.close()
+
+    def _listen(self) -> PostgresSession | None:
+        db = None
+        try:
+            db = self._connect()
+            if db.direct:
+                db.query(f'LISTEN "{self._channel}"')
+                db.sync()
+            return db
+        except psycopg.Error:
+            if db is not None:
+                db.close()
+            return None
+
+    def _run(self, db: PostgresSession | None) -> None:
+        with self._ear:
+            while True:
+                if db is not None:
+                    with closing(db), suppress(psycopg.Error):
+                        self._relay(db)
+                if self._closed.wait(_RECONNECT_SECONDS):
+                    return
+                db = self._listen()
+                self._heard = True  # Anything may have happened meanwhile.
+
+    def _relay(self, db: PostgresSession) -> None:
+        pgconn = db.connection.pgconn
+        poller = select.poll()
+        poller.register(self._ear, select.POLLIN)
+        poller.register(pgconn.socket, select.POLLIN)
+        while True:
+            closing_down = self._closed.is_set()
+            if announced := self._owed:
+                self._owed = False
+                db.query("SELECT 1 FROM pg_notify(?, ?)", self._channel, self._client)
+                db.sync()
+            pgconn.consume_input()
+            while (hint := pgconn.notifies()) is not None:
+                if hint.extra != self._client.encode():
+                    self._heard = True
+            if closing_down:
+                return
+            if announced:
+                self._closed.wait(_GAP_SECONDS)
+            if self._ear.fileno() in dict(poller.poll(0 if self._owed else None)):
+                self._ear.recv(4096)

@@ -1,0 +1,177 @@
+"""One connection, whose statements wait until an answer is needed and then travel together.
+
+It drives libpq's pipeline itself, because psycopg's cursors cost more than these statements do.
+"""
+
+import select
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing
+from itertools import count
+from typing import Any, Final
+
+import psycopg
+from psycopg.adapt import Transformer
+from psycopg.errors import error_from_result
+from psycopg.pq import ConnStatus, ExecStatus, Format
+from psycopg.pq.abc import PGresult
+
+from perdure.plugins.postgres import dialect
+from perdure.plugins.postgres.url import Target
+from perdure.plugins.sql.session import Row, Statement, scalar
+
+_QUEUE_BYTES: Final = 16 << 20  # More than this is sent without waiting for a reason to.
+_WAIT_MILLISECONDS: Final = 100  # How long a wait goes on before it looks whether to give up.
+_CLOCK: Final = "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
+_UIDS: Final = "SELECT nextval('@uids') FROM generate_series(1, ?)"
+
+_Signature = tuple[bytes, tuple[int, ...]]  # A statement, and the types of its parameters.
+
+
+class _Answer:
+    __slots__ = ("_session", "rows")
+
+    def __init__(self, session: "PostgresSession") -> None:
+        self._session = session
+        self.rows: list[Row] | None = None
+
+    def __iter__(self) -> Iterator[Row]:
+        if self.rows is None:
+            self._session.sync()
+        return iter(self.rows or ())
+
+
+class PostgresSession:
+    def __init__(
+        self, target: Target, clock: Callable[[], int] | None, closed: threading.Event
+    ) -> None:
+        self.connection = target.connect()
+        self.wrote = False  # Since the owner last cleared it.
+        self.direct = False
+        self._schema = target.schema
+        self._clock = clock
+        self._closed = closed
+        self._loader = Transformer(self.connection)
+        self._queue: list[tuple[_Signature, list[bytes], _Answer]] = []
+        self._queued_bytes = 0
+        self._prepared: dict[_Signature, bytes] = {}
+        self._names = count()
+        try:
+            # A pooler makes up the process id that it announces. Behind one, nothing that lasts
+            # longer than a transaction is safe.
+            pid = scalar(self.query("SELECT pg_backend_pid()"))
+            self.direct = pid == self.connection.info.backend_pid
+        except BaseException:
+            self.close()
+            raise
+
+    def query(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> Iterable[Row]:
+        if rows is not None and not rows:
+            return ()
+        if self._queued_bytes > _QUEUE_BYTES:
+            self.sync()
+        text, kinds = dialect.translate(sql, self._schema)
+        oids, values = dialect.bind(params, kinds, rows)
+        answer = _Answer(self)
+        self._queue.append(((text, oids), values, answer))
+        self._queued_bytes += sum(map(len, values))
+        return answer
+
+    def execute(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> None:
+        self.wrote = True
+        self.query(sql, *params, rows=rows)
+
+    def change(self, statement: Statement, rows: Collection[Row]) -> None:
+        self.execute(dialect.shared_sql(statement), rows=rows)
+
+    def stream(self, sql: str) -> Iterator[Row]:
+        self.sync()
+        text, _ = dialect.translate(sql, self._schema)
+        with closing(self.connection.cursor(binary=True)) as cursor:
+            yield from cursor.stream(text)
+
+    def now(self) -> int:
+        if self._clock is None:
+            return int(scalar(self.query(_CLOCK)))
+        self.sync()  # The time must be read after the locks are held.
+        return self._clock()
+
+    def new_uids(self, count: int) -> Iterable[Row]:
+        return self.query(_UIDS, count)
+
+    def end(self, verb: str) -> None:
+        """COMMIT or ROLLBACK."""
+        self.query(verb)
+        self.sync()
+
+    def abort(self) -> None:
+        self._queue.clear()
+        self.end("ROLLBACK")
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def sync(self) -> None:
+        """Make one round trip for all that is waiting, and raise the first error."""
+        if not self._queue:
+            return
+        pgconn = self.connection.pgconn
+        pgconn.enter_pipeline_mode()
+        expected = self._send()
+        results = self._receive()
+        pgconn.exit_pipeline_mode()
+        failure = None
+        for owner, result in zip(expected, results, strict=True):
+            status = result.status
+            if status == ExecStatus.FATAL_ERROR:
+                failure = failure or error_from_result(result)
+            if not isinstance(owner, _Answer):
+                if status != ExecStatus.COMMAND_OK:
+                    del self._prepared[owner]
+            elif status == ExecStatus.TUPLES_OK and result.ntuples:
+                self._loader.set_pgresult(result)
+                owner.rows = self._loader.load_rows(0, result.ntuples, tuple)
+            else:
+                owner.rows = []
+        self._loader.set_pgresult(None)
+        if failure is not None:
+            raise failure
+
+    def _send(self) -> list[_Answer | _Signature]:
+        """Returns whose each result will be: a query's, or that of a statement being prepared."""
+        pgconn = self.connection.pgconn
+        queue, self._queue, self._queued_bytes = self._queue, [], 0
+        expected: list[_Answer | _Signature] = []
+        for signature, values, answer in queue:
+            text, oids = signature
+            formats = [Format.BINARY] * len(values)
+            if self.direct:
+                if (name := self._prepared.get(signature)) is None:
+                    name = self._prepared[signature] = b"perdure_%d" % next(self._names)
+                    pgconn.send_prepare(name, text, oids)
+                    expected.append(signature)
+                pgconn.send_query_prepared(name, values, formats, Format.BINARY)
+            else:
+                pgconn.send_query_params(text, values, oids, formats, Format.BINARY)
+            expected.append(answer)
+        pgconn.pipeline_sync()
+        return expected
+
+    def _receive(self) -> list[PGresult]:
+        pgconn = self.connection.pgconn
+        poller = select.poll()
+        results: list[PGresult] = []
+        while True:
+            poller.register(pgconn.socket, select.POLLIN | (select.POLLOUT * pgconn.flush()))
+            # `flush` may have read the answer already.
+            if pgconn.is_busy() and not poller.poll(_WAIT_MILLISECONDS) and self._closed.is_set():
+                raise psycopg.OperationalError("the store was closed")
+            pgconn.consume_input()
+            while not pgconn.is_busy():
+                if (result := pgconn.get_result()) is None:  # It ends each statement's results.
+                    if pgconn.status != ConnStatus.OK:
+                        raise psycopg.OperationalError("the connection was lost")
+                elif result.status == ExecStatus.PIPELINE_SYNC:
+                    return results
+                else:
+                    results.append(result)

@@ -1,0 +1,291 @@
+"""Commits that outlast lock conflicts and lost connections, and reads beside them."""
+
+import struct
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Final, TypeVar
+
+import psycopg
+from psycopg import errors
+
+from perdure.journal.errors import StoreError
+from perdure.journal.notices import Receipt
+from perdure.journal.store import StoreOptions, Table
+from perdure.journal.writes import Write
+from perdure.plugins.postgres import layout
+from perdure.plugins.postgres.hints import Hints
+from perdure.plugins.postgres.session import PostgresSession
+from perdure.plugins.postgres.url import Target
+from perdure.plugins.sql import commit, transfer
+from perdure.plugins.sql.ledger import ActorKey, Ledger
+from perdure.plugins.sql.schema import NEWEST_UID
+from perdure.plugins.sql.session import Presence, Session, scalar
+from perdure.plugins.sql.store import SqlStore
+
+T = TypeVar("T")
+
+RECONNECT_SECONDS = 10.0
+
+_READERS: Final = 4
+_CONFLICT_ATTEMPTS: Final = 100
+_FAILURES: Final = (psycopg.Error, struct.error, UnicodeError)
+
+_WRITE: Final = "BEGIN ISOLATION LEVEL READ COMMITTED"
+_READ: Final = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+# Only for the transaction, so that nothing leaks through a pooler. The timeouts free the locks of
+# a process that has stopped. The rest keep every plan on its index, whatever the statistics say.
+_SETTINGS: Final = """
+    SELECT set_config('idle_in_transaction_session_timeout', '5s', true),
+        set_config('tcp_user_timeout', '20s', true),
+        set_config('enable_seqscan', 'off', true),
+        set_config('enable_bitmapscan', 'off', true),
+        set_config('jit', 'off', true)"""
+_DURABILITY: Final = {
+    # Any other setting flushes already, and may promise more.
+    "full": "coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on')",
+    "process": "'off'",
+}
+_UNHURRIED: Final = "SET LOCAL idle_in_transaction_session_timeout = 0"
+
+# Each commit records its number, unless `_VOID` got there first: then the null makes it fail.
+_RECORD: Final = """
+    INSERT INTO @receipts AS t VALUES (?, ?, 0, now()) ON CONFLICT (client) DO UPDATE
+    SET stored = CASE WHEN t.void < excluded.stored THEN excluded.stored END, time = now()"""
+_VOID: Final = """
+    INSERT INTO @receipts AS t VALUES (?, 0, ?, now()) ON CONFLICT (client) DO UPDATE
+    SET void = excluded.void, time = now() RETURNING stored"""
+_DROP_RECEIPTS: Final = "DELETE FROM @receipts WHERE client = ? OR time < now() - interval '1 day'"
+
+
+def _is_lost(error: Exception) -> bool:
+    """Whether the connection failed, rather than a statement."""
+    if not isinstance(error, psycopg.Error):
+        return False
+    return error.sqlstate is None or error.sqlstate.startswith(("08", "57P", "25P03"))
+
+
+def _is_conflict(error: Exception) -> bool:
+    """Whether another commit got in the way, so that starting again will do."""
+    if isinstance(error, errors.UniqueViolation):
+        return error.diag.constraint_name == "actors_id"
+    return isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected)
+
+
+class PostgresStore(SqlStore):
+    def __init__(self, url: str, options: StoreOptions) -> None:
+        self.presence = Presence()
+        self._target = Target(url)
+        self._options = options
+        self._closed = threading.Event()
+        self._client = uuid.uuid4().hex
+        self._settings = f"""{_SETTINGS},
+            set_config('plan_cache_mode', 'force_generic_plan', true),
+            set_config('synchronous_commit', {_DURABILITY[options.durability]}, true)"""
+
+        self._writing = threading.Lock()
+        self._serial = 0
+        self._in_doubt: Receipt | None = None  # Of the commit that was sent and not confirmed.
+        self._reading = threading.Semaphore(_READERS)
+        self._idle_readers: list[PostgresSession] = []
+
+        self._writer = self._explained(self._open)
+        self._ledger = Ledger(self._writer, options.admit, self.presence)
+        self._hints = Hints(self._connect, self._target.schema, self._client, self._closed)
+
+    def __repr__(self) -> str:
+        return f"PostgreSQL store {self._target}"
+
+    def _connect(self) -> PostgresSession:
+        return PostgresSession(self._target, self._options.clock, self._closed)
+
+    def _open(self) -> PostgresSession:
+        db = self._connect()
+        with _closed_on_error(db):
+            layout.prepare(db, self._target, self._options)
+        return db
+
+    # Writing
+
+    def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+        self._require_writable()
+        with self._writing:
+            try:
+                return self._persistently(lambda: self._commit(worker, writes))
+            except StoreError as error:
+                error.uncertain = self._in_doubt is not None
+                raise
+            finally:
+                self._in_doubt = None
+
+    def _commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+        if self._writer.connection.closed:
+            self._writer = self._ledger.db = self._connect()
+            self._ledger.abandon()
+        with _closed_on_error(self._writer):
+            self._require_open()
+            if (receipt := self._in_doubt) is not None and self._was_stored():
+                self._hints.announce()
+                return receipt
+            self._in_doubt = None
+            lock: list[ActorKey] = []
+            for _ in range(_CONFLICT_ATTEMPTS):
+                try:
+                    return self._attempt(worker, writes, lock)
+                except psycopg.Error as error:
+                    if _is_lost(error):
+                        raise
+                    self._in_doubt = None
+                    if not _is_conflict(error):
+                        raise
+                lock += self._ledger.late
+                self._ledger.abandon()
+                self._writer.abort()
+        raise StoreError(f"{self}: other commits kept getting in the way. Try again.")
+
+    def _attempt(
+        self, worker: str | None, writes: Sequence[Write], lock: list[ActorKey]
+    ) -> Receipt:
+        db = self._writer
+        self._ledger.forget()
+        db.wrote = False
+        db.query(_WRITE)
+        db.query(self._settings)
+        receipt = commit.apply(self._ledger, worker, writes, lock)
+        if not db.wrote:
+            db.end("ROLLBACK")  # Committing the row locks would cost a flush.
+            return receipt
+        self._serial += 1
+        db.execute(_RECORD, self._client, self._serial)
+        self._in_doubt = receipt
+        db.end("COMMIT")
+        self._hints.announce()
+        return receipt
+
+    def _was_stored(self) -> bool:
+        """The fate of the commit in doubt. If it has not happened, this sees that it never will."""
+        db = self._writer
+        db.query(_WRITE)
+        db.query(self._settings)
+        stored = db.query(_VOID, self._client, self._serial)
+        db.end("COMMIT")
+        return bool(scalar(stored) == self._serial)
+
+    def load(self, tables: Iterable[Table]) -> None:
+        def fill() -> None:
+            with closing(self._connect()) as db:
+                db.query(_WRITE)
+                db.query(_UNHURRIED)
+                db.query("LOCK TABLE @actors, @workers IN EXCLUSIVE MODE")
+                transfer.load(db, tables)
+                db.query(f"SELECT setval('@uids', greatest(({NEWEST_UID}), nextval('@uids')))")
+                db.sync()
+                try:
+                    db.end("COMMIT")
+                except psycopg.Error as error:
+                    raise self._explain(error, uncertain=_is_lost(error)) from None
+
+        self._require_writable()
+        self._explained(fill)
+
+    def changed(self) -> bool:
+        return self._hints.heard()
+
+    # Reading
+
+    def _read(self, read: Callable[[Session], T]) -> T:
+        def attempt() -> T:
+            try:
+                db = self._idle_readers.pop()
+            except IndexError:
+                db = self._connect()
+            with _closed_on_error(db):
+                db.query(_READ)
+                db.query(_SETTINGS)
+                result = read(db)
+                db.end("ROLLBACK")
+            self._idle_readers.append(db)
+            if self._closed.is_set():
+                self._close_readers()
+            return result
+
+        with self._reading:
+            return self._persistently(attempt)
+
+    @contextmanager
+    def _snapshot(self) -> Iterator[Session]:
+        with closing(self._persistently(self._connect)) as db:
+            db.query(_READ)
+            db.query(_UNHURRIED)
+            try:
+                yield db
+                db.end("ROLLBACK")
+            except _FAILURES as error:
+                raise self._explain(error) from None
+
+    # Both
+
+    def _persistently(self, action: Callable[[], T]) -> T:
+        """Try again for a while if the connection fails."""
+        deadline, pause = None, 0.0
+        while True:
+            self._require_open()
+            try:
+                return action()
+            except _FAILURES as error:
+                failure, lost = self._explain(error), _is_lost(error)
+            deadline = deadline or time.monotonic() + RECONNECT_SECONDS
+            if not lost or time.monotonic() >= deadline:
+                raise failure
+            self._closed.wait(pause)
+            pause = min(pause * 2 + 0.005, 0.25)
+
+    def _explained(self, action: Callable[[], T]) -> T:
+        try:
+            return action()
+        except _FAILURES as error:
+            failure = self._explain(error)
+        raise failure  # Out here, so as not to carry psycopg's error, which holds the password.
+
+    def _explain(self, error: Exception, *, uncertain: bool = False) -> StoreError:
+        text = self._target.scrub(" ".join(str(error).split()))
+        return StoreError(f"{self}: {text}", uncertain=uncertain)
+
+    def _require_open(self) -> None:
+        if self._closed.is_set():
+            raise StoreError(f"{self} is closed.")
+
+    def _require_writable(self) -> None:
+        self._require_open()
+        if self._options.read_only:
+            raise StoreError(f"{self} was opened read-only.")
+
+    def _close_readers(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle_readers.pop().close()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._hints.close()
+        self._close_readers()
+        # A commit that is still connecting after this long closes its connection as it fails.
+        if self._writing.acquire(timeout=0.5):
+            with closing(self._writer), suppress(psycopg.Error):
+                if self._serial and not self._writer.connection.closed:
+                    self._writer.query(_WRITE)
+                    self._writer.query("SET LOCAL synchronous_commit = off")
+                    self._writer.execute(_DROP_RECEIPTS, self._client)
+                    self._writer.end("COMMIT")
+            self._writing.release()
+
+
+@contextmanager
+def _closed_on_error(db: PostgresSession) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        db.close()
+        raise
