@@ -99,7 +99,6 @@ class PostgresServer:
             yield self.store_url(schema)
         finally:
             if self._process is None:  # A throwaway cluster goes as a whole.
-                self.cut_connections(schema)
                 self.sql(f"DROP SCHEMA IF EXISTS {schema} CASCADE")
 
     def connect(self):
@@ -112,7 +111,8 @@ class PostgresServer:
 
     def cut_connections(self, schema):
         """End the connections of one store, and return how many there were."""
-        cut = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s"
+        cut = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+            WHERE application_name = %s AND pid <> pg_backend_pid()"""
         return len(self.sql(cut, [schema]))
 
     def stop(self, crash=False):
