@@ -5,11 +5,15 @@ Replay applies the inputs, and expects the same commands.
 """
 
 import zlib
+from datetime import datetime
 from typing import Any, Final, NamedTuple
 
 import orjson
 
+from perdure.journal import codec
 from perdure.journal.errors import CorruptJournal
+from perdure.journal.signature import plain_arguments
+from perdure.journal.time import to_datetime
 
 FORMAT: Final = 1
 RULES: Final = 1  # Rises whenever the same events would make the same code act differently.
@@ -20,7 +24,7 @@ STARTED: Final = "started"  # name: the actor; detail: {version, rules}
 
 # Inputs.
 MESSAGE: Final = "message"  # name: the queue; detail: the asker's ticket, if any
-MESSAGES: Final = "messages"  # Several, bundled. position: the last; detail: how many
+MESSAGES: Final = "messages"  # Several, bundled. position: the last; detail: {count, tickets}
 EMPTY: Final = "empty"  # `try_receive` found nothing.
 SIGNAL: Final = "signal"
 FIRED: Final = "fired"
@@ -54,7 +58,9 @@ FAILED: Final = "failed"
 CANCELLED: Final = "cancelled"
 TERMINATED: Final = "terminated"
 CONTINUED: Final = "continued"  # position: the mailbox's last; detail: the unread count
+POISONED: Final = "poisoned"  # The name of a FAILED event that the code had no part in.
 TERMINAL: Final = frozenset({COMPLETED, FAILED, CANCELLED, TERMINATED, CONTINUED})
+_WITH_ARGUMENTS: Final = (CREATED, CHECKPOINT, CONTINUED, ACTIVITY, CALL, SPAWN)
 
 
 class Event(NamedTuple):
@@ -68,6 +74,22 @@ class Event(NamedTuple):
     position: int = 0  # In the mailbox.
     detail: Any = None
     payload: bytes = b""
+
+    @property
+    def time(self) -> datetime:
+        return to_datetime(self.at)
+
+    @property
+    def value(self) -> Any:
+        """The payload as plain JSON: a list for arguments and for several messages."""
+        if self.kind == MESSAGES:
+            return [codec.plain(part) for part in self.payload.split(codec.SEPARATOR)]
+        if self.kind not in _WITH_ARGUMENTS:
+            return codec.plain(self.payload) if self.payload else None
+        sends = self.kind == SPAWN and "send" in self.detail
+        arguments = self.payload.rpartition(codec.SEPARATOR)[0] if sends else self.payload
+        args, kwargs = plain_arguments(arguments)
+        return [*args, kwargs] if kwargs else args
 
 
 def pack(events: list[Event]) -> bytes:

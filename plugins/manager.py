@@ -39,7 +39,7 @@ class Plugins:
         self._defaults = defaults
         self._sealer = self._make_sealer(chosen)
         self._observers = self._hook.perdure_committed.get_hookimpls()[::-1]
-        self._custom_admit = self._is_implemented(self._hook.perdure_admit)
+        self.admits = self._is_implemented(self._hook.perdure_admit)
         self._custom_continue = self._is_implemented(self._hook.perdure_should_continue)
         self.traces = self._is_implemented(self._hook.perdure_trace)
         self.observes = bool(self._observers)
@@ -107,7 +107,7 @@ class Plugins:
 
     def _admit(self, actor: ActorRow, envelope: Envelope) -> str | None:
         try:
-            if not self._custom_admit:
+            if not self.admits:
                 self._defaults.perdure_admit(actor, envelope)
                 return None
             if self._sealer:

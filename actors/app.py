@@ -1,0 +1,132 @@
+"""`App`: where actors and activities are registered, and a runtime is opened."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
+
+from perdure.builtin import BUILT_IN
+from perdure.catalog import Catalog
+from perdure.definitions import Activity, Actor, Raises, require_label
+from perdure.engine.context import Context
+from perdure.journal.errors import UsageError
+from perdure.journal.limits import Limits
+from perdure.journal.time import Duration, micros, seconds
+from perdure.plugins.retry import Retry
+from perdure.runtime.client import Runtime
+from perdure.runtime.host import Durability, Host, Location, Options
+from perdure.runtime.worker import Settings
+from perdure.runtime.world import World
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class ActorDecorator(Protocol):
+    def __call__(
+        self, function: Callable[Concatenate[Context, P], Coroutine[Any, Any, R]], /
+    ) -> Actor[P, R]: ...
+
+
+class ActivityDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Activity[P, R]: ...
+
+
+class App:
+    def __init__(self) -> None:
+        self._catalog = Catalog(BUILT_IN)
+
+    @overload
+    def actor(
+        self, function: Callable[Concatenate[Context, P], Coroutine[Any, Any, R]], /
+    ) -> Actor[P, R]: ...
+    @overload
+    def actor(
+        self, /, *, name: str | None = None, version: int = 1, raises: Raises = ()
+    ) -> ActorDecorator: ...
+    def actor(
+        self,
+        function: Any = None,
+        /,
+        *,
+        name: str | None = None,
+        version: int = 1,
+        raises: Raises = (),
+    ) -> Any:
+        """Register an `async def` whose first parameter is a `Context`.
+
+        An exception of a class in `raises` fails the actor. Most others stall it, as bugs.
+        """
+
+        def register(function: Any) -> Actor[..., Any]:
+            actor: Actor[..., Any] = Actor(function, name, version, raises)
+            self._catalog.add(actor)
+            return actor
+
+        return register if function is None else register(function)
+
+    @overload
+    def activity(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+    @overload
+    def activity(self, function: Callable[P, R], /) -> Activity[P, R]: ...
+    @overload
+    def activity(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        tag: str | None = None,
+        raises: Raises = (),
+        concurrency: int | None = None,
+        rate: float | None = None,
+    ) -> ActivityDecorator: ...
+    def activity(self, function: Any = None, /, **settings: Any) -> Any:
+        """Register a function that may do I/O. A plain `def` runs in a thread."""
+
+        def register(function: Any) -> Activity[..., Any]:
+            activity: Activity[..., Any] = Activity(function, **settings)
+            self._catalog.add(activity)
+            return activity
+
+        return register if function is None else register(function)
+
+    def include(self, other: App) -> None:
+        """Register everything that another app has so far."""
+        for definition in list(other._catalog.definitions):
+            self._catalog.add(definition)
+
+    @asynccontextmanager
+    async def open(
+        self,
+        store: Location,
+        *,
+        deps: Any = None,
+        plugins: Iterable[object] = (),
+        durability: Durability = "full",
+        max_resident: int = 10_000,
+        max_activities: int = 100,
+        tags: Collection[str] = (),
+        lease: Duration = 10,
+        grace: Duration = 5,
+        limits: Limits | None = None,
+        retention: Duration | None = None,
+    ) -> AsyncIterator[Runtime]:
+        """Run this app's actors on the current event loop until the block ends."""
+        if isinstance(tags, str):
+            raise UsageError(f"tags takes a list, such as tags=[{tags!r}]")
+        tags = [require_label(tag, "a tag") for tag in tags]
+        catalog = Catalog(self._catalog.definitions)  # What is registered later is not served.
+        work = Settings(catalog, deps, max_resident, max_activities, tags, micros(lease))
+        keep = None if retention is None else seconds(retention)
+        options = Options(
+            store, plugins, durability, limits, retention=keep, grace=seconds(grace), work=work
+        )
+        host = Host(options, World())
+        async with host.opened():
+            yield Runtime(host)

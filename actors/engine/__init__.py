@@ -1,0 +1,1 @@
+"""Runs an actor's code against its journal. No event loop, clock, store or global state."""

@@ -1,0 +1,271 @@
+"""An actor in memory: replay it, step it, and turn what it did into one value for the store."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Final
+
+import orjson
+
+from perdure.definitions import actor_route
+from perdure.engine.chooser import Chooser
+from perdure.engine.effects import Effects
+from perdure.engine.incarnation import Incarnation, Rules, derive
+from perdure.engine.kv import Entries
+from perdure.engine.mistakes import Interrupt
+from perdure.engine.recording import Recording, latest_run, read_chunks
+from perdure.engine.tape import Tape
+from perdure.journal import events
+from perdure.journal.events import Event, pack
+from perdure.journal.failures import describe, encode_error
+from perdure.journal.notices import Claimed
+from perdure.journal.rows import POISON_AT
+from perdure.journal.writes import Continue, End, Finish, Turn
+from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
+from perdure.mailbox.mailbox import Mailbox
+
+_EVENTS_PER_TURN: Final = 4000
+_WAITS_SHOWN: Final = 20
+
+
+class Activation:
+    __slots__ = (
+        "uid", "id", "name", "incarnation", "version", "number", "unread", "rules",
+        "mailbox", "chooser", "effects", "tape", "kv", "opening", "engine", "claimed",
+        "results", "applied", "bounced", "busy", "dirty", "stamp", "ending", "fault", "events",
+    )  # fmt: skip
+
+    opening: Event
+    effects: Effects
+    kv: Entries
+
+    def __init__(self, claimed: Claimed, rules: Rules) -> None:
+        row = claimed.actor
+        self.uid, self.id, self.name = row.uid, row.id, row.name
+        self.incarnation, self.version, self.number = row.incarnation, row.version, row.turn
+        self.unread = row.unread
+        self.rules = rules
+        self.mailbox = Mailbox()
+        self.mailbox.announce(row.last, claimed.channels)
+        self.chooser = Chooser(self.mailbox, row.uid, row.incarnation)
+        self.tape = Tape()
+        self.claimed: Claimed | None = claimed  # Until its journal is read.
+        self.engine: Incarnation | None = None  # None until it starts, and between incarnations.
+        # Results of this worker's own jobs, oldest last. Each is applied at once if nothing can
+        # compete with it, which saves a commit. Otherwise it is bounced through the mailbox.
+        self.results: list[Finish] = []
+        self.applied: list[Finish] = []
+        self.bounced: list[Finish] = []
+        self.busy = True  # It could go on without any new input.
+        self.dirty = True  # The store may believe that it has something to do.
+        self.stamp: tuple[str, int] | None = None
+        self.ending: Continue | End | None = None
+        self.fault: BaseException | None = None
+        self.events: Sequence[Event] = ()  # Of the turn in flight.
+
+    def deliver(self, envelope: Envelope, room: int) -> None:
+        self.dirty = True
+        if counts_as_unread(envelope.channel):
+            self.unread += envelope.count
+        self.mailbox.deliver(envelope, room)
+
+    def step(self, clock: Callable[[], int], until: int) -> None:
+        """Go on until it is blocked or the clock passes `until`. A bug stalls it."""
+        fresh, taken, applied = self.tape.fresh, self.mailbox.taken, self.applied
+        chooser = self.chooser
+        mark = (0, 0, 0)
+        self.busy = True
+        self.results.reverse()
+        try:
+            if self.claimed is not None:
+                self._load(self.claimed)
+                fresh = self.tape.fresh
+            if self.engine is not None and not _replay(self.engine, clock, until):
+                return
+            while self.ending is None:
+                now, engine = clock(), self.engine
+                if chooser.taking is None:
+                    if fresh and (now > until or len(fresh) > _EVENTS_PER_TURN):
+                        return
+                    mark = (len(fresh), len(taken), len(applied))
+                if engine is None:
+                    event, engine = self._start(now), self.engine
+                else:
+                    event = self._own_result(engine, now) if self.results else None
+                    event = event or chooser.choose(engine, now)
+                if event is None or engine is None:
+                    break
+                fresh.append(event)
+                engine.apply(event)
+                if engine.closing is not None:
+                    self._close(engine, engine.closing)
+            self.busy = False
+        except (KeyboardInterrupt, Interrupt):
+            raise
+        except BaseException as error:
+            del fresh[mark[0] :], taken[mark[1] :]
+            self.bounced[:0], applied[mark[2] :] = applied[mark[2] :], ()
+            self.stall(error)
+        finally:
+            self.results.reverse()
+
+    def stall(self, error: BaseException) -> None:
+        self.fault, self.ending = error, End("stalled", encode_error(error))
+        self.mailbox.missing.clear()
+
+    def _load(self, claimed: Claimed) -> None:
+        row, self.claimed = claimed.actor, None
+        if row.crashes >= POISON_AT:
+            message = f"{row.crashes} workers died or hung while they were running it"
+            return self._end(events.FAILED, describe("Poisoned", message), events.POISONED)
+        self.opening, journal = latest_run(read_chunks(claimed.chunks, row.base, row.turn))
+        detail = self.opening.detail
+        self.tape.fresh += journal
+        self.tape.count, self.tape.size = detail.get("events", 1), detail.get("size", 0)
+        first = self.tape.count + 1
+        self.tape.drain()
+        self.kv = Entries(claimed.kv)
+        self.effects = Effects(self.id, self.opening)
+        self.effects.follow(journal)
+        if journal:
+            self.engine = self._incarnate(self.version)
+            self.engine.recording = Recording(journal, first)
+
+    def _incarnate(self, version: int) -> Incarnation:
+        definition = self.rules.catalog.actors[self.name][version]
+        parts = self.opening, self.mailbox, self.kv, self.tape, self.rules
+        return Incarnation(self.id, self.incarnation, definition, *parts)
+
+    def _start(self, now: int) -> Event | None:
+        detail = self.opening.detail
+        now = max(now, self.opening.at)
+        if start := detail.get("start"):
+            channel = self.mailbox.unread(CANCEL)
+            if channel and (not channel.count or channel.envelopes[0].time < start):
+                if (cancel := self.chooser.take_cancel(now)) is not None:
+                    self.tape.fresh.append(cancel)
+                    self._end(events.CANCELLED, cancel.payload)
+                return None
+            now = max(now, start)
+        version = self.version or max(self.rules.catalog.actors[self.name])
+        if version < detail.get("version", 1):  # Its spawner had newer code than this worker has.
+            self.stamp = (actor_route(self.name, detail["version"]), 0)
+            return None
+        self.engine = self._incarnate(version)
+        stamp = {"version": version, "rules": events.RULES}
+        return Event(events.STARTED, 0, self.name, now, 0, 0, stamp)
+
+    def _own_result(self, engine: Incarnation, now: int) -> Event | None:
+        mailbox, deadline = self.mailbox, engine.next_deadline()
+        contested = (
+            engine.waits.readers
+            or engine.waits.groups
+            or (engine.races and engine.working > 1)
+            or (deadline is not None and deadline[0] <= now)
+            or mailbox.unread(RESULTS)
+            or (mailbox.unread(CANCEL) and engine.cancellable)
+        )
+        while self.results:
+            result = self.results.pop()
+            _, incarnation, op = result.address
+            if contested or incarnation != self.incarnation or op not in engine.open:
+                self.bounced.append(result)
+                continue
+            self.applied.append(result)
+            at = max(now, engine.now)
+            header = (events.RESULT, op, result.outcome, at, now, mailbox.last, None)
+            return Event(*header, result.body)
+        return None
+
+    def _close(self, engine: Incarnation, closing: Event) -> None:
+        fresh = self.tape.fresh
+        if closing.kind not in (events.CHECKPOINT, events.CONTINUED):
+            fresh.pop()
+            return self._end(closing.kind, closing.payload)
+        old = self.opening.detail
+        detail = {"seed": old["seed"], "keys": len(self.kv.by_key)}
+        if "trace" in old:
+            detail["trace"] = old["trace"]
+        if timed_out := engine.waits.timed_out():
+            detail["timed_out"] = timed_out
+        self.engine = None
+        if closing.kind == events.CHECKPOINT:
+            self.version = self.version or self._stamped(engine.definition.version)
+            detail["events"], detail["size"] = self.tape.measure()
+            detail["ops"] = engine.ops
+            fresh[-1] = self.opening = closing._replace(at=engine.now, detail=detail)
+            return
+        last, unread = self.mailbox.last, self.unread - _messages(self.mailbox.taken)
+        fresh[-1] = closing._replace(position=last, detail=unread)
+        detail |= {"seed": derive(old["seed"], "next"), "version": engine.definition.version}
+        header = (events.CREATED, 0, self.name, engine.now, 0, last, detail | {"unread": unread})
+        self.opening = Event(*header, closing.payload)
+        self.ending = Continue(pack([self.opening]))
+
+    def _stamped(self, version: int) -> int:
+        self.stamp = (actor_route(self.name, version), version)
+        return version
+
+    def _end(self, kind: str, payload: bytes, name: str = "") -> None:
+        self.tape.fresh.append(Event(kind, name=name, payload=payload))
+        self.ending = End(kind, payload)  # type: ignore[arg-type]
+
+    def turn(self, now: int, force: bool = False) -> Turn | None:
+        """What the step did, if the store needs to hear of it."""
+        mailbox, engine, wake = self.mailbox, self.engine, self.chooser.wake
+        if self.busy or mailbox.missing or engine is None:
+            wake = now
+        self.events = fresh = self.tape.drain()
+        stuck = wake is not None and wake <= now
+        if not (fresh or mailbox.taken or self.ending or self.stamp):
+            asks_the_time = stuck and not self.busy and not mailbox.missing
+            if not asks_the_time and (stuck or not force):
+                return None
+        turn = Turn(self.uid, self.number, mailbox.last, wake, probing=stuck and not fresh)
+        if fresh:
+            turn.chunk = pack(fresh)
+            if hasattr(self, "effects"):
+                self.effects.fill(turn, fresh)
+            if engine is not None and not self.version:
+                self.version = self._stamped(engine.definition.version)
+        if self.ending is None and engine is not None:
+            shown = islice(engine.open.values(), _WAITS_SHOWN)
+            turn.waiting = orjson.dumps([(*op._describe(), op._since) for op in shown])
+        if mailbox.taken:
+            turn.taken = {name: (position, left) for name, position, left in mailbox.taken}
+            turn.read = _messages(mailbox.taken)
+            mailbox.taken = []
+        turn.finished = [(result.address, result.claim) for result in self.applied]
+        turn.ending = self.ending
+        turn.stamp = None if isinstance(self.ending, Continue) else self.stamp
+        self.dirty = False
+        return turn
+
+    def committed(self, turn: Turn, now: int) -> None:
+        self.number += bool(turn.chunk)
+        self.unread -= turn.read
+        self.applied, self.events, self.stamp = [], (), None
+        if isinstance(turn.ending, Continue):
+            self.number += 1
+            self.incarnation += 1
+            self.version, self.ending, self.busy = 0, None, True
+            self.chooser = Chooser(self.mailbox, self.uid, self.incarnation)
+            self.tape = Tape(1, len(self.opening.payload))
+            self.effects = Effects(self.id, self.opening)
+        self.chooser.horizon = now
+        self.chooser.synced = self.engine.now if self.engine else 0
+
+    def close(self) -> None:
+        if self.engine is not None:
+            self.engine.close()
+
+
+def _replay(engine: Incarnation, clock: Callable[[], int], until: int) -> bool:
+    """Whether the journal has been replayed to its end. It can be called again to go on."""
+    while (recording := engine.recording) is not None:
+        if not engine.replay(recording, 200) and clock() > until:
+            return False
+    return True
+
+
+def _messages(taken: list[tuple[str, int, int]]) -> int:
+    return sum([name != RESULTS and name != CANCEL for name, _, _ in taken])

@@ -1,0 +1,195 @@
+"""Live only: which input comes next. The earliest that some open wait wants."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from perdure.engine.incarnation import Incarnation
+from perdure.engine.reads import Listener, ReadMany, TryRead
+from perdure.engine.work import Timer
+from perdure.journal import codec, events
+from perdure.journal.events import Event
+from perdure.mailbox.envelope import CANCEL, RESULTS
+from perdure.mailbox.mailbox import Channel, Mailbox
+from perdure.mailbox.waits import Group, first_fit
+
+_new = tuple.__new__
+_BATCH_BYTES = 8 << 20  # `receive_many` stops here even if its limit allows more.
+_STALE = "it came after its wait had timed out"
+
+
+class Chooser:
+    __slots__ = ("mailbox", "horizon", "synced", "wake", "taking", "_prefix")
+
+    def __init__(self, mailbox: Mailbox, uid: int, incarnation: int) -> None:
+        self.mailbox = mailbox
+        self.horizon = 0  # The store has promised that nothing unseen arrived before this.
+        self.synced = 0  # The actor's own time, as of that promise.
+        self.wake: int | None = None  # After an empty choice: when there may be one.
+        self.taking: Group[Listener[Any]] | None = None  # Nothing else may come between its reads.
+        self._prefix = f"{uid}.{incarnation}."
+
+    def choose(self, engine: Incarnation, now: int) -> Event | None:
+        """None if there is nothing, or nothing until the mailbox's `missing` are fetched."""
+        mailbox = self.mailbox
+        if now < engine.now:
+            now = engine.now
+        if self.taking is not None:
+            return self._take_from_group(self.taking, now)
+        self.wake = None
+        if CANCEL in mailbox.channels and engine.cancellable and mailbox.unread(CANCEL):
+            return self.take_cancel(now)
+        while True:
+            channel = mailbox.earliest()
+            if engine.deadlines or engine.waits.groups:
+                rival = self._rival(engine, channel)
+                if rival is not None and not mailbox.missing:
+                    return self._choose_rival(engine, rival, now)
+            if channel is None or mailbox.missing:
+                return None
+            if channel.name != RESULTS:
+                return self._take(channel, engine.waits.readers[channel.name], now)
+            if (result := self._take_result(engine, channel, now)) is not None:
+                return result
+
+    def take_cancel(self, now: int) -> Event | None:
+        channel = self.mailbox.channels[CANCEL]
+        if not channel.count:
+            self.mailbox.missing[channel] = None
+            return None
+        # It jumps the queue, so its arrival says nothing of what has been applied before it.
+        position, payload = channel.next, self.mailbox.take(channel)
+        return Event(events.CANCEL_REQUESTED, 0, "", now, 0, position, None, payload)
+
+    def _rival(
+        self, engine: Incarnation, channel: Channel | None
+    ) -> tuple[int, int, int, Group[Listener[Any]] | None] | None:
+        """The earliest deadline or complete group, if it comes before the channel's message."""
+        deadline = engine.next_deadline()
+        best = None if deadline is None else (*deadline, None)
+        rival: tuple[int, int, int, Group[Listener[Any]] | None] | None = best
+        for group in engine.waits.groups:
+            completed = group.completed_at(self.mailbox)
+            if completed and (rival is None or _precedes(*completed, group.number, *rival[:3])):
+                rival = (*completed, group.number, group)
+        if rival is None or channel is None:
+            return rival
+        time = channel.envelopes[0].time
+        if time != rival[0]:
+            return rival if rival[0] < time else None
+        if channel.name == RESULTS:
+            op = self._op_of(channel)
+        else:
+            op = next((reader._number for reader in engine.waits.readers[channel.name]), 0)
+        return None if _precedes(time, channel.next, op, *rival[:3]) else rival
+
+    def _choose_rival(
+        self,
+        engine: Incarnation,
+        rival: tuple[int, int, int, Group[Listener[Any]] | None],
+        now: int,
+    ) -> Event | None:
+        time, _, number, group = rival
+        if group is not None:
+            if group.not_before > max(self.horizon, self.synced):
+                self.wake = 0
+                return None
+            return self._take_from_group(group, now)
+        op = engine.open[number]
+        if isinstance(op, Timer):
+            if time > self.horizon:
+                self.wake = time
+                return None
+            return Event(events.FIRED, number, "", max(now, time), time)
+        if isinstance(op, TryRead) and (channel := self.mailbox.unread(op.channel)):
+            return self._take(channel, engine.waits.readers[op.channel], now)
+        if time > max(self.horizon, self.synced):
+            self.wake = 0
+            return None
+        if isinstance(op, TryRead):
+            return Event(events.EMPTY, number, op._describe()[1], now)
+        return Event(events.READY, number, "", now)
+
+    def _take_from_group(self, group: Group[Listener[Any]], now: int) -> Event | None:
+        name, readers = next(iter(group.readers.items()))
+        channel = self.mailbox.unread(name)
+        if channel is None:
+            reader = next(iter(readers))
+            event: Event | None = Event(events.EMPTY, reader._number, reader._describe()[1], now)
+        else:
+            event = self._take(channel, readers, now, partial=True)
+        last = len(group.readers) == len(readers) == 1 and event and event.op
+        self.taking = None if last else group
+        return event
+
+    def _take(
+        self, channel: Channel, readers: Iterable[Listener[Any]], now: int, partial: bool = False
+    ) -> Event | None:
+        envelope, position, payload = channel.envelopes[0], channel.next, channel.lines[-1]
+        time = envelope.time
+        if now < time:
+            now = time
+        if not envelope.body[0]:
+            codec.require_unsealed(envelope.body)
+        reader = first_fit(readers, payload)
+        if reader is None:
+            self.mailbox.take(channel)
+            misfits = (f"it fits no open read: {reader.misfit}" for reader in readers)
+            detail = {"reason": next(misfits, _STALE), "ticket": envelope.ticket}
+            return Event(events.DEAD_LETTER, 0, channel.name, now, time, position, detail, payload)
+        if type(reader) is ReadMany:
+            return self._take_many(channel, reader, now, partial)
+        self.mailbox.take(channel)
+        ticket = envelope.ticket or None
+        kind, name = reader._answers[0], channel.name[2:]
+        return _new(Event, (kind, reader._number, name, now, time, position, ticket, payload))
+
+    def _take_many(
+        self, channel: Channel, reader: ReadMany[Any], now: int, partial: bool
+    ) -> Event | None:
+        mailbox = self.mailbox
+        wants_more = channel.count < reader.limit and channel.paged_out and not partial
+        if wants_more and sum(len(e.body) for e in channel.envelopes) < _BATCH_BYTES:
+            mailbox.missing[channel] = None
+            return None
+        time, size = channel.envelopes[0].time, 0
+        payloads: list[bytes] = []
+        values: list[Any] = []
+        tickets: list[str] = []
+        while channel.count and len(values) < reader.limit and size < _BATCH_BYTES:
+            if not reader.fits(channel.lines[-1]):
+                break
+            envelope, position = channel.envelopes[0], channel.next
+            if envelope.ticket:
+                tickets.append(envelope.ticket)
+            values.append(reader._value)
+            reader._fitted = None  # The next payload may be the same object, but is a new value.
+            payloads.append(mailbox.take(channel))
+            size += len(payloads[-1])
+        reader.values = values
+        detail = {"count": len(values), "tickets": tickets}
+        bundle, now = codec.SEPARATOR.join(payloads), max(now, envelope.time)
+        name = reader._describe()[1]
+        return Event(events.MESSAGES, reader._number, name, now, time, position, detail, bundle)
+
+    def _take_result(self, engine: Incarnation, channel: Channel, now: int) -> Event | None:
+        """None if nothing waits for it any more."""
+        envelope, op = channel.envelopes[0], self._op_of(channel)
+        payload = self.mailbox.take(channel)
+        if op not in engine.open:
+            return None
+        time, position = envelope.time, envelope.last
+        header = (events.RESULT, op, envelope.outcome, max(now, time), time, position)
+        return _new(Event, (*header, None, payload))
+
+    def _op_of(self, results: Channel) -> int:
+        ticket = results.envelopes[0].ticket
+        return int(ticket[len(self._prefix) :]) if ticket.startswith(self._prefix) else 0
+
+
+def _precedes(
+    time: int, position: int, op: int, other_time: int, other_position: int, other_op: int
+) -> bool:
+    """At equal times, positions decide. A timer has none, so then the first listed wins."""
+    if time != other_time:
+        return time < other_time
+    return position <= other_position if position and other_position else op < other_op

@@ -1,0 +1,461 @@
+"""`ctx`: everything that an actor may do."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, MutableMapping
+from datetime import datetime
+from functools import cached_property
+from random import Random
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, TypeVar, TypeVarTuple, overload
+from uuid import UUID
+
+from perdure.definitions import (
+    Activity,
+    Actor,
+    Raises,
+    Spawnable,
+    exception_classes,
+    spawn_request,
+    unregistered,
+)
+from perdure.engine.combinators import Gather, Race
+from perdure.engine.fiber import Fiber, Timeout
+from perdure.engine.kv import KV
+from perdure.engine.mistakes import not_a_branch
+from perdure.engine.op import Op
+from perdure.engine.reads import Read, ReadMany, ReadRequest, Request, SignalWait, TryRead
+from perdure.engine.task import Join, Task
+from perdure.engine.work import Remote, Run, Timer
+from perdure.journal import codec, events
+from perdure.journal.errors import UsageError
+from perdure.journal.limits import require_name
+from perdure.journal.time import Duration, from_datetime, micros, to_datetime
+from perdure.mailbox.envelope import QUEUE, SIGNAL
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+    from perdure.engine.incarnation import Incarnation
+
+P = ParamSpec("P")
+Ts = TypeVarTuple("Ts")
+T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+
+_ANY = codec.decoder(Any)
+
+
+class Restart(BaseException):
+    """Unwinds the root for `continue_as_new` or `checkpoint`."""
+
+    def __init__(self, kind: str, arguments: bytes) -> None:
+        self.kind = kind
+        self.arguments = arguments
+
+
+class Context:
+    """An actor's first argument. Operations are lazy: nothing happens until one is awaited."""
+
+    def __init__(self, engine: Incarnation) -> None:
+        self._engine = engine
+        self._uuids = 0
+        self._patches: tuple[str, ...] = ()
+        self._suggested = False
+        self._asked_at = 0
+
+    # Mailbox
+
+    @overload
+    def receive(self, queue: str) -> Op[Any]: ...
+    @overload
+    def receive(self, queue: str, type: TypeForm[T]) -> Op[T]: ...
+    def receive(self, queue: str, type: Any = Any) -> Op[Any]:
+        """The queue's next message. One that fits no open read's type becomes a dead letter."""
+        self._engine.check_name(queue, "a queue name")
+        return Read(self._engine, QUEUE + queue, _decoder(type))
+
+    @overload
+    def receive_many(self, queue: str, *, limit: int) -> Op[list[Any]]: ...
+    @overload
+    def receive_many(self, queue: str, type: TypeForm[T], *, limit: int) -> Op[list[T]]: ...
+    def receive_many(self, queue: str, type: Any = Any, *, limit: int) -> Op[list[Any]]:
+        """Wait for one message, then take what is there, up to `limit` messages or about 8 MiB."""
+        self._engine.check_name(queue, "a queue name")
+        read: ReadMany[list[Any]] = ReadMany(self._engine, QUEUE + queue, _decoder(type))
+        read.limit, read.values = _positive(limit), None
+        return read
+
+    @overload
+    def try_receive(self, queue: str, *, default: Any = None) -> Op[Any]: ...
+    @overload
+    def try_receive(self, queue: str, type: TypeForm[T]) -> Op[T | None]: ...
+    @overload
+    def try_receive(self, queue: str, type: TypeForm[T], *, default: A) -> Op[T | A]: ...
+    def try_receive(self, queue: str, type: Any = Any, *, default: Any = None) -> Op[Any]:
+        """The queue's next message, or `default` if it has none."""
+        self._engine.check_name(queue, "a queue name")
+        read: TryRead[Any] = TryRead(self._engine, QUEUE + queue, _decoder(type))
+        read.default = default
+        return read
+
+    @overload
+    def receive_request(self, queue: str) -> Op[Request[Any]]: ...
+    @overload
+    def receive_request(self, queue: str, type: TypeForm[T]) -> Op[Request[T]]: ...
+    def receive_request(self, queue: str, type: Any = Any) -> Op[Request[Any]]:
+        """The queue's next message, with the means to answer whoever sent it with `ask`."""
+        self._engine.check_name(queue, "a queue name")
+        return ReadRequest(self._engine, QUEUE + queue, _decoder(type))
+
+    @overload
+    def wait_signal(self, name: str) -> Op[Any]: ...
+    @overload
+    def wait_signal(self, name: str, type: TypeForm[T]) -> Op[T]: ...
+    def wait_signal(self, name: str, type: Any = Any) -> Op[Any]:
+        """The signal's value. If this wait loses to a timer, a late signal is a dead letter."""
+        self._engine.check_name(name, "a signal name")
+        return SignalWait(self._engine, SIGNAL + name, _decoder(type))
+
+    # Work and time
+
+    def run(self, activity: Activity[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Op[T]:
+        """Run an activity at least once, and record its result exactly once."""
+        if not isinstance(activity, Activity):
+            if isinstance(activity, Actor):
+                raise UsageError(f"{activity.name} is an actor. Use ctx.call or ctx.spawn")
+            raise unregistered(activity, "@app.activity")
+        engine = self._engine
+        engine.raised += 1  # In case the arguments are refused.
+        arguments = activity.signature.encode(args, kwargs)
+        engine.raised -= 1
+        engine.check("an activity's argument", arguments)
+        if activity.call_options and "affinity" in activity.call_options:
+            engine.check_name(activity.call_options["affinity"], "an affinity key")
+        run: Run[T] = Run(engine, activity, arguments)
+        return run._made()
+
+    def sleep(self, duration: Duration) -> Op[None]:
+        """Wait until `now()` is at least this much later."""
+        return Timer(self._engine, micros(duration), None)._made()
+
+    def sleep_until(self, moment: datetime) -> Op[None]:
+        return Timer(self._engine, 0, from_datetime(moment))._made()
+
+    def now(self) -> datetime:
+        """When the current event was applied, in UTC. It never goes back."""
+        return to_datetime(self._engine.now)
+
+    def uuid(self) -> UUID:
+        self._uuids += 1
+        return UUID(self._derive(f"uuid {self._uuids}"), version=4)
+
+    @cached_property
+    def random(self) -> Random:
+        """Seeded, so that replay draws the same numbers. It is not for secrets."""
+        return Random(self._derive("random"))
+
+    def _derive(self, label: str) -> str:
+        return self._engine.derive(f"{self._engine.opening.detail.get('events', 0)} {label}")
+
+    @cached_property
+    def log(self) -> logging.LoggerAdapter[logging.Logger]:
+        """Logs to "perdure.actor" with the actor's id, except during replay and eviction."""
+        return _Log(self._engine)
+
+    # Concurrency
+
+    @overload
+    def race(
+        self, a: Awaitable[A], b: Awaitable[B], /
+    ) -> Op[tuple[Literal[0], A] | tuple[Literal[1], B]]: ...
+    @overload
+    def race(
+        self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], /
+    ) -> Op[tuple[Literal[0], A] | tuple[Literal[1], B] | tuple[Literal[2], C]]: ...
+    @overload
+    def race(
+        self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], d: Awaitable[D], /
+    ) -> Op[
+        tuple[Literal[0], A] | tuple[Literal[1], B] | tuple[Literal[2], C] | tuple[Literal[3], D]
+    ]: ...
+    @overload
+    def race(self, *branches: Awaitable[T]) -> Op[tuple[int, T]]: ...
+    def race(self, *branches: Awaitable[Any]) -> Op[Any]:
+        """The index and value of the earliest branch. The others are cancelled, tasks aside."""
+        if not branches:
+            raise UsageError("a race needs at least one branch")
+        race: Race[Any] = Race(self._engine, [self._branch(branch) for branch in branches])
+        return race._made()
+
+    @overload
+    def gather(
+        self, a: Awaitable[A], b: Awaitable[B], /, *, limit: int | None = None
+    ) -> Op[list[A | B]]: ...
+    @overload
+    def gather(
+        self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], /, *, limit: int | None = None
+    ) -> Op[list[A | B | C]]: ...
+    @overload
+    def gather(
+        self,
+        *branches: Awaitable[T],
+        return_exceptions: Literal[False] = False,
+        limit: int | None = None,
+    ) -> Op[list[T]]: ...
+    @overload
+    def gather(
+        self, *branches: Awaitable[T], return_exceptions: bool, limit: int | None = None
+    ) -> Op[list[T | BaseException]]: ...
+    def gather(
+        self, *branches: Awaitable[Any], return_exceptions: bool = False, limit: int | None = None
+    ) -> Op[Any]:
+        """Each branch's value, in order, with at most `limit` running. Errors cancel the rest."""
+        width = len(branches) if limit is None else _positive(limit)
+        ops = [self._branch(branch) for branch in branches]
+        gather: Gather[Any] = Gather(self._engine, ops, return_exceptions, width)
+        return gather._made()
+
+    def task(self, branch: Awaitable[T]) -> Task[T]:
+        """Start the branch in the background. It is cancelled when the incarnation ends."""
+        if isinstance(branch, Task):
+            return branch
+        return Task(self._engine, self._branch(branch))
+
+    def timeout(self, duration: Duration) -> Timeout:
+        """For `async with`: cancel the block after so long, and raise `TimeoutError`."""
+        return Timeout(self._engine, micros(duration))
+
+    def _branch(self, branch: Awaitable[T]) -> Op[T]:
+        engine = self._engine
+        if isinstance(branch, Op):
+            branch._use()
+            return branch
+        if isinstance(branch, Task):
+            engine.require_running()
+            return Join(branch)
+        if inspect.iscoroutine(branch):
+            if not engine.running:
+                branch.close()
+                engine.require_running()
+            return Fiber(engine, branch, engine.current.context.copy())
+        engine.raised += 1
+        raise not_a_branch(branch)
+
+    # Other actors
+
+    @overload
+    def call(self, actor: Spawnable[*Ts, T], /, *args: *Ts, id: str | None = None) -> Op[T]: ...
+    @overload
+    def call(self, actor: str, /, *args: Any, id: str | None = None) -> Op[Any]: ...
+    def call(  # type: ignore[misc]
+        self, actor: Any, /, *args: Any, id: str | None = None
+    ) -> Op[Any]:
+        """Spawn a child and wait for its result. Cancelling this cancels the child."""
+        return self._spawn(events.CALL, actor, args, id)._made()
+
+    @overload
+    def spawn(
+        self,
+        actor: Spawnable[*Ts, Any],
+        /,
+        *args: *Ts,
+        id: str | None = None,
+        exist_ok: bool = False,
+        send: tuple[str, Any] | None = None,
+        delay: Duration | None = None,
+    ) -> Op[str]: ...
+    @overload
+    def spawn(
+        self,
+        actor: str,
+        /,
+        *args: Any,
+        id: str | None = None,
+        exist_ok: bool = False,
+        send: tuple[str, Any] | None = None,
+        delay: Duration | None = None,
+    ) -> Op[str]: ...
+    def spawn(  # type: ignore[misc]
+        self,
+        actor: Any,
+        /,
+        *args: Any,
+        id: str | None = None,
+        exist_ok: bool = False,
+        send: tuple[str, Any] | None = None,
+        delay: Duration | None = None,
+    ) -> Op[str]:
+        """Spawn an actor that lives on its own, and give its id."""
+        op = self._spawn(events.SPAWN, actor, args, id)
+        if exist_ok:
+            op._detail["exist_ok"] = True
+        if delay is not None:
+            op._detail["start"] = self._engine.now + micros(delay)
+        if send is not None:
+            queue, value = first_message(send)
+            op._payload += codec.SEPARATOR + self._message(queue, value)
+            op._detail["send"] = queue
+        return op._made()
+
+    def _spawn(self, kind: str, actor: Any, args: tuple[Any, ...], id: str | None) -> Remote[Any]:
+        engine = self._engine
+        engine.raised += 1  # In case the arguments are refused.
+        name, arguments, detail, signature = spawn_request(actor, args)
+        engine.raised -= 1
+        engine.check("an actor's argument", arguments)
+        engine.check_name(name if id is None else id, "an id")
+        op: Remote[Any] = Remote(engine, kind, name, {"id": id, **detail}, arguments)
+        op.decode = _ANY if signature is None else signature.decode_result
+        return op
+
+    def send(self, id: str, queue: str, value: Any, *, key: str | None = None) -> Op[bool]:
+        """Send a message. It gives False if the actor had already accepted this `key`."""
+        return self._post(events.SEND, id, QUEUE, queue, value, key)._made()
+
+    def signal(self, id: str, name: str, value: Any = None, *, key: str | None = None) -> Op[bool]:
+        return self._post(events.SEND, id, SIGNAL, name, value, key)._made()
+
+    @overload
+    def ask(self, id: str, queue: str, value: Any, *, raises: Raises = ()) -> Op[Any]: ...
+    @overload
+    def ask(
+        self, id: str, queue: str, value: Any, type: TypeForm[T], *, raises: Raises = ()
+    ) -> Op[T]: ...
+    def ask(
+        self, id: str, queue: str, value: Any, type: Any = Any, *, raises: Raises = ()
+    ) -> Op[Any]:
+        """Send a message, and wait for the reply of whoever reads it with `receive_request`."""
+        op = self._post(events.ASK, id, QUEUE, queue, value, None)
+        op.decode, op.raises = codec.decoder(type), exception_classes(raises)
+        return op._made()
+
+    def _post(
+        self, kind: str, id: str, prefix: str, name: str, value: Any, key: str | None
+    ) -> Remote[Any]:
+        self._engine.check_name(id, "an id")
+        payload, detail = self._message(name, value), {"id": id}
+        if key is not None:
+            self._engine.check_name(key, "a key")
+            detail["key"] = key
+        return Remote(self._engine, kind, prefix + name, detail, payload)
+
+    def _message(self, name: str, value: Any) -> bytes:
+        engine = self._engine
+        engine.check_name(name, "a queue or signal name")
+        engine.raised += 1  # In case the value is refused.
+        payload = codec.encode(value)
+        engine.raised -= 1
+        engine.check("a message", payload)
+        return payload
+
+    def kv_of(self, id: str) -> Op[dict[str, Any]]:
+        """Another actor's KV, as it was when this was first run."""
+        self._engine.check_name(id, "an id")
+        activity = self._engine.rules.catalog.activities["perdure.kv_of"]
+        run: Run[dict[str, Any]] = Run(self._engine, activity, activity.signature.encode((id,), {}))
+        return run._made()
+
+    # State
+
+    @property
+    def id(self) -> str:
+        return self._engine.id
+
+    @property
+    def incarnation(self) -> int:
+        """From 1, and one more after each `continue_as_new`."""
+        return self._engine.number
+
+    @cached_property
+    def kv(self) -> KV:
+        """State that clients can read, and that lasts across `continue_as_new`."""
+        return KV(self._engine)
+
+    def set_status(self, value: Any) -> None:
+        """Set `info().custom_status`."""
+        payload = codec.encode(value)
+        self._engine.check("the status", payload)
+        if self._engine.recording is None:
+            self._engine.record(events.STATUS, payload=payload)
+
+    def patched(self, name: str) -> bool:
+        """False where the journal passed this point before the patch existed, else True."""
+        require_name(name, "a patch name")
+        if name not in self._patches and self._engine.decide(events.PATCHED, name, lambda: True):
+            self._patches += (name,)
+        return name in self._patches
+
+    # Ending
+
+    @property
+    def should_continue(self) -> bool:
+        """Whether the journal has grown enough that it is time to `continue_as_new`."""
+        if not self._suggested:
+            self._suggested = self._engine.decide(events.SUGGESTED, "", self._suggest)
+        return self._suggested
+
+    def _suggest(self) -> bool:
+        engine = self._engine
+        count, size = engine.tape.measure()
+        # Replay cannot tell two reads apart unless an input came between them.
+        if self._asked_at == engine.inputs:
+            return False
+        self._asked_at = engine.inputs
+        return engine.rules.should_continue(engine.definition.name, count, size)
+
+    def continue_as_new(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """End this incarnation and start the next with an empty journal. Unread mail stays."""
+        newest = self._engine.rules.catalog.newest(self._engine.definition.name)
+        self._restart(events.CONTINUED, newest.signature.encode(args, kwargs))
+
+    def checkpoint(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Start the function afresh within this incarnation. Replay will begin here.
+
+        Unlike `continue_as_new` it waits for no commit, and keeps the history and the version.
+        """
+        self._restart(events.CHECKPOINT, self._engine.definition.signature.encode(args, kwargs))
+
+    def _restart(self, kind: str, arguments: bytes) -> NoReturn:
+        engine = self._engine
+        engine.check("an actor's argument", arguments)
+        if engine.current is not engine.root:
+            raise UsageError(
+                "only the actor's own function can start it afresh, not a task or a branch. "
+                "Return from the branch first"
+            )
+        raise Restart(kind, arguments)
+
+
+class _Log(logging.LoggerAdapter):  # type: ignore[type-arg]
+    def __init__(self, engine: Incarnation) -> None:
+        super().__init__(logging.getLogger("perdure.actor"), {"actor_id": engine.id})
+        self._engine = engine
+
+    def isEnabledFor(self, level: int) -> bool:
+        live = self._engine.recording is None and not self._engine.dead
+        return live and super().isEnabledFor(level)
+
+    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, Any]:
+        kwargs["extra"] = {"actor_id": self._engine.id, **(kwargs.get("extra") or {})}
+        return msg, kwargs
+
+
+def first_message(send: tuple[str, Any]) -> tuple[str, Any]:
+    if not isinstance(send, tuple | list) or len(send) != 2:
+        raise UsageError(f"send takes a pair (queue, value), not {type(send).__name__}")
+    return send
+
+
+def _decoder(type: Any) -> Callable[[bytes], Any]:
+    return _ANY if type is Any else codec.decoder(type, message=True)
+
+
+def _positive(limit: int) -> int:
+    if type(limit) is not int or limit < 1:
+        raise UsageError(f"limit is a whole number from 1, not {limit!r}")
+    return limit

@@ -1,0 +1,152 @@
+"""Driving the user's coroutines by hand, and interrupting them."""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine
+from contextlib import suppress
+from contextvars import Context
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from perdure.engine.mistakes import Interrupt, foreign_await
+from perdure.engine.op import Op, T_co
+from perdure.engine.work import Timer
+from perdure.journal.errors import Cancelled, UsageError
+
+if TYPE_CHECKING:
+    from perdure.engine.incarnation import Incarnation
+
+
+class Fiber(Op[T_co]):
+    """One coroutine of an actor: its root, a task, or a branch."""
+
+    __slots__ = ("coroutine", "context", "blocked_on", "cancelled", "timeouts", "_pending")
+
+    def __init__(
+        self, engine: Incarnation, coroutine: Coroutine[Any, Any, T_co], context: Context
+    ) -> None:
+        self._engine = engine
+        self.coroutine = coroutine
+        self.context = context
+        self.blocked_on: Op[Any] | None = None
+        self.cancelled = False
+        self.timeouts = 0  # How many `timeout` blocks it is inside.
+        self._pending: tuple[int, Cancelled] | None = None
+        engine.fibers[self] = None
+
+    def _open(self) -> None:
+        self.run(None, None)
+
+    def run(self, value: Any, error: BaseException | None) -> None:
+        """Go on until the coroutine blocks or ends."""
+        engine = self._engine
+        while True:
+            engine.current = self
+            try:
+                if error is None:
+                    op = self.context.run(self.coroutine.send, value)
+                else:
+                    engine.raised += 1
+                    op = self.context.run(self.coroutine.throw, error)
+            except StopIteration as stop:
+                return self._finish(stop.value, None)
+            except (KeyboardInterrupt, Interrupt):
+                raise
+            except BaseException as raised:
+                return self._finish(None, raised)
+            if not isinstance(op, Op) or op._engine is not engine:
+                error = foreign_await(self.coroutine)
+            elif self._pending is not None:
+                op._discard()
+                error, self._pending = self._pending[1], None
+            else:
+                self.blocked_on = op
+                op._waiter = self
+                return op._open()
+
+    def _resume(self, op: Op[Any], value: Any, error: BaseException | None) -> None:
+        self.blocked_on = None
+        if self._pending is not None:
+            self._engine.unclaimed(error)
+            error, self._pending = self._pending[1], None
+        self._engine.ready.append((self.run, value, error))
+
+    def interrupt(self, cancelled: Cancelled, depth: int, timed_out: bool) -> None:
+        """Raise `cancelled` at the await that it is blocked on, or else at its next one.
+
+        `depth` is that of the timeout that asks, or 0. Of two that are pending, the outer wins.
+        """
+        if self._pending is not None:
+            if depth < self._pending[0]:
+                self._pending = (depth, cancelled)
+            return
+        self._pending = (depth, cancelled)
+        op = self.blocked_on
+        if op is not None and op._cancel(timed_out):
+            self._resume(op, None, None)
+
+    def cancel(self, reason: str, timed_out: bool) -> None:
+        if not self.cancelled:
+            self.cancelled = True
+            self._engine.cleaning += 1
+            self.interrupt(Cancelled(reason), 0, timed_out)
+
+    def _cancel(self, timed_out: bool) -> bool:
+        self.cancel("", timed_out)
+        return False
+
+    def _discard(self) -> None:
+        self._engine.fibers.pop(self, None)
+        # Whatever an unwinding coroutine raises, nobody is left to hear it.
+        with suppress(Exception, Cancelled, GeneratorExit):
+            self.context.run(self.coroutine.close)
+
+    def _finish(self, value: Any, error: BaseException | None) -> None:
+        engine = self._engine
+        engine.require_sound()
+        del engine.fibers[self]
+        engine.cleaning -= self.cancelled
+        self._settle(value, error)
+
+
+class Timeout:
+    """`async with ctx.timeout(...)`: cancels its block, then raises `TimeoutError`."""
+
+    __slots__ = ("_engine", "_delay", "_fiber", "_depth", "_timer", "_cancelled")
+
+    def __init__(self, engine: Incarnation, delay: int) -> None:
+        self._engine = engine
+        self._delay = delay
+        self._cancelled: Cancelled | None = None
+
+    async def __aenter__(self) -> None:
+        engine = self._engine
+        engine.require_running()
+        self._cancelled = None
+        self._fiber = engine.current
+        self._fiber.timeouts = self._depth = self._fiber.timeouts + 1
+        self._timer = Timer(engine, self._delay, None)
+        self._timer._waiter = self
+        self._timer._open()
+
+    def _resume(self, op: Op[Any], value: Any, error: BaseException | None) -> None:
+        self._cancelled = Cancelled("timed out")
+        self._fiber.interrupt(self._cancelled, self._depth, timed_out=True)
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._fiber.timeouts -= 1
+        if self._cancelled is None:
+            if self._engine.running:
+                self._timer._cancel(False)
+        elif error is self._cancelled:
+            raise TimeoutError(f"timed out after {self._delay / 1e6:g} s") from error
+
+    def __enter__(self) -> None:
+        raise UsageError("write `async with ctx.timeout(...)`, not `with`")
+
+    def __exit__(self, *exception: object) -> None: ...

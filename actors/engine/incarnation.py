@@ -1,0 +1,350 @@
+"""One run of an actor's function, as a function of its events.
+
+`apply` is the only way in, live or in replay. It hands an input to the operation that waits for
+it, then runs the fibers, first in first out, until all are blocked. What they do comes back
+through `record`, which appends to the tape when live and checks against the journal in replay.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from hashlib import blake2b
+from heapq import heapify, heappop, heappush
+from traceback import walk_stack
+from typing import Any, NoReturn
+
+from perdure.catalog import Catalog
+from perdure.definitions import INSIDE_ACTOR, Actor
+from perdure.engine import mistakes
+from perdure.engine.context import Context, Restart
+from perdure.engine.fiber import Fiber
+from perdure.engine.kv import Entries
+from perdure.engine.op import Op
+from perdure.engine.reads import Listener
+from perdure.engine.recording import Recording
+from perdure.engine.tape import Tape
+from perdure.engine.task import Task
+from perdure.journal import codec, events, writes
+from perdure.journal.errors import (
+    Cancelled,
+    JournalMismatch,
+    LimitError,
+    PayloadError,
+    UsageError,
+)
+from perdure.journal.events import Event
+from perdure.journal.failures import encode_error, read_error
+from perdure.journal.limits import Limits
+from perdure.mailbox.envelope import QUEUE
+from perdure.mailbox.mailbox import Mailbox
+from perdure.mailbox.waits import Waits
+
+_log = logging.getLogger("perdure")
+_new = tuple.__new__
+_BLANK = contextvars.Context()
+_BLANK.run(INSIDE_ACTOR.set, True)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a worker brings. Replay uses only the catalog."""
+
+    catalog: Catalog
+    limits: Limits
+    should_continue: Callable[[str, int, int], bool]
+
+
+class Incarnation:
+    __slots__ = (
+        "id", "number", "definition", "opening", "kv", "tape", "rules", "recording",
+        "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "deadlines",
+        "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning", "requests",
+        "checks", "raised", "forgotten", "running", "dead", "fault", "ending", "closing",
+    )  # fmt: skip
+
+    root: Fiber[Any]
+    current: Fiber[Any]
+
+    def __init__(
+        self,
+        id: str,
+        number: int,
+        definition: Actor[..., Any],
+        opening: Event,
+        mailbox: Mailbox,
+        kv: Entries,
+        tape: Tape,
+        rules: Rules,
+    ) -> None:
+        self.id = id
+        self.number = number
+        self.definition = definition
+        self.opening = opening
+        self.kv = kv
+        self.tape = tape
+        self.rules = rules
+        self.recording: Recording | None = None  # Set while replaying.
+
+        self.inputs = 0
+        self.now = opening.at
+        self.frontier = (0, 0)  # The arrival time and position of the latest input so far.
+        self.by_timer = False  # Whether a timer caused what is happening now.
+        self.ops: int = opening.detail.get("ops", 0)
+        self.open: dict[int, Op[Any]] = {}
+        self.waits: Waits[Listener[Any]] = Waits(mailbox, opening.detail.get("timed_out", ()))
+        self.deadlines: list[tuple[int, int, int]] = []  # A heap of time, position, operation.
+        self.races = 0
+        self.working = 0  # Open operations that await a result.
+
+        self.fibers: dict[Fiber[Any], None] = {}
+        self.tasks: dict[Task[Any], None] = {}
+        self.ready: list[tuple[Callable[[Any, Any], None], Any, BaseException | None]] = []
+        self.cleaning = 0  # Fibers that were cancelled and have not ended.
+        self.requests: dict[int, str] = {}  # Tickets not yet answered, by position.
+
+        self.checks = 0
+        self.raised = 0  # Exceptions thrown into user code.
+        self.forgotten: tuple[str, int] | None = None
+        self.running = self.dead = False
+        self.fault: BaseException | None = None
+        self.ending: tuple[str, bytes] | None = None  # The root has ended; tasks may not have.
+        self.closing: Event | None = None  # The last event: terminal, or a checkpoint.
+
+    def apply(self, event: Event) -> None:
+        """Whatever this raises is a bug of the actor's, and the incarnation is then useless."""
+        kind, number, _, self.now, arrived, position, _, _ = event
+        self.inputs += 1
+        if (arrived, position) > self.frontier:
+            self.frontier = (arrived, position)
+        self.by_timer = False
+        self.running = True
+        try:
+            op = self.open.get(number)
+            if op is not None and kind in op._answers:
+                op._accept(event)
+            else:
+                self._accept(event)
+            self._run()
+            if self.ending is not None:
+                self._wind_down(self.ending)
+        except JournalMismatch as mismatch:
+            if self.recording is None:
+                raise PayloadError(f"a {kind} arrived, but {mismatch}") from None
+            waiting = mistakes.suspended(self.root.coroutine) if self.fibers else ()
+            raise self.recording.explain(str(mismatch), mistakes.where(waiting)) from None
+        except mistakes.Halt:
+            pass
+        finally:
+            self.running = False
+        if self.fault is not None:
+            raise self.fault
+
+    def replay(self, recording: Recording, inputs: int) -> bool:
+        """Apply up to so many recorded inputs. Once there are none left, it is live."""
+        recorded = recording.events
+        for _ in range(inputs):
+            cursor = recording.cursor
+            if cursor >= len(recorded):
+                self.recording = None
+                return True
+            recording.cursor = cursor + 1
+            self.apply(recorded[cursor])
+        return False
+
+    def _accept(self, event: Event) -> None:
+        if event.kind == events.STARTED and not hasattr(self, "root"):
+            args, kwargs = self.definition.signature.decode(self.opening.payload)
+            coroutine = self.definition.function(Context(self), *args, **kwargs)
+            self.root = Fiber(self, coroutine, _BLANK.copy())
+            self.root._waiter = self
+            self.root._open()
+        elif event.kind == events.CANCEL_REQUESTED:
+            self.root.cancel(codec.plain(event.payload), False)
+        elif event.kind == events.DEAD_LETTER:
+            if event.detail["ticket"]:
+                outcome = writes.NO_REPLY + event.detail["reason"]
+                self.record(events.REPLY, 0, outcome, event.detail["ticket"], b"", event.position)
+        else:
+            waits = [" ".join(filter(None, op._describe()[:2])) for op in self.open.values()]
+            raise JournalMismatch(f"the code waits for {', '.join(waits[:5]) or 'nothing'}")
+
+    def _run(self) -> None:
+        for step, value, error in self.ready:  # It grows as we go.
+            step(value, error)
+        self.ready.clear()
+        if self.forgotten is not None:
+            self.halt(mistakes.forgotten_await(*self.forgotten))
+
+    # What user code does
+
+    def record(
+        self,
+        kind: str,
+        op: int = 0,
+        name: str = "",
+        detail: Any = None,
+        payload: bytes = b"",
+        position: int = 0,
+    ) -> None:
+        command = _new(Event, (kind, op, name, 0, 0, position, detail, payload))
+        if self.recording is None:
+            self.tape.fresh.append(command)
+            return
+        try:
+            self.recording.expect(command)
+        except JournalMismatch as mismatch:
+            coroutine: Any = self.current.coroutine
+            stack = reversed(list(walk_stack(None)))
+            frames = stack if coroutine.cr_running else mistakes.suspended(coroutine)
+            self.halt(self.recording.explain(str(mismatch), mistakes.where(frames)))
+
+    def decide(self, kind: str, name: str, live: Callable[[], bool]) -> bool:
+        """A yes or no that replay takes from the journal. Only a yes is recorded."""
+        self.require_running()
+        if self.recording is not None:
+            return self.recording.decided(kind, name)
+        if decision := live():
+            self.record(kind, 0, name)
+        return decision
+
+    def check_name(self, name: str, what: str) -> None:
+        if self._checking():
+            try:
+                self.rules.limits.check_name(name, what)
+            except (LimitError, UsageError) as error:
+                self._refuse(error)
+
+    def check(self, what: str, payload: bytes, kv_key: str | None = None) -> None:
+        if self._checking():
+            try:
+                self.rules.limits.check_payload(payload, what)
+                if kv_key is not None:
+                    self.kv.require_room(kv_key, payload, self.rules.limits)
+            except (LimitError, PayloadError) as error:
+                self._refuse(error)
+
+    def _checking(self) -> bool:
+        """Limits may have changed since, so replay repeats the refusals and checks nothing."""
+        if not self.running:
+            self.require_running()
+        self.checks += 1
+        if self.recording is None:
+            return True
+        if self.checks in self.recording.refusals:
+            self.raised += 1
+            self.recording.repeat_refusal(self.checks)
+        return False
+
+    def _refuse(self, error: Exception) -> NoReturn:
+        self.raised += 1
+        self.record(events.REFUSED, self.checks, type(error).__name__, str(error))
+        raise error
+
+    def reject(self, message: Event, error: bytes) -> None:
+        reason = "{}: {}".format(*read_error(error))
+        detail = {"reason": reason, "ticket": "", "arrived": message.arrived}
+        channel = QUEUE + message.name
+        self.record(events.REJECTED, 0, channel, detail, message.payload, message.position)
+
+    def derive(self, label: object) -> str:
+        """Hex digits that are unique to this spawn, incarnation and label."""
+        return derive(self.opening.detail["seed"], label)
+
+    def add_deadline(self, time: int, position: int, op: int) -> None:
+        if len(self.deadlines) > 2 * len(self.open) + 32:
+            self.deadlines = [entry for entry in self.deadlines if entry[2] in self.open]
+            heapify(self.deadlines)
+        heappush(self.deadlines, (time, position, op))
+
+    def next_deadline(self) -> tuple[int, int, int] | None:
+        deadlines = self.deadlines
+        while deadlines and deadlines[0][2] not in self.open:
+            heappop(deadlines)
+        return deadlines[0] if deadlines else None
+
+    # Errors
+
+    def is_bug(self, error: BaseException) -> bool:
+        expected = isinstance(error, Cancelled | Restart)
+        return not expected and not mistakes.is_failure(error, self.definition.raises)
+
+    def unclaimed(self, error: BaseException | None) -> None:
+        """An error that no code is waiting for."""
+        if error is None or isinstance(error, Cancelled):
+            return
+        if self.is_bug(error):
+            self.halt(mistakes.diagnose(error))
+        if self.recording is None:
+            message = "actor %r: a task failed while nothing awaited it: %r"
+            _log.warning(message, self.id, error, extra={"actor_id": self.id})
+
+    def halt(self, fault: BaseException) -> NoReturn:
+        self.fault = self.fault or fault
+        self.running, self.dead = False, True
+        raise mistakes.Halt
+
+    def require_sound(self) -> None:
+        if self.fault is not None:
+            raise mistakes.Halt
+
+    def require_running(self) -> None:
+        if self.dead:  # Unwind `finally` and `except` blocks without letting them do anything.
+            raise GeneratorExit
+        if not self.running:
+            raise UsageError(f"the ctx of actor {self.id!r} was used outside that actor's own code")
+
+    # Ending
+
+    @property
+    def cancellable(self) -> bool:
+        return self.ending is None and not self.root.cancelled
+
+    def _resume(self, root: Op[Any], value: Any, error: BaseException | None) -> None:
+        if error is None:
+            try:
+                self.ending = (events.COMPLETED, self.definition.signature.encode_result(value))
+                self.check("the result", self.ending[1])
+            except PayloadError as unfit:
+                self.halt(unfit)
+        elif isinstance(error, Restart):
+            self.ending = (error.kind, error.arguments)
+        elif isinstance(error, Cancelled):
+            self.ending = (events.CANCELLED, codec.encode(error.reason))
+        elif self.is_bug(error):
+            self.halt(mistakes.diagnose(error))
+        else:
+            self.raised += 1
+            self.ending = (events.FAILED, encode_error(error))
+        self.ready.append((self._cancel_tasks, None, None))
+
+    def _cancel_tasks(self, value: None = None, error: None = None) -> None:
+        for task in list(self.tasks):
+            task.cancel()
+
+    def _wind_down(self, ending: tuple[str, bytes]) -> None:
+        while not self.cleaning and any(not task._cancelled for task in self.tasks):
+            self._cancel_tasks()  # Those that clean-up code started and left.
+            self._run()
+        if self.fibers:
+            return
+        kind, payload = ending
+        if kind in (events.CONTINUED, events.CHECKPOINT):
+            for position, ticket in self.requests.items():
+                outcome = writes.NO_REPLY + "it started afresh without answering"
+                self.record(events.REPLY, 0, outcome, ticket, b"", position)
+        self.record(kind, payload=payload)
+        self.closing = Event(kind, payload=payload)
+        self.dead = True
+
+    def close(self) -> None:
+        """Unwind every coroutine, quietly."""
+        self.running, self.dead = False, True
+        for fiber in list(self.fibers):
+            fiber._discard()
+
+
+def derive(seed: str, label: object) -> str:
+    return blake2b(f"{seed} {label}".encode(), digest_size=16).hexdigest()

@@ -1,0 +1,117 @@
+"""Telling an actor's bugs from its failures, and pointing at the line that has them."""
+
+import linecache
+from collections.abc import Coroutine, Iterable, Iterator
+from traceback import walk_tb
+from types import FrameType
+from typing import Any
+
+from perdure.journal.errors import Fail, UsageError, WorkError
+
+_HOSTS = ("asyncio", "trio", "anyio", "sniffio")
+_REMEDIES = {
+    "await ctx.sleep(...)": ("sleep", "sleep_until", "sleep_forever", "checkpoint"),
+    "await ctx.gather(...)": ("gather", "TaskGroup", "create_task_group", "open_nursery"),
+    "ctx.task(...)": ("create_task", "ensure_future", "shield"),
+    "await ctx.race(...)": ("wait", "as_completed"),
+    "async with ctx.timeout(...)": (
+        *("timeout", "timeout_at", "wait_for", "Timeout", "CancelScope"),
+        *("move_on_after", "move_on_at", "fail_after", "fail_at"),
+    ),
+}
+_REMEDY_FOR = {name: remedy for remedy, names in _REMEDIES.items() for name in names}
+
+
+class Interrupt(BaseException):
+    """Raised into a step from outside. It is not the actor's to handle."""
+
+
+class Halt(BaseException):
+    """Unwinds user code once its activation is beyond saving."""
+
+
+class ForeignCall(UsageError):
+    """The host's event loop was used inside an actor."""
+
+
+def is_failure(error: BaseException, declared: tuple[type[Exception], ...]) -> bool:
+    """Whether it ends an actor as failed. Anything else is a bug, which stalls it."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(is_failure(inner, declared) for inner in error.exceptions)
+    failures: tuple[type[Exception], ...] = (Fail, WorkError, TimeoutError, *declared)
+    return isinstance(error, failures) or "_perdure_outcome" in error.__dict__
+
+
+def at(file: str, line: int) -> str:
+    source = linecache.getline(file, line).strip()
+    return f" at {file}:{line}" + (f" (`{source}`)" if source else "")
+
+
+def where(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost of these frames that is the user's."""
+    own = [(frame, line) for frame, line in frames if _package(frame) not in _LIBRARIES]
+    return at(own[-1][0].f_code.co_filename, own[-1][1]) if own else ""
+
+
+def suspended(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
+    """The frames of a blocked coroutine, outermost first."""
+    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
+        yield frame, frame.f_lineno
+        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+
+
+def forgotten_await(file: str, line: int) -> UsageError:
+    return UsageError(
+        f"the operation{at(file, line)} was never started. "
+        "Put `await` before it, or give it to ctx.task(...) to run it in the background"
+    )
+
+
+def not_a_branch(branch: object) -> UsageError:
+    if isinstance(branch, list | tuple | Iterator):
+        remedy = "Unpack it with *"
+    else:
+        remedy = "Call it" if callable(branch) else "Pass it without awaiting it first"
+    kind = type(branch).__name__
+    return UsageError(f"a branch is an operation, a task or a coroutine, not {kind}. {remedy}")
+
+
+def foreign_await(coroutine: Coroutine[Any, Any, Any]) -> UsageError:
+    frames = list(suspended(coroutine))
+    return _foreign(frames, _host_call(frames) or ("that awaitable", ""))
+
+
+def diagnose(error: BaseException) -> BaseException:
+    """The error, or a better one if it came from using the host's event loop."""
+    frames = list(walk_tb(error.__traceback__))
+    call = _host_call(frames)
+    if call is None and isinstance(error, ForeignCall):
+        call = ("asyncio's event loop", str(error))
+    if call is None or not isinstance(error, ForeignCall | RuntimeError | AttributeError):
+        return error
+    return _foreign(frames, call).with_traceback(error.__traceback__)
+
+
+def _foreign(frames: list[tuple[FrameType, int]], call: tuple[str, str]) -> UsageError:
+    name, function = call
+    remedy = _REMEDY_FOR.get(function, "an activity, with await ctx.run(...)")
+    return UsageError(
+        f"{name} cannot be used in an actor{where(frames)}, because replay could not repeat it. "
+        f"Use {remedy}"
+    )
+
+
+def _host_call(frames: list[tuple[FrameType, int]]) -> tuple[str, str] | None:
+    for frame, _ in frames:
+        if (package := _package(frame)) in _HOSTS:
+            function = frame.f_code.co_qualname.partition(".")[0]
+            function = "open_nursery" if function == "NurseryManager" else function
+            return f"{package}.{function}", function
+    return None
+
+
+_LIBRARIES = (*_HOSTS, "perdure", "contextlib", "collections")
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]

@@ -1,0 +1,198 @@
+"""Operations that wait on the mailbox."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
+
+from perdure.engine.op import Op, T_co
+from perdure.journal import codec, events, writes
+from perdure.journal.errors import JournalMismatch, PayloadError, UsageError
+from perdure.journal.events import Event
+from perdure.journal.failures import encode_error
+from perdure.mailbox.envelope import QUEUE, SIGNAL
+from perdure.mailbox.waits import Group
+
+if TYPE_CHECKING:
+    from perdure.engine.incarnation import Incarnation
+
+
+class Listener(Op[T_co]):
+    """Waits for something on one channel that fits a type."""
+
+    __slots__ = ("channel", "decode", "misfit", "_fitted", "_value")
+    optional = False
+
+    def __init__(self, engine: Incarnation, channel: str, decode: Callable[[bytes], Any]) -> None:
+        self._engine = engine
+        self._used = False
+        self.channel = channel
+        self.decode = decode
+        self._fitted: bytes | None = None
+
+    def fits(self, payload: bytes) -> bool:
+        """It keeps the value, so that choosing a message and applying it decode it once."""
+        if payload is not self._fitted:
+            try:
+                self._value = self.decode(payload)
+            except PayloadError as error:
+                self.misfit = str(error)
+                return False
+            self._fitted = payload
+        return True
+
+    def _describe(self) -> tuple[str, str, int | None]:
+        return self._answers[0], self.channel[len(QUEUE) :], None
+
+
+class SignalWait(Listener[T_co]):
+    __slots__ = ()
+    _answers = (events.SIGNAL,)
+
+    def _open(self) -> None:
+        self._register()
+        self._engine.waits.open(self)
+
+    def _cancel(self, timed_out: bool) -> bool:
+        del self._engine.open[self._number]
+        self._engine.waits.close(self, timed_out)
+        return True
+
+    def _accept(self, event: Event) -> None:
+        """The signal is addressed to the oldest wait that it fits, and wakes the others too."""
+        if SIGNAL + event.name != self.channel or not self.fits(event.payload):
+            raise JournalMismatch("it does not fit the wait that is open now")
+        engine = self._engine
+        for wait in list(engine.waits.readers[self.channel]):
+            if wait._number in engine.open and wait.fits(event.payload):
+                wait._cancel(False)
+                wait._settle(wait._value)
+
+
+class Read(Listener[T_co]):
+    __slots__ = ("group",)
+    _answers: ClassVar[tuple[str, ...]] = (events.MESSAGE,)
+
+    def _bare_read(self) -> Read[Any] | None:
+        return self
+
+    def _open(self) -> None:
+        self.group: Group[Listener[Any]] | None = None
+        self._register()
+        self._engine.waits.open(self)
+
+    def _open_in(self, group: Group[Listener[Any]]) -> None:
+        self.group = group
+        self._register()
+        group.add(self, self._engine.now)
+        self._engine.waits.groups[group] = None
+
+    def _cancel(self, timed_out: bool) -> bool:
+        engine, group = self._engine, self.group
+        del engine.open[self._number]
+        if group is None:
+            engine.waits.close(self)
+        else:
+            group.remove(self)
+            if not group.readers:
+                del engine.waits.groups[group]
+        return True
+
+    def _accept(self, event: Event) -> None:
+        if event.name != self.channel[len(QUEUE) :]:
+            raise JournalMismatch(f"the code reads {self.channel[len(QUEUE) :]!r} instead")
+        value = self._read(event)
+        self._cancel(False)
+        self._waiter._resume(self, value, None)
+
+    def _read(self, event: Event) -> Any:
+        if not self.fits(event.payload):
+            raise JournalMismatch(f"it no longer fits the type of its read: {self.misfit}")
+        if event.detail:
+            self._refuse_ask(event.detail, event.position)
+        return self._value
+
+    def _refuse_ask(self, ticket: str, position: int) -> None:
+        outcome = writes.NO_REPLY + "it was read with receive, not receive_request"
+        self._engine.record(events.REPLY, 0, outcome, ticket, b"", position)
+
+
+class TryRead(Read[T_co]):
+    __slots__ = ("default",)
+    _answers = (events.MESSAGE, events.EMPTY)
+    optional = True
+    default: Any
+
+    def _open(self) -> None:
+        super()._open()
+        self._engine.add_deadline(self._engine.now, 0, self._number)
+
+    def _read(self, event: Event) -> Any:
+        return self.default if event.kind == events.EMPTY else super()._read(event)
+
+
+class ReadMany(Read[T_co]):
+    __slots__ = ("limit", "values")
+    _answers = (events.MESSAGES,)
+    limit: int
+    values: list[Any] | None  # Decoded while they were chosen.
+
+    def _read(self, event: Event) -> Any:
+        for ticket in event.detail["tickets"]:
+            self._refuse_ask(ticket, event.position)
+        if self.values is not None:
+            return self.values
+        try:
+            return list(map(self.decode, event.payload.split(codec.SEPARATOR)))
+        except PayloadError as error:
+            raise JournalMismatch(f"it no longer fits the type of its read: {error}") from None
+
+    def _describe(self) -> tuple[str, str, int | None]:
+        return events.MESSAGE, self.channel[len(QUEUE) :], None
+
+
+class ReadRequest(Read[T_co]):
+    __slots__ = ()
+
+    def _read(self, event: Event) -> Any:
+        super()._read(event._replace(detail=None) if event.detail else event)
+        return Request(self._engine, event, self._value)
+
+
+class Request(Generic[T_co]):
+    """A message whose sender may be waiting for an answer. Answer it once."""
+
+    __slots__ = ("value", "_engine", "_event", "_answered")
+
+    def __init__(self, engine: Incarnation, event: Event, value: T_co) -> None:
+        self.value = value
+        self._engine = engine
+        self._event = event
+        self._answered = False
+        if event.detail:
+            engine.requests[event.position] = event.detail
+
+    def reply(self, value: Any = None, type: Any = Any) -> None:
+        """Answer the asker. If the message came by `send`, there is nobody to tell."""
+        payload = codec.encode(value, type)
+        self._engine.check("the reply", payload)
+        self._answer(writes.OK, payload)
+
+    def fail(self, error: Exception, raises: tuple[type[Exception], ...] = ()) -> None:
+        """Raise `AskFailed` in the asker. If the message came by `send`, make it a dead letter.
+
+        An error of a class in `raises` is raised as itself in an asker that declares it too.
+        """
+        self._engine.require_running()
+        described = encode_error(error, raises)
+        self._answer(writes.ERROR, described)
+        if not self._event.detail:
+            self._engine.reject(self._event, described)
+
+    def _answer(self, outcome: str, payload: bytes) -> None:
+        if self._answered:
+            raise UsageError("this request has already been answered")
+        self._answered = True
+        position = self._event.position
+        if ticket := self._engine.requests.pop(position, None):
+            self._engine.record(events.REPLY, 0, outcome, ticket, payload, position)

@@ -1,0 +1,123 @@
+"""A journal being replayed: its inputs in order, and the commands and decisions to expect."""
+
+from typing import Any
+
+from perdure.journal import codec, events, writes
+from perdure.journal.errors import (
+    CorruptJournal,
+    JournalMismatch,
+    LimitError,
+    PayloadError,
+    UsageError,
+)
+from perdure.journal.events import Event, unpack
+from perdure.journal.rows import Chunk
+
+# Code may add or drop these without breaking replay, so they are looked up rather than matched.
+_DECISIONS = frozenset({events.PATCHED, events.SUGGESTED, events.REFUSED, events.STATUS})
+_REFUSALS = {cls.__name__: cls for cls in (LimitError, PayloadError, UsageError)}
+
+
+class Recording:
+    __slots__ = ("events", "cursor", "_all", "_first", "_marks", "refusals")
+
+    def __init__(self, journal: list[Event], first: int) -> None:
+        """`journal` begins after the opening event; `first` is its position in the incarnation."""
+        self.events: list[Event] = []
+        self.cursor = 0
+        self._all = journal
+        self._first = first
+        self._marks: dict[tuple[str, str], int] = {}
+        self.refusals: dict[int, Event] = {}
+        for event in journal:
+            if event[0] not in _DECISIONS:
+                self.events.append(event)
+            elif event.kind == events.REFUSED:
+                self.refusals[event.op] = event
+            else:
+                self._marks.setdefault((event.kind, event.name), len(self.events))
+
+    def decided(self, kind: str, name: str) -> bool:
+        """Whether the live run had recorded this by the present point."""
+        return self._marks.get((kind, name), self.cursor + 1) <= self.cursor
+
+    def repeat_refusal(self, check: int) -> None:
+        refusal = self.refusals[check]
+        raise _REFUSALS[refusal.name](refusal.detail)
+
+    def expect(self, command: Event) -> None:
+        """Move past the next event, which must be this command."""
+        recorded = self.events[self.cursor] if self.cursor < len(self.events) else None
+        self.cursor += 1
+        if recorded != command and (recorded is None or not _equivalent(recorded, command)):
+            raise JournalMismatch(f"the code gives {describe(command)}")
+
+    def explain(self, problem: str, where: str) -> JournalMismatch:
+        """The full account of a mismatch at the event just passed."""
+        if self.cursor > len(self.events):
+            index, recorded = len(self._all), "nothing more"
+        else:
+            event = self.events[self.cursor - 1]
+            index = next(i for i, other in enumerate(self._all) if other is event)
+            recorded = describe(event)
+        return JournalMismatch(
+            f"at event {self._first + index} the journal has {recorded}, but {problem}{where}. "
+            "Restore the old code, guard the change with ctx.patched(...), or give it a new "
+            "version. If the code is unchanged, it depends on something outside its journal: use "
+            "ctx.now(), ctx.random and ctx.uuid(), and put the rest in an activity"
+        )
+
+
+def read_chunks(chunks: list[Chunk], first: int, last: int) -> list[Event]:
+    """The events of the chunks numbered `first` to `last`, which must all be there."""
+    if [chunk.turn for chunk in chunks] != list(range(first, last + 1)):
+        raise CorruptJournal(f"the journal lacks some of its rows {first} to {last}")
+    journal: list[Event] = []
+    for chunk in chunks:
+        try:
+            journal += unpack(codec.require_unsealed(chunk.body))
+        except CorruptJournal as error:
+            raise CorruptJournal(
+                f"row {chunk.turn} of the journal is unreadable: {error}"
+            ) from None
+    return journal
+
+
+def latest_run(journal: list[Event]) -> tuple[Event, list[Event]]:
+    """The event at which replay begins, and those after it."""
+    for index in reversed(range(len(journal))):
+        if journal[index][0] in (events.CREATED, events.CHECKPOINT):
+            return journal[index], journal[index + 1 :]
+    raise CorruptJournal("the journal has no opening event")
+
+
+def _equivalent(recorded: Event, command: Event) -> bool:
+    if recorded[:3] != command[:3] or _identity(recorded) != _identity(command):
+        return False
+    # Errors hold tracebacks, which move with every edit.
+    if command.kind in (events.FAILED, events.REJECTED) or command.name == writes.ERROR:
+        return True
+    return recorded.payload == command.payload or codec.same(recorded.payload, command.payload)
+
+
+def _identity(event: Event) -> Any:
+    """The part of a command's detail that says what it does, rather than how."""
+    if event.kind in (events.TIMER, events.WON):
+        return event.detail
+    if event.kind in (events.CALL, events.SPAWN, events.SEND, events.ASK):
+        return event.detail["id"], event.detail.get("key")
+    return None
+
+
+def describe(event: Event) -> str:
+    parts = [event.kind]
+    if event.name:
+        parts.append(repr(event.name))
+    if (identity := _identity(event)) is not None:
+        parts.append(repr(identity[0] if isinstance(identity, tuple) else identity))
+    if event.payload:
+        text = event.payload[:200].replace(codec.SEPARATOR, b", ").decode(errors="replace")
+        parts.append(f"with {text.expandtabs(1)}")
+    if event.op:
+        parts.append(f"(operation {event.op})")
+    return " ".join(parts)

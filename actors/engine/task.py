@@ -1,0 +1,143 @@
+"""Tasks: branches that run on their own, and outlive the races that they lose."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, Generic
+
+from perdure.engine.fiber import Fiber
+from perdure.engine.op import Op, T_co
+from perdure.engine.reads import Listener, Read
+from perdure.journal import events
+from perdure.journal.errors import Cancelled, UsageError
+from perdure.journal.events import Event
+from perdure.mailbox.waits import Group
+
+if TYPE_CHECKING:
+    from perdure.engine.incarnation import Incarnation
+
+
+class Task(Generic[T_co]):
+    """Await it any number of times. A bare read in it is open only while someone does."""
+
+    __slots__ = (
+        "_engine", "_op", "_joins", "_result", "_stamp", "_by_timer", "_opened", "_cancelled",
+    )  # fmt: skip
+
+    def __init__(self, engine: Incarnation, op: Op[T_co]) -> None:
+        if op._holds_read() and not isinstance(op, Read):
+            op._discard()
+            raise UsageError(
+                "a task cannot hold a race or gather of bare reads: if nobody awaited it, the "
+                "message would be lost. Await the race or gather inside a coroutine of your own"
+            )
+        self._engine = engine
+        self._op = op
+        self._joins: dict[Join[Any], None] = {}
+        self._result: tuple[Any, BaseException | None] | None = None
+        self._opened = self._cancelled = False
+        op._waiter = self
+        engine.tasks[self] = None
+        if not op._answers:  # It runs user code, which has to wait for the caller to block.
+            engine.ready.append((self._start, None, None))
+        elif not isinstance(op, Read):
+            self._start(None, None)
+
+    def _start(self, value: None, error: BaseException | None) -> None:
+        if not self._cancelled:
+            self._opened = True
+            self._op._open()
+
+    def __await__(self) -> Generator[Any, Any, T_co]:
+        return Join(self).__await__()
+
+    def done(self) -> bool:
+        return self._result is not None
+
+    def cancel(self) -> None:
+        """Ask it to stop. Await it to wait for its clean-up, which raises `Cancelled`."""
+        if self._result is not None or self._cancelled or not self._engine.running:
+            return
+        self._cancelled = True
+        op = self._op
+        opened = bool(self._joins) if isinstance(op, Read) else self._opened
+        if not opened:
+            op._discard()
+        if not opened or op._cancel(False):
+            self._resume(op, None, Cancelled())
+
+    def _resume(self, op: Op[Any], value: Any, error: BaseException | None) -> None:
+        engine = self._engine
+        if self._cancelled and not isinstance(op, Fiber):
+            engine.unclaimed(error)
+            value, error = None, Cancelled()
+        del engine.tasks[self]
+        self._result = (value, error)
+        self._stamp = engine.frontier
+        self._by_timer = engine.by_timer
+        if not self._joins:
+            engine.unclaimed(error)
+        while self._joins:
+            # Settling one may cancel another, as in a race of a task with itself.
+            for join in list(self._joins):
+                if join in self._joins:
+                    del self._joins[join]
+                    join._settle(value, error)
+
+
+class Join(Op[T_co]):
+    """One wait for a task."""
+
+    __slots__ = ("_task", "racing")
+    _answers = (events.READY,)
+
+    def __init__(self, task: Task[T_co]) -> None:
+        super().__init__(task._engine)
+        self._task = task
+        self.racing = False
+
+    def _open(self) -> None:
+        task = self._task
+        if task._result is None:
+            read = self._bare_read()
+            task._joins[self] = None
+            if read is not None:
+                read._open()
+        elif self.racing:
+            # Another branch may have been ready before the task was, so this is a choice.
+            self._engine.add_deadline(*task._stamp, self._register())
+        else:
+            self._settle(*task._result)
+
+    def _open_in(self, group: Group[Listener[Any]]) -> None:
+        read = self._bare_read()
+        if read is None:
+            return self._open()
+        self._task._joins[self] = None
+        read._open_in(group)
+
+    def _bare_read(self) -> Read[Any] | None:
+        task = self._task
+        idle = task._result is None and not task._joins
+        return task._op if idle and isinstance(task._op, Read) else None
+
+    def _holds_read(self) -> bool:
+        return self._task._result is None and isinstance(self._task._op, Read)
+
+    def _accept(self, event: Event) -> None:
+        del self._engine.open[self._number]
+        self._engine.by_timer = self._task._by_timer
+        self._settle(*self._task._result or (None, None))
+
+    def _cancel(self, timed_out: bool) -> bool:
+        task = self._task
+        if self in task._joins:
+            del task._joins[self]
+            if (read := self._bare_read()) is not None:
+                read._cancel(False)
+        else:
+            del self._engine.open[self._number]
+        return True
+
+    def _describe(self) -> tuple[str, str, int | None]:
+        return "task", "", None

@@ -1,0 +1,172 @@
+"""Operations that the journal records as they start: timers, activities, and other actors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from perdure.engine.op import Effect, T_co
+from perdure.journal import events, writes
+from perdure.journal.errors import ActivityFailed, Cancelled, JournalMismatch, PayloadError
+from perdure.journal.events import Event
+from perdure.journal.failures import read_error, rebuild
+from perdure.journal.outcomes import ending_error, reply_error, write_error
+
+if TYPE_CHECKING:
+    from perdure.definitions import Activity
+    from perdure.engine.incarnation import Incarnation
+
+
+class Timer(Effect[None]):
+    __slots__ = ("_delay", "_deadline")
+    _answers = (events.FIRED,)
+
+    def __init__(self, engine: Incarnation, delay: int, deadline: int | None) -> None:
+        super().__init__(engine)
+        self._delay = delay
+        self._deadline = deadline
+
+    def _open(self) -> None:
+        engine = self._engine
+        if self._deadline is None:
+            self._deadline = engine.now + max(self._delay, 0)
+        engine.record(events.TIMER, self._register(), "", self._deadline)
+        engine.add_deadline(self._deadline, 0, self._number)
+
+    def _accept(self, event: Event) -> None:
+        del self._engine.open[self._number]
+        self._engine.by_timer = True
+        self._settle(None)
+
+    def _cancel(self, timed_out: bool) -> bool:
+        del self._engine.open[self._number]
+        self._engine.record(events.DROPPED, self._number, events.TIMER)
+        return True
+
+    def _describe(self) -> tuple[str, str, int | None]:
+        return events.TIMER, "", self._deadline
+
+
+class Work(Effect[T_co]):
+    """A command whose result comes back through the mailbox."""
+
+    __slots__ = ("_kind", "_name", "_detail", "_payload")
+    _answers = (events.RESULT,)
+
+    def __init__(
+        self, engine: Incarnation, kind: str, name: str, detail: Any, payload: bytes
+    ) -> None:
+        self._engine = engine
+        self._used = True
+        self._kind = kind
+        self._name = name
+        self._detail = detail
+        self._payload = payload
+
+    def _open(self) -> None:
+        self._engine.working += 1
+        self._engine.record(self._kind, self._register(), self._name, self._detail, self._payload)
+        self._payload = b""
+
+    def _close(self) -> None:
+        self._engine.working -= 1
+        del self._engine.open[self._number]
+
+    def _accept(self, event: Event) -> None:
+        self._close()
+        try:
+            error = self._error(event.name, event.payload)
+            value = self._value(event.name, event.payload) if error is None else None
+        except PayloadError as misfit:
+            raise JournalMismatch(f"it does not fit the type that is expected: {misfit}") from None
+        self._waiter._resume(self, value, error)
+
+    def _cancel(self, timed_out: bool) -> bool:
+        self._close()
+        self._record_drop()
+        return True
+
+    def _record_drop(self) -> None:
+        self._engine.record(events.DROPPED, self._number, self._kind)
+
+    def _error(self, outcome: str, body: bytes) -> BaseException | None:
+        raise NotImplementedError
+
+    def _value(self, outcome: str, body: bytes) -> Any:
+        raise NotImplementedError
+
+    def _declared(self, body: bytes, raises: tuple[type[Exception], ...]) -> BaseException | None:
+        """A declared error as itself, marked so that it fails an actor rather than stalling it."""
+        error = rebuild(body, raises)
+        if error is not None:
+            error.__dict__["_perdure_outcome"] = True
+        return error
+
+
+class Run(Work[T_co]):
+    __slots__ = ("_activity", "_stopping")
+
+    def __init__(self, engine: Incarnation, activity: Activity[..., Any], arguments: bytes) -> None:
+        super().__init__(engine, events.ACTIVITY, activity.name, activity.call_options, arguments)
+        self._activity = activity
+        self._stopping = False
+
+    def _cancel(self, timed_out: bool) -> bool:
+        if self._activity.on_cancel == "abandon":
+            return super()._cancel(timed_out)
+        if not self._stopping:
+            self._stopping = True
+            self._record_drop()
+        return False
+
+    def _error(self, outcome: str, body: bytes) -> BaseException | None:
+        if self._stopping or outcome == writes.CANCELLED:
+            return Cancelled()
+        if outcome == writes.OK:
+            return None
+        declared = self._declared(body, self._activity.raises)
+        return declared or ActivityFailed(f"activity {self._name}", *read_error(body))
+
+    def _value(self, outcome: str, body: bytes) -> Any:
+        return self._activity.signature.decode_result(body)
+
+    def _describe(self) -> tuple[str, str, int | None]:
+        return events.ACTIVITY, self._name, None
+
+
+class Remote(Work[T_co]):
+    """Addressed to another actor, whose id is in the detail."""
+
+    __slots__ = ("decode", "raises")
+    decode: Callable[[bytes], Any]
+    raises: tuple[type[Exception], ...]
+
+    def _open(self) -> None:
+        if self._detail["id"] is None:
+            self._detail["id"] = f"{self._name}-{self._engine.derive(self._engine.ops + 1)}"
+        super()._open()
+
+    def _record_drop(self) -> None:
+        # A send or spawn has happened all the same.
+        if self._kind in (events.CALL, events.ASK):
+            self._engine.record(events.DROPPED, self._number, self._kind, self._detail["id"])
+
+    def _error(self, outcome: str, body: bytes) -> BaseException | None:
+        id = self._detail["id"]
+        if self._kind == events.CALL:
+            return ending_error(id, outcome, body)
+        if self._kind == events.ASK:
+            declared = self._declared(body, self.raises) if outcome == writes.ERROR else None
+            return declared or reply_error(id, outcome, body)
+        if outcome == writes.EXISTS and self._detail.get("exist_ok"):
+            return None
+        return write_error(id, outcome)
+
+    def _value(self, outcome: str, body: bytes) -> Any:
+        if self._kind == events.SEND:
+            return outcome == writes.OK
+        return self._detail["id"] if self._kind == events.SPAWN else self.decode(body)
+
+    def _describe(self) -> tuple[str, str, int | None]:
+        kind = {events.CALL: "child", events.ASK: "reply"}.get(self._kind, self._kind)
+        return kind, self._detail["id"], None

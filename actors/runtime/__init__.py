@@ -1,0 +1,1 @@
+"""Runs the engine against a store, on the host's event loop."""

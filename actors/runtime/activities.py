@@ -1,0 +1,226 @@
+"""Running the jobs that this worker has claimed."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from perdure.catalog import Catalog
+from perdure.definitions import Activity
+from perdure.engine.effects import JobSpec
+from perdure.journal import codec, writes
+from perdure.journal.errors import PayloadError, UsageError
+from perdure.journal.failures import describe, encode_error
+from perdure.journal.limits import Limits
+from perdure.journal.rows import POISON_AT, Address, Job
+from perdure.journal.time import SECOND, micros
+from perdure.journal.writes import Finish, Reschedule
+from perdure.plugins.hookspecs import Attempt
+from perdure.plugins.manager import Plugins
+from perdure.plugins.retry import Retry
+from perdure.runtime.world import World
+
+log = logging.getLogger("perdure")
+
+
+@dataclass(slots=True)
+class ActivityContext(Attempt):
+    """What `current_activity()` gives."""
+
+    client: Any = None  # A `Client`; in a plain `def`, its blocking twin.
+    deps: Any = None
+    cancelled: bool = False  # A thread cannot be stopped, so a long one should look at this.
+
+
+_CURRENT: ContextVar[ActivityContext] = ContextVar("perdure_activity")
+
+
+def current_activity() -> ActivityContext:
+    try:
+        return _CURRENT.get()
+    except LookupError:
+        raise UsageError("current_activity() works only inside a running activity") from None
+
+
+class Running:
+    __slots__ = ("job", "scope", "context", "threaded", "stopped", "abandoned")
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.scope: anyio.CancelScope | None = None
+        self.context: ActivityContext | None = None
+        self.threaded = False
+        self.stopped = False  # Its actor no longer wants it.
+        self.abandoned = False  # The claim is no longer ours, so nothing of it is recorded.
+
+    def interrupt(self) -> None:
+        """Stop waiting for it. An async one is cancelled; a thread is left to end by itself."""
+        if self.context is not None:
+            self.context.cancelled = True
+        if self.scope is not None:
+            self.scope.cancel()
+
+
+class Activities:
+    def __init__(
+        self,
+        catalog: Catalog,
+        world: World,
+        plugins: Plugins,
+        limits: Limits,
+        deps: Any,
+        report: Callable[[Job, Finish | Reschedule], None],
+    ) -> None:
+        self.running: dict[Address, Running] = {}
+        self.tasks = 0  # Abandoned ones included.
+        self.group: TaskGroup
+        self.clients: tuple[Any, Any] = (None, None)  # For async activities, and for threads.
+        self._catalog = catalog
+        self._world = world
+        self._plugins = plugins
+        self._limits = limits
+        self._deps = deps
+        self._report = report
+        self._drained: anyio.Event | None = None
+
+    def start(self, job: Job) -> None:
+        running = self.running[job.address] = Running(job)
+        self.tasks += 1
+        self.group.start_soon(self._run, running, name="perdure activity")
+
+    def stop(self, address: Address) -> None:
+        if (running := self.running.get(address)) is not None:
+            running.stopped = True
+            if not running.threaded:
+                running.interrupt()
+            elif running.context is not None:
+                running.context.cancelled = True
+
+    def abandon_all(self) -> None:
+        for running in self.running.values():
+            running.abandoned = True
+            running.interrupt()
+        self.running.clear()
+
+    async def drained(self) -> None:
+        if self.tasks:
+            self._drained = anyio.Event()
+            await self._drained.wait()
+
+    async def _run(self, running: Running) -> None:
+        job = running.job
+        try:
+            if running.stopped or running.abandoned:
+                ending: Finish | Reschedule = Finish(job.address, job.claim, writes.CANCELLED, b"")
+            elif job.crashes >= POISON_AT:
+                message = f"{job.crashes} workers died while they were running it"
+                ending = Finish(job.address, job.claim, writes.ERROR, describe("Poisoned", message))
+            else:
+                ending = await self._attempt(running)
+            if not running.abandoned:
+                del self.running[job.address]
+                self._report(job, ending)
+        finally:
+            self.tasks -= 1
+            if not self.tasks and self._drained is not None:
+                self._drained.set()
+
+    async def _attempt(self, running: Running) -> Finish | Reschedule:
+        job = running.job
+        try:
+            spec = JobSpec.read(codec.require_unsealed(job.body))
+        except Exception as error:
+            log.error("a job of actor %r is unreadable, and is kept: %s", job.actor_id, error)
+            return Reschedule(job.address, job.claim, 60 * SECOND, encode_error(error))
+        activity = self._catalog.activities[spec.name]
+        options = activity.defaults | spec.options if spec.options else activity.defaults
+        running.threaded = not activity.is_async
+        running.context = context = ActivityContext(
+            spec.name,
+            job.actor_id,
+            job.attempt,
+            spec.idempotency_key,
+            Retry(*options["retry"]) if "retry" in options else None,
+            spec.trace,
+            self.clients[running.threaded],
+            self._deps,
+        )
+        _CURRENT.set(context)
+        timeout, alarm = options.get("timeout"), None
+        if timeout is not None:
+            alarm = self._world.at(self._world.now() + micros(timeout), running.interrupt)
+        try:
+            with anyio.CancelScope() as running.scope:
+                value = await self._call(activity, spec.arguments, context)
+                return self._succeed(job, activity, value)
+            raise TimeoutError(f"the attempt took longer than {timeout} s")
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return self._fail(running, activity, context, error)
+        finally:
+            self._world.cancel(alarm)
+
+    async def _call(
+        self, activity: Activity[..., Any], arguments: bytes, context: ActivityContext
+    ) -> Any:
+        args, kwargs = activity.signature.decode(arguments)
+        plugins = self._plugins
+        around = plugins.around_activity(context) if plugins.wraps_activities else _NOTHING
+        if activity.is_async:
+            with around:
+                return await activity.function(*args, **kwargs)
+
+        def call() -> Any:
+            with around:
+                return activity.function(*args, **kwargs)
+
+        value = await self._world.in_thread(call)
+        # A plain decorator may be hiding an `async def`.
+        return await value if inspect.iscoroutine(value) else value
+
+    def _succeed(self, job: Job, activity: Activity[..., Any], value: Any) -> Finish:
+        try:
+            result = activity.signature.encode_result(value)
+            self._limits.check_payload(result, "the activity's result")
+        except PayloadError as error:  # Another attempt would repeat its effects to no purpose.
+            return Finish(job.address, job.claim, writes.ERROR, encode_error(error))
+        return Finish(job.address, job.claim, writes.OK, result)
+
+    def _fail(
+        self,
+        running: Running,
+        activity: Activity[..., Any],
+        context: ActivityContext,
+        error: BaseException,
+    ) -> Finish | Reschedule:
+        job = running.job
+        if running.stopped or running.abandoned:
+            return Finish(job.address, job.claim, writes.CANCELLED, b"")
+        described = encode_error(error, activity.raises)
+        if not isinstance(error, activity.raises):
+            delay = self._plugins.retry_delay(context, _as_exception(error))
+            log.warning(
+                "activity %s of actor %r failed on attempt %d, %s: %r",
+                *(activity.name, job.actor_id, job.attempt),
+                "its last" if delay is None else f"and is retried in {delay:.3g} s",
+                error,
+                extra={"actor_id": job.actor_id},
+            )
+            if delay is not None:
+                return Reschedule(job.address, job.claim, micros(delay), described)
+        return Finish(job.address, job.claim, writes.ERROR, described)
+
+
+def _as_exception(error: BaseException) -> Exception:
+    """`SystemExit` or a stray cancellation in an activity is a failure like any other."""
+    return error if isinstance(error, Exception) else RuntimeError(repr(error))
+
+
+_NOTHING = nullcontext()

@@ -1,0 +1,75 @@
+"""The few things that anyio has no word for, on asyncio and on trio."""
+
+import asyncio
+import contextvars
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+import anyio.lowlevel
+
+from perdure.engine.mistakes import ForeignCall
+
+
+class Backend:
+    """The event loop on which it was made."""
+
+    def __init__(self) -> None:
+        self._native: Any = anyio.lowlevel.current_token().native_token
+        self.is_trio = not isinstance(self._native, asyncio.AbstractEventLoop)
+        self._blank = contextvars.Context()
+
+    def post(self, callback: Callable[[], object]) -> None:
+        """Call back on the loop, from any thread, without waiting as `anyio.from_thread` does."""
+        try:
+            if self.is_trio:
+                self._native.run_sync_soon(callback)
+            else:
+                self._native.call_soon_threadsafe(callback, context=self._blank)
+        except RuntimeError:  # The loop has ended, and with it whoever was waiting.
+            pass
+
+    def detach(self, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Start a task outside the caller's task groups, cancel scopes and context variables.
+
+        That lets a runtime be opened in one task and closed in another, and lets the host's own
+        exception pass through without being wrapped in a group.
+        """
+        if self.is_trio:
+            sys.modules["trio"].lowlevel.spawn_system_task(main, context=contextvars.Context())
+        else:
+            self._task = self._native.create_task(main(), context=contextvars.Context())
+
+
+class _NoLoop:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ForeignCall(name)
+
+
+class Isolation:
+    """While it is entered, actor code finds no event loop to start things on.
+
+    Checking what a coroutine yields is not enough: `create_task` and cancel scopes yield nothing.
+    Neither library has a public way to do this.
+    """
+
+    __slots__ = ("_loop", "_hooks", "_trio", "_task")
+
+    def __enter__(self) -> None:
+        self._loop = asyncio._get_running_loop()
+        asyncio._set_running_loop(_NO_LOOP)
+        # The host would finalise an abandoned async generator later, outside the actor.
+        self._hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(None, None)
+        core = sys.modules.get("trio._core._run")
+        self._trio = vars(core.GLOBAL_RUN_CONTEXT) if core else {}
+        self._task = self._trio.pop("task", None)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._task is not None:
+            self._trio["task"] = self._task
+        sys.set_asyncgen_hooks(*self._hooks)
+        asyncio._set_running_loop(self._loop)
+
+
+_NO_LOOP: Any = _NoLoop()

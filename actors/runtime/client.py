@@ -1,0 +1,275 @@
+"""`Client`, which spawns, lists and removes actors, and `Runtime`, which also runs them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Final, TypeVar, TypeVarTuple, get_args, overload
+
+from perdure.definitions import Activity, Actor, Spawnable, spawn_request
+from perdure.engine.context import first_message
+from perdure.engine.effects import opening_chunk
+from perdure.journal import writes
+from perdure.journal.errors import UsageError
+from perdure.journal.limits import Limits
+from perdure.journal.outcomes import write_error
+from perdure.journal.rows import ActorRow, Filter, Stats, Status
+from perdure.journal.time import Duration, micros
+from perdure.mailbox.envelope import QUEUE
+from perdure.runtime.host import Durability, Host, Location, Options
+from perdure.runtime.maintenance import copy_store, find_problems
+from perdure.runtime.ref import Ref
+from perdure.runtime.views import Info, info_of
+from perdure.runtime.world import World
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+Statuses = Status | Iterable[Status] | None
+
+_PAGE: Final = 500
+_ENDED: Final[tuple[Status, ...]] = ("completed", "failed", "cancelled")
+
+
+class Client:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    @overload
+    async def spawn(
+        self,
+        actor: Spawnable[*Ts, R],
+        /,
+        *args: *Ts,
+        id: str | None = None,
+        exist_ok: bool = False,
+        send: tuple[str, Any] | None = None,
+        delay: Duration | None = None,
+    ) -> Ref[R]: ...
+    @overload
+    async def spawn(
+        self,
+        actor: str,
+        /,
+        *args: Any,
+        id: str | None = None,
+        exist_ok: bool = False,
+        send: tuple[str, Any] | None = None,
+        delay: Duration | None = None,
+    ) -> Ref[Any]: ...
+    async def spawn(  # type: ignore[misc]
+        self,
+        actor: Any,
+        /,
+        *args: Any,
+        id: str | None = None,
+        exist_ok: bool = False,
+        send: tuple[str, Any] | None = None,
+        delay: Duration | None = None,
+    ) -> Ref[Any]:
+        """Create an actor, or run an activity as a one-step job.
+
+        A taken id raises `ActorExists`, unless `exist_ok`. `send=(queue, value)` is stored in the
+        same transaction, for the new actor or the existing one.
+        """
+        host = self._host
+        limits, seed, now = host.limits, host.world.token(), host.world.now()
+        name, arguments, detail, signature = spawn_request(actor, args)
+        limits.check_payload(arguments, "an actor's argument")
+        if id is None:
+            id = f"{name[:64]}-{host.world.token()}"
+        limits.check_name(name, "a name")
+        limits.check_name(id, "an id")
+        ref: Ref[Any] = Ref(host, id, (name, signature) if signature else None)
+        start = message = None
+        if delay is not None:
+            start = detail["start"] = now + micros(delay)
+        if send is not None:
+            queue, value = first_message(send)
+            payload = ref._payload("send", queue, value)
+            message = writes.Send(id, QUEUE + queue, [(1, payload)])
+        trace = host.plugins.trace("spawn", id) if host.plugins.traces else ""
+        chunk = opening_chunk(name, now, seed, trace, detail, arguments)
+        made, sent = await host.pump.write(writes.Spawn(id, name, chunk, start, message, exist_ok))
+        ref.created = made == writes.OK
+        outcome = (sent or writes.OK) if ref.created or exist_ok else made
+        if (error := write_error(id, outcome)) is not None:
+            raise error
+        return ref
+
+    @overload
+    def ref(self, id: str) -> Ref[Any]: ...
+    @overload
+    def ref(self, id: str, actor: Actor[..., R] | Activity[..., R]) -> Ref[R]: ...
+    def ref(self, id: str, actor: Actor[..., Any] | Activity[..., Any] | None = None) -> Ref[Any]:
+        """A handle on the actor with this id. Naming its function types its result."""
+        self._host.limits.check_name(id, "an id")
+        return Ref(self._host, id, None if actor is None else (actor.name, actor.signature))
+
+    async def list(
+        self,
+        *,
+        name: str | None = None,
+        version: int | None = None,
+        status: Statuses = None,
+        prefix: str | None = None,
+        older_than: Duration | None = None,
+        after: str = "",
+        limit: int | None = None,
+    ) -> AsyncIterator[Info]:
+        """The actors that match, in order of id. `older_than` is the time since their last turn."""
+        host = self._host
+        filter = replace(self._filter(name, version, status, prefix, older_than), after=after)
+        workers = await host.read(host.store.workers)
+        served = {route for worker in workers for route in worker.routes}
+        async for page in self._pages(filter, limit):
+            for row in page:
+                yield info_of(row, served)
+
+    async def stats(self) -> Stats:
+        return await self._host.read(self._host.store.stats)
+
+    async def check(self) -> Sequence[str]:
+        """A sentence for each of the store's invariants that is broken, journals' checksums too."""
+        return await self._host.read(partial(find_problems, self._host.store))
+
+    async def copy_to(
+        self, target: Client, progress: Callable[[str, int], object] | None = None
+    ) -> int:
+        """Copy this store, which no worker may be using, into an empty one, and verify the copy.
+
+        `progress` is called in a thread with "copy" or "verify" and a number of further rows.
+        """
+        stores = self._host.store, target._host.store
+        return await self._host.read(partial(copy_store, *stores, progress or (lambda *_: None)))
+
+    async def delete(
+        self,
+        id: str | None = None,
+        *,
+        name: str | None = None,
+        version: int | None = None,
+        status: Statuses = None,
+        prefix: str | None = None,
+        older_than: Duration | None = None,
+        dry_run: bool = False,
+    ) -> int:
+        """Remove ended actors, with the children they called, and count them. Their ids come free.
+
+        One that has not ended raises `ActorRunning` if named by `id`, and is otherwise skipped.
+        """
+        if id is not None:
+            self._host.limits.check_name(id, "an id")
+            removed = await self._host.pump.write(writes.Delete(id, dry_run=dry_run))
+            if isinstance(removed, str):
+                raise write_error(id, removed) or AssertionError(removed)
+            return int(removed)
+        filter = self._filter(name, version, status, prefix, older_than)
+        if filter == Filter():
+            raise UsageError("say what to delete: an id, or a filter such as older_than=0")
+        filter.statuses = tuple(each for each in filter.statuses or _ENDED if each in _ENDED)
+        total = 0
+        async for page in self._pages(filter):
+            counts = await self._write_all(
+                writes.Delete(row.id, row.uid, dry_run=dry_run) for row in page
+            )
+            total += sum(count for count in counts if isinstance(count, int))
+        return total
+
+    async def prune(
+        self,
+        id: str | None = None,
+        *,
+        name: str | None = None,
+        version: int | None = None,
+        status: Statuses = None,
+        prefix: str | None = None,
+        older_than: Duration = 0,
+        dry_run: bool = False,
+    ) -> int:
+        """Remove the journals of incarnations that continued as new at least `older_than` ago.
+
+        Returns the number of journal rows. No actor's newest incarnation or mailbox is touched.
+        """
+        filter = replace(self._filter(name, version, status, prefix, None), prunable=True)
+        if id is not None:
+            filter.ids = [(await self.ref(id).info()).id]
+        before = self._host.world.now() - micros(older_than) + 1
+        limit, total = 2**62 if dry_run else 1000, 0
+        async for page in self._pages(filter):
+            uids = [row.uid for row in page if row.incarnation > 1]
+            while uids:
+                prunes = (writes.Prune(uid, before, limit, dry_run) for uid in uids)
+                counts = [n if isinstance(n, int) else 0 for n in await self._write_all(prunes)]
+                total += sum(counts)
+                uids = [uid for uid, count in zip(uids, counts, strict=True) if count >= limit]
+        return total
+
+    def _filter(
+        self,
+        name: str | None,
+        version: int | None,
+        status: Statuses,
+        prefix: str | None,
+        older_than: Duration | None,
+    ) -> Filter:
+        statuses = None if status is None else (status,) if isinstance(status, str) else (*status,)
+        for each in statuses or ():
+            if each not in get_args(Status):
+                raise UsageError(f"a status is one of {', '.join(get_args(Status))}, not {each!r}")
+        if name is not None:
+            self._host.limits.check_name(name, "a name")
+        if prefix:
+            self._host.limits.check_name(prefix, "a prefix")
+        before = None if older_than is None else self._host.world.now() - micros(older_than) + 1
+        return Filter(None, name, version, statuses, prefix or None, before)
+
+    async def _pages(
+        self, filter: Filter, limit: int | None = None
+    ) -> AsyncIterator[tuple[ActorRow, ...]]:
+        while filter.statuses != () and (limit is None or limit > 0):
+            filter = replace(filter, limit=min(_PAGE, limit or _PAGE))
+            page = await self._host.read(partial(self._host.store.actors, filter))
+            yield tuple(page)
+            if len(page) < filter.limit:
+                return
+            filter.after, limit = page[-1].id, limit and limit - len(page)
+
+    async def _write_all(self, all: Iterable[writes.ClientWrite]) -> tuple[Any, ...]:
+        return tuple(await self._host.pump.write_all([*all]))
+
+
+class Runtime(Client):
+    """A client that also runs actors and activities."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        if host.worker is not None:
+            host.worker.activities.clients = (self, self)
+
+    async def serve(self) -> None:
+        """Wait until the runtime is closed. If it crashes, raise `RuntimeClosed`."""
+        await self._host.stopping.wait()
+        self._host.raise_failure()
+
+    @property
+    def healthy(self) -> bool:
+        """False once it has crashed or begun to close."""
+        return not self._host.stopping.is_set()
+
+
+@asynccontextmanager
+async def connect(
+    store: Location,
+    *,
+    plugins: Iterable[object] = (),
+    durability: Durability = "full",
+    limits: Limits | None = None,
+    create: bool = True,
+    read_only: bool = False,
+) -> AsyncIterator[Client]:
+    """Open a store to spawn, send and inspect. Some other process runs the actors."""
+    host = Host(Options(store, plugins, durability, limits, create, read_only), World())
+    async with host.opened():
+        yield Client(host)

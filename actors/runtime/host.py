@@ -1,0 +1,245 @@
+"""Opening, supervising and closing everything that a client or runtime has running."""
+
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Final, Literal, TypeAlias, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
+from perdure.journal.limits import Limits
+from perdure.journal.store import Store
+from perdure.journal.writes import Reset
+from perdure.plugins.manager import Plugins
+from perdure.plugins.policies import Defaults
+from perdure.runtime.pump import Pump
+from perdure.runtime.retention import Retention
+from perdure.runtime.watchers import Watchers
+from perdure.runtime.worker import Settings, Worker
+from perdure.runtime.world import World
+
+log = logging.getLogger("perdure")
+
+T = TypeVar("T")
+Location: TypeAlias = str | os.PathLike[str]
+Durability: TypeAlias = Literal["full", "process"]
+
+# Seconds between looks for other processes' commits: just after one, and at rest.
+_ALERT: Final = 0.001
+_AT_REST: Final = 0.01
+_REGARDLESS: Final = 0.25  # Hints can be lost.
+
+
+@dataclass(frozen=True)
+class Options:
+    store: Location
+    plugins: Iterable[object] = ()
+    durability: Durability = "full"
+    limits: Limits | None = None
+    create: bool = True
+    read_only: bool = False
+    retention: float | None = None
+    grace: float = 5
+    work: Settings | None = None  # None for a client alone.
+
+
+class Host:
+    store: Store
+    pump: Pump
+    watchers: Watchers
+    group: TaskGroup
+
+    def __init__(self, options: Options, world: World) -> None:
+        if not isinstance(options.store, str | os.PathLike):
+            raise UsageError(f"a store is a path or a URL, not {type(options.store).__name__}")
+        if not isinstance(options.limits, Limits | None):
+            raise UsageError(f"limits takes perdure.Limits(...), not {options.limits!r}")
+        self.options = options
+        self.world = world
+        self.limits = options.limits or Limits()
+        defaults = Defaults(self.limits, options.retention, world.random)
+        self.plugins = Plugins(options.plugins, defaults)
+        self.worker: Worker | None = None
+        self.failure: BaseException | None = None
+        self.stopping = anyio.Event()
+        self._started = anyio.Event()
+        self._stopped = anyio.Event()
+        self._pumped = anyio.Event()
+        self._live = False
+        self._looked = self._hinted = self._changed = 0.0
+        self._hint_pending = False
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        self.world.start_lane(self._between_writes)
+        detached = False
+        try:
+            await self._open()
+            self.world.backend.detach(self._main)
+            detached = True
+            await self._started.wait()
+            yield
+        finally:
+            self.stopping.set()
+            with anyio.move_on_after(max(self.options.grace, 1), shield=True):
+                await (self._stopped.wait() if detached else self._close_store())
+            self._refuse_calls()
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        if self.failure is not None:
+            raise RuntimeClosed(f"the runtime crashed: {self.failure!r}") from self.failure
+
+    def supervise(self, service: Callable[[], Awaitable[None]]) -> None:
+        """Run it in the background until the host closes. If it raises, the host has crashed."""
+        self.group.start_soon(self._guard, service)
+
+    async def read(self, function: Callable[[], T]) -> T:
+        self.pump.require_usable()
+        return await self.world.read(function)
+
+    async def _open(self) -> None:
+        options, world = self.options, self.world
+
+        def open_store() -> int:
+            self.store = self.plugins.open_store(
+                os.fspath(options.store),
+                durability=options.durability,
+                create=options.create,
+                read_only=options.read_only,
+                clock=world.store_clock,
+            )
+            return self.store.now()
+
+        world.observe(world.now(), await world.write(open_store))
+        self.watchers = Watchers(self.store, world)
+        self.pump = Pump(self.store, world, self.watchers, coalesce=not self.plugins.admits)
+        if options.work is not None:
+            parts = self.store, world, self.plugins, self.limits, self.pump.wake
+            self.worker = self.pump.worker = worker = Worker(options.work, *parts)
+            self.watchers.local = worker.residents.ids
+            await world.write(partial(worker.lease.commit, [worker.join()]))
+            worker.lease.held = True
+        self._live = True
+
+    async def _main(self) -> None:
+        try:
+            async with anyio.create_task_group() as self.group:
+                if self.worker is not None:
+                    self.worker.activities.group = self.group
+                    if self.plugins.retains:
+                        parts = self.store, self.pump, self.plugins, self.world
+                        self.supervise(Retention(*parts).run)
+                for service in (self.world.keep_time, self.watchers.run, self._pump):
+                    self.supervise(service)
+                self._started.set()
+                try:
+                    await self.stopping.wait()
+                    if self.failure is None:
+                        await self._drain()
+                finally:
+                    self._refuse_calls()
+                    if self.worker is not None:
+                        self.worker.activities.abandon_all()
+                        self.worker.residents.drop_all([])
+                    self.group.cancel_scope.cancel()
+                    with anyio.CancelScope(shield=True):
+                        await self._close_store()
+                    self._stopped.set()
+        except anyio.get_cancelled_exc_class():
+            raise
+        except BaseException as error:
+            self._crash(error)
+
+    async def _pump(self) -> None:
+        try:
+            await self.pump.run()
+        finally:
+            self._pumped.set()
+
+    async def _drain(self) -> None:
+        grace = self.options.grace
+        if self.worker is not None:
+            self.worker.drain()
+            activities = self.worker.activities
+            with anyio.move_on_after(0.8 * grace):
+                await activities.drained()
+            activities.abandon_all()
+            with anyio.move_on_after(0.1 * grace):
+                await activities.drained()
+        self.pump.close(RuntimeClosed("the client or runtime has been closed"))
+        with anyio.move_on_after(max(grace, 1)):
+            await self._pumped.wait()
+
+    async def _guard(self, service: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await service()
+        except anyio.get_cancelled_exc_class():
+            raise
+        except BaseException as error:
+            self._crash(error)
+
+    def _crash(self, error: BaseException) -> None:
+        if self.failure is None:
+            self.failure = error
+            log.critical("the runtime crashed, and has stopped working", exc_info=error)
+        self._refuse_calls()
+        self.stopping.set()
+
+    def _refuse_calls(self) -> None:
+        if not self._live:
+            return
+        crashed = f"the runtime crashed: {self.failure!r}"
+        reason = RuntimeClosed(crashed if self.failure else "the client or runtime has been closed")
+        reason.__cause__ = self.failure
+        self.pump.close(reason)
+        self.pump.abandon()
+        self.watchers.close(reason)
+
+    async def _close_store(self) -> None:
+        def close() -> None:
+            self._live = False
+            if self.worker is not None and self.worker.lease.held:
+                with suppress(StoreError):  # Then the lease runs out instead.
+                    self.worker.lease.commit([Reset([], leave=True)])
+            if hasattr(self, "store"):
+                self.store.close()
+
+        try:
+            await self.world.write(close)
+        finally:
+            self.world.stop_lane()
+
+    def _between_writes(self) -> float:
+        """On the store's thread: renew the lease, and look for the commits of others."""
+        now = time.monotonic()
+        if self._live and now >= self._looked + _ALERT:
+            self._looked = now
+            try:
+                self._look(now)
+            except Exception as error:
+                self.world.backend.post(partial(self._crash, error))
+        return _ALERT if now < self._changed + 0.05 else _AT_REST
+
+    def _look(self, now: float) -> None:
+        if self.worker is not None and self.worker.lease.beat_if_due(now):
+            self.world.backend.post(self.pump.wake)
+        with suppress(StoreError):
+            if self.store.changed():
+                self._changed = now
+        due = self._changed > self._hinted or now > self._hinted + _REGARDLESS
+        if due and not self._hint_pending:
+            self._hinted, self._hint_pending = now, True
+            self.world.backend.post(self.hint)
+
+    def hint(self) -> None:
+        self._hint_pending = False
+        self.watchers.hint()
+        if self.worker is not None:
+            self.worker.hint()

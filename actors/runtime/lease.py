@@ -1,0 +1,73 @@
+"""A worker's lease, renewed on the store's thread so that a blocked host loop keeps it."""
+
+import ctypes
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from perdure.engine.mistakes import Interrupt
+from perdure.journal.errors import StoreError
+from perdure.journal.notices import Receipt
+from perdure.journal.store import Store
+from perdure.journal.time import SECOND
+from perdure.journal.writes import Beat, Write
+
+log = logging.getLogger("perdure")
+
+
+class StuckStep(Interrupt):
+    """One step of an actor has run for longer than the lease."""
+
+
+class Lease:
+    def __init__(self, store: Store, length: int, load: Callable[[], int]) -> None:
+        self.length = length
+        self.id = ""  # Under which commits are made.
+        self.held = False
+        # Receipts of beats, and how many of them came before the latest commit.
+        self.beats: deque[tuple[str, Receipt]] = deque()
+        self.beats_before = 0
+        self.step: object = None  # Changes whenever the actors make progress; None between steps.
+        self.stepping = threading.Lock()  # Held to end a round of steps, or to interrupt one.
+        self._store = store
+        self._load = load
+        self._period = min(length / SECOND / 4, 1)
+        self._due = time.monotonic() + self._period
+        self._seen_step: object = None
+        self._stuck_for = 0.0
+        self._loop_thread = threading.get_ident()
+
+    def commit(self, writes: Sequence[Write]) -> Receipt:
+        self.beats_before = len(self.beats)
+        return self._store.commit(self.id or None, writes)
+
+    def beat_if_due(self, now: float) -> bool:
+        if now < self._due:
+            return False
+        self._due = now + self._period
+        return not self._is_stuck() and self.beat()
+
+    def beat(self) -> bool:
+        id = self.id
+        if self.held:
+            # An outage shows in the worker's own commits, and the next beat tries again.
+            with suppress(StoreError):
+                self.beats.append((id, self._store.commit(id, [Beat(self.length, self._load())])))
+                return True
+        return False
+
+    def _is_stuck(self) -> bool:
+        """A stuck step is interrupted. If it cannot be, the lease lapses and others take over."""
+        with self.stepping:
+            step = self.step
+            # Counted in beats, so that time spent suspended is not held against the step.
+            same = step is not None and step == self._seen_step
+            self._seen_step, self._stuck_for = step, (self._stuck_for + self._period) * same
+            if self._stuck_for * SECOND < self.length:
+                return False
+            thread = ctypes.c_ulong(self._loop_thread)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(StuckStep))
+            return True

@@ -1,0 +1,219 @@
+"""Group commit: step the actors, commit whatever is waiting, hand out the outcomes, and repeat."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from typing import TYPE_CHECKING, Any, Final
+
+import anyio
+import anyio.lowlevel
+
+from perdure.definitions import INSIDE_ACTOR
+from perdure.journal import writes
+from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
+from perdure.journal.notices import Receipt
+from perdure.journal.store import Store
+from perdure.journal.writes import ClientWrite, Send, Spawn, Write
+from perdure.runtime.watchers import Watchers
+from perdure.runtime.world import World
+
+if TYPE_CHECKING:
+    from perdure.runtime.worker import Worker
+
+log = logging.getLogger("perdure")
+
+ENVELOPE_BYTES: Final = 65_536
+ENVELOPE_MESSAGES: Final = 1000
+
+
+class Parcel:
+    """Consecutive sends to one queue, which share an envelope."""
+
+    __slots__ = ("send", "index", "payloads", "size")
+
+    def __init__(self, send: Send, index: int) -> None:
+        self.send = send
+        self.index = index
+        self.payloads: list[bytes] = []
+        self.size = 0
+
+
+class Batch:
+    """The clients' share of one commit."""
+
+    __slots__ = ("writes", "parcels", "latest", "done", "outcomes", "error")
+
+    def __init__(self) -> None:
+        self.writes: list[ClientWrite] = []
+        self.parcels: list[Parcel] = []
+        self.latest: dict[str, Parcel] = {}  # By actor, while nothing else has been written to it.
+        self.done = anyio.Event()
+        self.outcomes: list[Any] = []
+        self.error: StoreError | RuntimeClosed | None = None
+
+    def failure(self) -> Exception:
+        """A new exception for each caller, so that their tracebacks stay apart."""
+        error = self.error
+        if isinstance(error, StoreError):
+            return StoreError(str(error), uncertain=error.uncertain)
+        return RuntimeClosed(str(error))
+
+
+class Pump:
+    def __init__(self, store: Store, world: World, watchers: Watchers, coalesce: bool) -> None:
+        self.store = store
+        self.worker: Worker | None = None
+        self.commits = 0
+        self.closed: RuntimeClosed | None = None
+        self.idle = False
+        self._world = world
+        self._watchers = watchers
+        self._limit = ENVELOPE_MESSAGES if coalesce else 1
+        self._batch: Batch | None = None
+        self._in_flight: Batch | None = None
+        self._wakeup: anyio.Event | None = None
+        self._thread = threading.get_ident()
+
+    # For callers
+
+    def require_usable(self) -> None:
+        if INSIDE_ACTOR.get():
+            raise UsageError(
+                "a client cannot be used in an actor, because replay would repeat the call. "
+                "Use ctx.send, ctx.spawn, ctx.ask or ctx.call, or do it in an activity"
+            )
+        if self.closed is not None:
+            raise RuntimeClosed(str(self.closed)) from self.closed.__cause__
+        if threading.get_ident() != self._thread:
+            raise UsageError(
+                "this client belongs to the event loop that opened it. "
+                "From another thread, use perdure.connect_sync"
+            )
+
+    def submit(self, write: ClientWrite) -> tuple[Batch, int]:
+        """Queue a write for the next commit, without waiting for it."""
+        self.require_usable()
+        batch = self._batch or self._open_batch()
+        batch.latest.pop(getattr(write, "id", ""), None)
+        batch.writes.append(write)
+        return batch, len(batch.writes) - 1
+
+    async def write(self, write: ClientWrite) -> Any:
+        batch, index = self.submit(write)
+        await batch.done.wait()
+        if batch.error is not None:
+            raise batch.failure() from batch.error.__cause__
+        return batch.outcomes[index]
+
+    async def write_all(self, all: list[ClientWrite]) -> list[Any]:
+        """Several writes, in one commit."""
+        if not all:
+            return []
+        batch, first = self.submit(all[0])
+        for write in all[1:]:
+            self.submit(write)
+        await batch.done.wait()
+        if batch.error is not None:
+            raise batch.failure() from batch.error.__cause__
+        return batch.outcomes[first : first + len(all)]
+
+    async def post(self, id: str, channel: str, payload: bytes) -> Any:
+        """Like `write` of a plain `Send`, but sharing its envelope where it can."""
+        self.require_usable()
+        batch = self._batch or self._open_batch()
+        parcel = batch.latest.get(id)
+        if (
+            parcel is None
+            or parcel.send.channel != channel
+            or parcel.size > ENVELOPE_BYTES
+            or len(parcel.payloads) >= self._limit
+        ):
+            parcel = batch.latest[id] = Parcel(Send(id, channel, []), len(batch.writes))
+            batch.parcels.append(parcel)
+            batch.writes.append(parcel.send)
+        parcel.payloads.append(payload)
+        parcel.size += len(payload)
+        await batch.done.wait()
+        if batch.error is not None:
+            raise batch.failure() from batch.error.__cause__
+        outcome = batch.outcomes[parcel.index]
+        if outcome == writes.FULL and len(parcel.payloads) > 1:  # Some of them may fit.
+            return await self.write(Send(id, channel, [(1, payload)]))
+        return outcome
+
+    def _open_batch(self) -> Batch:
+        self._batch = batch = Batch()
+        self.wake()
+        return batch
+
+    def wake(self) -> None:
+        if self._wakeup is not None:
+            self._wakeup.set()
+            self._wakeup, self.idle = None, False
+
+    def close(self, reason: RuntimeClosed) -> None:
+        """Refuse new calls. `run` returns once those already made are committed."""
+        self.closed = self.closed or reason
+        self.wake()
+
+    def abandon(self) -> None:
+        """Fail the calls that `run` will never get to."""
+        for batch in (self._in_flight, self._batch):
+            if batch is not None and not batch.done.is_set():
+                batch.error = self.closed
+                batch.done.set()
+
+    # The loop
+
+    async def run(self) -> None:
+        worker = self.worker
+        while True:
+            if self._batch is not None or (worker is not None and worker.has_work()):
+                # Let those whom the last commit woke have their say. Trio runs them in any order.
+                for _ in range(1 + self._world.backend.is_trio):
+                    await anyio.lowlevel.cancel_shielded_checkpoint()
+            elif self.closed is not None:
+                return
+            else:
+                self._wakeup, self.idle = anyio.Event(), True
+                await self._wakeup.wait()
+            await self._cycle(worker)
+
+    async def _cycle(self, worker: Worker | None) -> None:
+        first: list[Write] = worker.prepare() if worker is not None else []
+        batch = self._in_flight = self._batch
+        self._batch = None
+        theirs = batch.writes if batch is not None else []
+        for parcel in batch.parcels if batch is not None else ():
+            parcel.send.parts = [(len(parcel.payloads), b"\n".join(parcel.payloads))]
+        last: list[Write] = []
+        if worker is not None:
+            last = worker.conclude([write for write in theirs if type(write) is Spawn])
+        everything = [*first, *theirs, *last]
+        if not everything:
+            return
+        asked = self._world.now()
+        try:
+            receipt = await self._world.write(lambda: self._commit(everything))
+        except StoreError as error:
+            if batch is not None:
+                batch.error = error
+                batch.done.set()
+            if worker is not None:
+                worker.commit_failed(error)
+            return
+        self.commits += 1
+        self._world.observe(asked, receipt.now)
+        if batch is not None:
+            batch.outcomes = receipt.outcomes[len(first) : len(first) + len(theirs)]
+            batch.done.set()
+        self._in_flight = None
+        if worker is not None:
+            worker.absorb(receipt, asked)
+        self._watchers.notice(receipt.notices)
+
+    def _commit(self, everything: list[Write]) -> Receipt:
+        if self.worker is None:
+            return self.store.commit(None, everything)
+        return self.worker.lease.commit(everything)

@@ -1,0 +1,354 @@
+"""A client's handle on one actor."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar, overload
+
+from perdure.definitions import Raises, exception_classes
+from perdure.engine.recording import latest_run, read_chunks
+from perdure.journal import codec, events, writes
+from perdure.journal.errors import ActorEnded, ActorStalled, RuntimeClosed, UsageError
+from perdure.journal.events import Event, pack
+from perdure.journal.failures import read_error, rebuild
+from perdure.journal.notices import Answered, Settled
+from perdure.journal.outcomes import ending_error, reply_error, scoped_key, write_error
+from perdure.journal.rows import LIVE, ActorRow, Filter
+from perdure.journal.signature import Signature
+from perdure.mailbox.envelope import QUEUE, SIGNAL
+from perdure.runtime import views
+from perdure.runtime.host import Host
+from perdure.runtime.pump import ENVELOPE_BYTES, ENVELOPE_MESSAGES
+from perdure.runtime.views import Backlog, DeadLetter, Info, Message, PendingActivity
+from perdure.runtime.watchers import CHANGE, RESULT
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
+
+_OUTCOMES: Final = {"completed": writes.OK, "failed": writes.ERROR, "cancelled": writes.CANCELLED}
+
+
+class Ref(Generic[R_co]):
+    """Making one costs nothing and checks nothing: the id is looked up at each call."""
+
+    __slots__ = ("id", "created", "_host", "_definition")
+
+    def __init__(
+        self, host: Host, id: str, definition: tuple[str, Signature] | None = None
+    ) -> None:
+        self.id = id
+        self.created = False  # Whether the spawn that gave this ref made the actor.
+        self._host = host
+        self._definition = definition
+
+    def __repr__(self) -> str:
+        return f"Ref({self.id!r})"
+
+    # Sending
+
+    async def send(self, queue: str, value: Any, *, key: str | None = None) -> bool:
+        """Store a message durably. Returns False if the actor had already accepted this `key`."""
+        payload = self._payload("send", queue, value)
+        if key is not None:
+            return await self._send(QUEUE + queue, [(1, payload)], key)
+        outcome = await self._host.pump.post(self.id, QUEUE + queue, payload)
+        return outcome == writes.OK or self._accepted(outcome)
+
+    async def send_many(self, queue: str, values: Iterable[Any], *, key: str | None = None) -> bool:
+        """Store all the messages, in order, or none of them."""
+        if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
+            raise UsageError(f"send_many takes a list of messages, not {type(values).__name__}")
+        host = self._host
+        host.limits.check_name(queue, "a queue name")
+        trace = host.plugins.trace("send", self.id) if host.plugins.traces else ""
+        encode, check = codec.encode, host.limits.check_payload
+        parts, lines, size = [], [], 0
+        for value in values:
+            payload = encode(value)
+            check(payload, "a message")
+            lines.append(codec.with_trace(payload, trace) if trace else payload)
+            size += len(payload)
+            if size > ENVELOPE_BYTES or len(lines) == ENVELOPE_MESSAGES:
+                parts.append((len(lines), b"\n".join(lines)))
+                lines, size = [], 0
+        if lines:
+            parts.append((len(lines), b"\n".join(lines)))
+        return await self._send(QUEUE + queue, parts, key)
+
+    async def signal(self, name: str, value: Any = None, *, key: str | None = None) -> bool:
+        """Answer the actor's `wait_signal`, now or when it next waits."""
+        payload = self._payload("signal", name, value)
+        return await self._send(SIGNAL + name, [(1, payload)], key)
+
+    @overload
+    async def ask(
+        self, queue: str, value: Any, *, key: str | None = None, raises: Raises = ()
+    ) -> Any: ...
+    @overload
+    async def ask(
+        self,
+        queue: str,
+        value: Any,
+        type: TypeForm[T],
+        *,
+        key: str | None = None,
+        raises: Raises = (),
+    ) -> T: ...
+    async def ask(
+        self,
+        queue: str,
+        value: Any,
+        type: Any = Any,
+        *,
+        key: str | None = None,
+        raises: Raises = (),
+    ) -> Any:
+        """Send a message and wait for its reply. A repeat of `key` gets the first one's reply."""
+        host = self._host
+        decode, declared = codec.decoder(type), exception_classes(raises)
+        payload = self._payload("ask", queue, value)
+        key = self._key(events.ASK, QUEUE + queue, key)
+        ticket = f"k{key}" if key else f"c{host.world.token()}"
+        host.pump.require_usable()
+        with host.watchers.watch(self.id, ticket) as waiter:
+            try:
+                send = writes.Send(self.id, QUEUE + queue, [(1, payload)], key, ticket)
+                if not self._accepted(await host.pump.write(send)):
+                    host.watchers.check(self.id, ticket)
+                answer: Answered | None = await host.watchers.wait(waiter)
+            finally:
+                if key is None:
+                    with suppress(RuntimeClosed):
+                        host.pump.submit(writes.Forget(self.id, ticket))
+        outcome, body = (answer.outcome, answer.body) if answer else (writes.NOT_FOUND, b"")
+        error = rebuild(body, declared) if outcome == writes.ERROR else None
+        if (error := error or reply_error(self.id, outcome, body)) is not None:
+            raise error
+        return decode(body)
+
+    def _payload(self, action: str, name: str, value: Any) -> bytes:
+        host = self._host
+        host.limits.check_name(name, "a queue or signal name")
+        payload = codec.encode(value)
+        host.limits.check_payload(payload, "a message")
+        if host.plugins.traces and (trace := host.plugins.trace(action, self.id)):
+            return codec.with_trace(payload, trace)
+        return payload
+
+    def _key(self, action: str, channel: str, key: str | None) -> str | None:
+        if key is None:
+            return None
+        self._host.limits.check_name(key, "a key")
+        return scoped_key(action, channel, key)
+
+    async def _send(self, channel: str, parts: list[tuple[int, bytes]], key: str | None) -> bool:
+        send = writes.Send(self.id, channel, parts, self._key(events.SEND, channel, key))
+        return self._accepted(await self._host.pump.write(send))
+
+    def _accepted(self, outcome: str) -> bool:
+        if (error := write_error(self.id, outcome)) is not None:
+            raise error
+        return outcome == writes.OK
+
+    # Waiting
+
+    async def result(self) -> R_co:
+        """Wait for the actor to end. Raises `ActorFailed`, `ActorCancelled` or `ActorStalled`."""
+        watchers = self._host.watchers
+        self._host.pump.require_usable()
+        with watchers.watch(self.id, RESULT) as waiter:
+            if self.id not in watchers.local:
+                watchers.check(self.id, RESULT)
+            settled: Settled | None = await watchers.wait(waiter)
+        if settled is None:
+            raise self._not_found()
+        if settled.status == "stalled":
+            raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(settled.result))
+        if (error := ending_error(self.id, _OUTCOMES[settled.status], settled.result)) is not None:
+            raise error
+        value: R_co = (await self._result_decoder(settled.name))(settled.result)
+        return value
+
+    async def _result_decoder(self, name: str) -> Callable[[bytes], Any]:
+        work = self._host.options.work
+        versions = work.catalog.actors.get(name, {}) if work else {}
+        version = (await self._row()).version if len(versions) > 1 else next(iter(versions), 0)
+        if version in versions:
+            return versions[version].signature.decode_result
+        if self._definition is not None and self._definition[0] == name:
+            return self._definition[1].decode_result
+        return codec.plain
+
+    async def watch(self) -> AsyncIterator[Info]:
+        """Yield `info()` now and whenever it changes, until the actor ends. It may skip states."""
+        latest = None
+        async for row in self._rows():
+            info = await self._host.read(lambda row=row: self._info(row))  # type: ignore[misc]
+            if info != latest:
+                yield (latest := info)
+
+    @overload
+    async def wait_for_kv(self, key: str) -> Any: ...
+    @overload
+    async def wait_for_kv(self, key: str, type: TypeForm[T]) -> T: ...
+    async def wait_for_kv(self, key: str, type: Any = Any) -> Any:
+        """The key's value, once it has one. Raises `ActorEnded` or `ActorStalled` instead."""
+        host = self._host
+        host.limits.check_name(key, "a KV key")
+        async for row in self._rows():
+            for entry in await host.read(lambda row=row: host.store.kv(row.uid, key=key)):  # type: ignore[misc]
+                return codec.decode(entry.value or b"", type)
+            if row.status == "stalled":
+                raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(row.result))
+        raise ActorEnded(f"actor {self.id!r} ended without setting {key!r}")
+
+    async def _rows(self) -> AsyncIterator[ActorRow]:
+        """The actor's row, and again whenever it differs, up to the one that shows its end."""
+        watchers, row = self._host.watchers, await self._row()
+        yield row
+        while row.status in LIVE:
+            with watchers.watch(self.id, CHANGE) as waiter:
+                waiter.found = row
+                watchers.check(self.id, CHANGE)
+                row = await watchers.wait(waiter)
+            if row is None:
+                raise self._not_found()
+            yield row
+
+    # Steering
+
+    async def cancel(self, reason: str = "") -> bool:
+        """Raise `Cancelled` in the actor, which may clean up. Returns False if it had ended."""
+        return await self._steer(writes.Cancel(self.id, self._reason(reason)))
+
+    async def terminate(self, reason: str = "") -> bool:
+        """End it at once as cancelled, running none of its code. Returns False if it had ended."""
+        payload = self._reason(reason or "terminated")
+        event = Event(events.TERMINATED, at=self._host.world.now(), payload=payload)
+        return await self._steer(writes.Terminate(self.id, pack([event]), payload))
+
+    async def resume(self) -> bool:
+        """Have a stalled actor try again. Returns False if it was not stalled."""
+        return await self._steer(writes.Resume(self.id))
+
+    async def redrive(self, to: str | None = None) -> int:
+        """Move the dead letters to the back of this actor's mailbox, or another's. Counts them."""
+        if to is not None:
+            self._host.limits.check_name(to, "an id")
+        moved = await self._host.pump.write(writes.Redrive(self.id, to))
+        if isinstance(moved, str):
+            await self._row()
+            raise write_error(to or self.id, moved) or self._not_found()
+        return int(moved)
+
+    def _reason(self, reason: str) -> bytes:
+        payload = codec.encode(reason, str)
+        self._host.limits.check_payload(payload, "the reason")
+        return payload
+
+    async def _steer(self, write: writes.ClientWrite) -> bool:
+        outcome = await self._host.pump.write(write)
+        return outcome not in (writes.ENDED, writes.RUNNING) and self._accepted(outcome)
+
+    # Looking
+
+    async def info(self) -> Info:
+        return await self._read(self._info)
+
+    async def kv(self) -> dict[str, Any]:
+        """The actor's KV as plain JSON, in key order."""
+        entries = await self._read(lambda row: self._host.store.kv(row.uid))
+        return {entry.key: codec.plain(entry.value or b"") for entry in entries}
+
+    async def history(self, incarnation: int | None = None) -> list[Event]:
+        """The events of one incarnation, by default the newest. A pruned one has none."""
+        return await self._read(lambda row: self._history(row, incarnation))
+
+    async def backlog(self) -> list[Backlog]:
+        """How much is unread in each queue and signal."""
+        unread = await self._read(lambda row: self._host.store.unread(row.uid))
+        return [views.backlog_of(*item) for item in sorted(unread.items())]
+
+    async def peek(self, limit: int = 100) -> list[Message]:
+        """The oldest unread messages and signals. Nothing is consumed."""
+        store = self._host.store
+
+        def read(row: ActorRow) -> list[Message]:
+            mail = (store.mail(row.uid, channel, limit) for channel in store.unread(row.uid))
+            found: list[Message] = []
+            for envelope in sorted((e for page in mail for e in page), key=lambda e: e.last):
+                if len(found) < limit:
+                    found += (Message(*fields) for fields in views.messages_of(envelope))
+            return found[:limit]
+
+        return await self._read(read)
+
+    async def dead_letters(self, limit: int | None = None) -> list[DeadLetter]:
+        """Messages and signals that were accepted but never read, oldest first, with the reason."""
+
+        def read(row: ActorRow) -> list[DeadLetter]:
+            found: list[DeadLetter] = []
+            after = 0
+            while (limit is None or len(found) < limit) and (
+                page := self._host.store.dead_letters(row.uid, after, 100)
+            ):
+                for dead in page:
+                    found += (DeadLetter(*m, dead.reason) for m in views.messages_of(dead.envelope))
+                after = page[-1].envelope.last
+            return found[:limit]
+
+        return await self._read(read)
+
+    async def activities(self, limit: int = 100) -> list[PendingActivity]:
+        """The actor's activities that are running or waiting to, with their last errors."""
+        jobs = await self._read(lambda row: self._host.store.jobs(row.uid, limit))
+        return [views.pending_of(job) for job in jobs]
+
+    async def _row(self) -> ActorRow:
+        return await self._read(lambda row: row)
+
+    async def _read(self, function: Callable[[ActorRow], T]) -> T:
+        return await self._host.read(lambda: function(self._find()))
+
+    def _find(self) -> ActorRow:
+        for row in self._host.store.actors(Filter(ids=[self.id])):
+            return row
+        raise self._not_found()
+
+    def _not_found(self) -> Exception:
+        return write_error(self.id, writes.NOT_FOUND) or AssertionError()
+
+    def _info(self, row: ActorRow) -> Info:
+        store = self._host.store
+        if row.status != "running":
+            return views.info_of(row, ())
+        served = {route for worker in store.workers() for route in worker.routes}
+        return views.info_of(row, served, store.jobs(row.uid, 100))
+
+    def _history(self, row: ActorRow, incarnation: int | None) -> list[Event]:
+        number = row.incarnation if incarnation is None else incarnation
+        if type(number) is not int or not 1 <= number <= row.incarnation:
+            raise UsageError(
+                f"actor {self.id!r} has incarnations 1 to {row.incarnation}, not {number!r}"
+            )
+        store = self._host.store
+        chunks = store.journal(row.uid, number)
+        if not chunks:
+            return []
+        history, now = read_chunks(chunks, chunks[0].turn, chunks[-1].turn), 0
+        for index, event in enumerate(history):
+            now = event.at or now
+            if not event.at:
+                history[index] = event._replace(at=now)
+        # Give the event at which replay begins all that replay needs.
+        detail = latest_run(history)[0].detail
+        detail |= {"id": self.id, "incarnation": number}
+        if detail.get("keys") and number == row.incarnation:
+            base = store.kv(row.uid, base=True)
+            if self._find().base == row.base:
+                detail["kv"] = [(key, (value or b"").decode(), at) for key, value, at in base]
+        return history

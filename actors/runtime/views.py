@@ -1,0 +1,161 @@
+"""What a client shows of an actor."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import orjson
+
+from perdure.journal import codec
+from perdure.journal.errors import PayloadError
+from perdure.journal.failures import ErrorInfo, read_error
+from perdure.journal.rows import ActorRow, Job, Status
+from perdure.journal.time import to_datetime
+from perdure.mailbox.envelope import QUEUE, SIGNAL, Envelope
+
+Kind = Literal["message", "signal"]
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """`kind` is message, signal, timer, activity, child, reply, send, spawn, task, start or worker.
+
+    "worker" means that no running worker has registered the actor or activity `name`.
+    """
+
+    kind: str
+    name: str
+    since: datetime
+    until: datetime | None = None
+
+    def __str__(self) -> str:
+        if self.kind == "worker":
+            return f"a worker that has registered {self.name}"
+        until = f"until {self.until.isoformat(timespec='seconds')}" if self.until else ""
+        return " ".join(filter(None, (self.kind, self.name and repr(self.name), until)))
+
+
+@dataclass(frozen=True, slots=True)
+class Info:
+    id: str
+    name: str
+    version: int | None  # None until the incarnation starts.
+    status: Status
+    incarnation: int
+    unread: int
+    dead_letters: int
+    custom_status: Any
+    waiting_for: list[Wait]  # The oldest twenty.
+    error: ErrorInfo | None  # Why it stalled, failed or was cancelled.
+    created: datetime
+    updated: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    kind: Kind
+    name: str  # Of the queue or signal.
+    position: int
+    time: datetime  # When it was accepted.
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter(Message):
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Backlog:
+    kind: Kind
+    name: str
+    unread: int
+
+
+@dataclass(frozen=True, slots=True)
+class PendingActivity:
+    name: str
+    attempt: int
+    running: bool
+    due: datetime | None  # When it may next start, unless it is running.
+    last_error: ErrorInfo | None
+
+
+def info_of(row: ActorRow, served: Collection[str], jobs: Collection[Job] = ()) -> Info:
+    """`served` holds the routes of every live worker."""
+    updated, waits = to_datetime(row.updated), []
+    if row.status == "running":
+        routes = [row.route, *(job.route for job in jobs)]
+        missing = dict.fromkeys(route for route in routes if route not in served)
+        waits = [Wait("worker", _route_name(route), updated) for route in missing]
+        if not row.version and row.wake is not None:
+            waits.append(Wait("start", "", updated, to_datetime(row.wake)))
+        readable = row.waiting and not row.waiting.startswith(codec.SEALED)
+        for kind, name, until, since in orjson.loads(row.waiting) if readable else ():
+            waits.append(Wait(kind, name, to_datetime(since), until and to_datetime(until)))
+    return Info(
+        id=row.id,
+        name=row.name,
+        version=row.version or None,
+        status=row.status,
+        incarnation=row.incarnation,
+        unread=row.unread,
+        dead_letters=row.dead,
+        custom_status=shown(row.custom_status),
+        waiting_for=waits,
+        error=_error_of(row),
+        created=to_datetime(row.created),
+        updated=updated,
+    )
+
+
+def messages_of(envelope: Envelope) -> list[tuple[Kind, str, int, datetime, Any]]:
+    """The fields of a `Message` for each one in the envelope."""
+    kind, time = kind_of(envelope.channel), to_datetime(envelope.time)
+    sealed = envelope.body.startswith(codec.SEALED)
+    payloads = [envelope.body] * envelope.count if sealed else envelope.payloads()
+    numbered = enumerate(payloads, envelope.last - envelope.count + 1)
+    return [(kind, envelope.name, position, time, shown(data)) for position, data in numbered]
+
+
+def backlog_of(channel: str, unread: int) -> Backlog:
+    return Backlog(kind_of(channel), channel[len(QUEUE) :], unread)
+
+
+def pending_of(job: Job) -> PendingActivity:
+    due = None if job.owner or job.due is None else to_datetime(job.due)
+    error = _read_error(job.last_error) if job.last_error else None
+    return PendingActivity(_route_name(job.route), job.attempt, bool(job.owner), due, error)
+
+
+def kind_of(channel: str) -> Kind:
+    return "signal" if channel.startswith(SIGNAL) else "message"
+
+
+def shown(payload: bytes) -> Any:
+    """Plain JSON. One unreadable value must not hide the rest from whoever is looking."""
+    try:
+        return codec.plain(payload) if payload else None
+    except PayloadError as error:
+        return f"<unreadable: {error}>"
+
+
+def _error_of(row: ActorRow) -> ErrorInfo | None:
+    if row.status == "cancelled":
+        return ErrorInfo("Cancelled", str(shown(row.result) or ""), "")
+    return _read_error(row.result) if row.status in ("stalled", "failed") else None
+
+
+def _read_error(payload: bytes) -> ErrorInfo:
+    try:
+        return read_error(payload)
+    except PayloadError as error:
+        return ErrorInfo("PayloadError", str(error), "")
+
+
+def _route_name(route: str) -> str:
+    name, *parts = route.split("\t")
+    if parts[:1] == ["activity"]:
+        return f"{name} (tag {parts[1]})" if parts[1] else name
+    return f"{name} {parts[0]}" if parts else name

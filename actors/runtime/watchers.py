@@ -1,0 +1,155 @@
+"""Callers who wait for a result, a reply or a change.
+
+This process's own commits tell them at once. Those of others are found by reading, after a hint.
+"""
+
+import logging
+import time
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Final
+
+import anyio
+
+from perdure.journal.errors import RuntimeClosed, StoreError
+from perdure.journal.notices import Answered, Notice, Settled
+from perdure.journal.rows import Filter
+from perdure.journal.store import Store
+from perdure.runtime.world import World
+
+log = logging.getLogger("perdure")
+
+_PAGE: Final = 500
+RESULT: Final = ""  # In place of a ticket.
+CHANGE: Final = "*"
+
+
+class Waiter:
+    __slots__ = ("event", "found")
+
+    def __init__(self) -> None:
+        self.event = anyio.Event()
+        # A `Settled`, an `Answered`, or the row that it last saw. None if there is no such actor.
+        self.found: Any = None
+
+
+class Watchers:
+    def __init__(self, store: Store, world: World) -> None:
+        self.local: Container[str] = ()  # Actors whose news can only come from our own commits.
+        self.idle = False
+        self._store = store
+        self._world = world
+        self._waiters: dict[tuple[str, str], dict[Waiter, None]] = {}  # By id and ticket.
+        self._watched = 0  # How many of them wait for a change.
+        self._unchecked: dict[tuple[str, str], None] = {}
+        self._hinted = False
+        self._wakeup = anyio.Event()
+        self._closed: RuntimeClosed | None = None
+
+    @contextmanager
+    def watch(self, id: str, ticket: str) -> Iterator[Waiter]:
+        waiter, key = Waiter(), (id, ticket)
+        self._waiters.setdefault(key, {})[waiter] = None
+        self._watched += ticket == CHANGE
+        try:
+            yield waiter
+        finally:
+            self._watched -= ticket == CHANGE
+            del self._waiters[key][waiter]
+            if not self._waiters[key]:
+                del self._waiters[key]
+
+    async def wait(self, waiter: Waiter) -> Any:
+        if self._closed is None:
+            await waiter.event.wait()
+        if self._closed is not None and not isinstance(waiter.found, Settled | Answered):
+            raise RuntimeClosed(str(self._closed)) from self._closed.__cause__
+        return waiter.found
+
+    def check(self, id: str, ticket: str) -> None:
+        """Read the store for something that may have happened already."""
+        self._unchecked[id, ticket] = None
+        self._wake()
+
+    def hint(self) -> None:
+        """Someone else may have committed."""
+        if self._waiters:
+            self._hinted = True
+            self._wake()
+
+    def notice(self, notices: list[Notice]) -> None:
+        if not self._waiters:
+            return
+        for notice in notices:
+            if type(notice) is Settled:
+                self._tell((notice.id, RESULT), notice)
+            elif type(notice) is Answered:
+                self._tell((notice.id, notice.ticket), notice)
+        if self._watched:
+            self.hint()
+
+    def close(self, reason: RuntimeClosed) -> None:
+        self._closed = reason
+        for key in self._waiters:
+            self._tell(key, None)
+
+    def _wake(self) -> None:
+        self.idle = False
+        self._wakeup.set()
+
+    def _tell(self, key: tuple[str, str], found: object) -> None:
+        for waiter in self._waiters.get(key, ()):
+            _resolve(waiter, found)
+
+    async def run(self) -> None:
+        while True:
+            self.idle = not self._wakeup.is_set()
+            await self._wakeup.wait()
+            self._wakeup = anyio.Event()
+            keys, self._unchecked = self._unchecked, {}
+            if self._hinted:
+                self._hinted = False
+                keys |= {k: None for k in self._waiters if k[1] == CHANGE or k[0] not in self.local}
+            started = time.monotonic()
+            await self._look(list(keys))
+            # With very many waiters, leave most of the time to other work.
+            if len(keys) > _PAGE:
+                await anyio.sleep(3 * (time.monotonic() - started))
+
+    async def _look(self, keys: list[tuple[str, str]]) -> None:
+        for start in range(0, len(keys), _PAGE):
+            # Only those who were waiting before the read began may be answered by it.
+            page = {key: list(self._waiters.get(key, ())) for key in keys[start : start + _PAGE]}
+            try:
+                found = await self._world.read(partial(self._read, list(page)))
+            except StoreError as error:
+                log.debug("could not look for results, and will try again: %s", error)
+                continue
+            for key, news in found.items():
+                for waiter in page[key]:
+                    if key[1] != CHANGE or news != waiter.found:
+                        _resolve(waiter, news)
+
+    def _read(self, keys: list[tuple[str, str]]) -> dict[tuple[str, str], object]:
+        ids = list({id: None for id, _ in keys})
+        rows = {row.id: row for row in self._store.actors(Filter(ids=ids, limit=len(ids)))}
+        requests = [key for key in keys if key[1] not in (RESULT, CHANGE)]
+        found: dict[tuple[str, str], object] = {}
+        for id, ticket in keys:
+            row = rows.get(id)
+            if ticket == CHANGE:
+                found[id, ticket] = row
+            elif row is None:
+                found[id, ticket] = None
+            elif ticket == RESULT and row.status != "running":
+                found[id, ticket] = Settled(id, row.name, row.status, row.result)
+        for answer in self._store.replies(requests) if requests else ():
+            found[answer.id, answer.ticket] = answer
+        return found
+
+
+def _resolve(waiter: Waiter, found: object) -> None:
+    if not waiter.event.is_set():
+        waiter.found = found
+        waiter.event.set()

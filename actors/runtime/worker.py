@@ -1,0 +1,346 @@
+"""What a worker claims, and how it recovers from a failed commit or a lost lease."""
+
+import logging
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Final
+
+from perdure.catalog import Catalog
+from perdure.engine.incarnation import Rules
+from perdure.journal import writes
+from perdure.journal.errors import StoreError, UsageError
+from perdure.journal.limits import Limits
+from perdure.journal.notices import Claimed, Delivered, JobStopped, Lost, News, Notice, Receipt
+from perdure.journal.rows import SUSPECT_AT, Job, WorkerRow
+from perdure.journal.store import Store
+from perdure.journal.time import SECOND
+from perdure.journal.writes import (
+    Finish,
+    Join,
+    Launch,
+    Poll,
+    Post,
+    Release,
+    Reschedule,
+    Reset,
+    Schedule,
+    Spawn,
+    Write,
+)
+from perdure.plugins.hookspecs import CommittedTurn
+from perdure.plugins.manager import Plugins
+from perdure.runtime.activities import Activities
+from perdure.runtime.lease import Lease, StuckStep
+from perdure.runtime.residents import Resident, Residents
+from perdure.runtime.world import Alarm, World
+
+log = logging.getLogger("perdure")
+
+_CLAIMS: Final = 128  # Actors claimed at once, which bounds the journals held unreplayed.
+_SPAWNS: Final = 1024
+_PATIENCE: Final = 20_000  # How long a crowded worker leaves due actors to the others.
+_NEVER: Final = 2**63
+
+
+@dataclass(frozen=True)
+class Settings:
+    catalog: Catalog
+    deps: Any
+    max_resident: int
+    max_activities: int
+    tags: Collection[str]
+    lease: int
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_resident", 1), ("max_activities", 0)):
+            if type(value := getattr(self, name)) is not int or value < least:
+                raise UsageError(f"{name} is a whole number from {least}, not {value!r}")
+        if self.lease <= 0:
+            raise UsageError("lease must be positive")
+
+
+class Worker:
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        world: World,
+        plugins: Plugins,
+        limits: Limits,
+        wake: Callable[[], None],
+    ) -> None:
+        catalog = settings.catalog
+        self.lease = Lease(store, settings.lease, lambda: len(self.residents.active))
+        rules = Rules(catalog, limits, plugins.should_continue)
+        self.residents = Residents(rules, world, self.lease, settings.max_resident, wake)
+        self.activities = Activities(catalog, world, plugins, limits, settings.deps, self._report)
+        self.draining = False
+        self._world = world
+        self._plugins = plugins
+        self._wake = wake
+        self._slots = settings.max_activities
+        self._actor_routes = catalog.actor_routes()
+        self._job_routes = catalog.job_routes(settings.tags) if self._slots else {}
+        self._outbox: list[Write] = []
+        self._sent: list[Write] = []
+        self._poll: Poll | None = None  # In flight.
+        self._poll_at = 0
+        self._alarm: Alarm | None = None
+        self._more_actors = self._more_jobs = False  # The last poll took all it had room for.
+        self._suspect: Resident | Job | None = None
+        self._must_reset = False
+        self._failures = 0
+        self._resting = False
+        self._leave_share = self._leave_credit = 0.0  # Of new actors, to other workers.
+
+    def join(self) -> Join:
+        self.lease.id, self.lease.held = self._world.token(), False
+        return Join([*sorted(self._actor_routes), *self._job_routes], self.lease.length)
+
+    def hint(self) -> None:
+        """Someone else may have committed."""
+        self._poll_at = 0
+        self._wake()
+
+    def drain(self) -> None:
+        """Hand over every actor now, and take no more work. Running activities go on."""
+        self.draining = self._must_reset = True
+        self._resting = False
+        self._wake()
+
+    def has_work(self) -> bool:
+        if self._resting:
+            return False
+        residents = self.residents
+        if residents.ready or self._outbox or self._must_reset or self.lease.beats:
+            return True
+        return bool(residents.surplus) or not (self.lease.held or self.draining) or self._may_poll()
+
+    # Before a commit
+
+    def prepare(self) -> list[Write]:
+        """The writes that go before the clients'."""
+        self._absorb_beats(len(self.lease.beats))
+        out: list[Write] = []
+        self._sent = out
+        if self._resting:
+            return out
+        residents = self.residents
+        if not self.lease.held:
+            out += () if self.draining else (self.join(),)
+            return out
+        out += self._outbox
+        self._outbox = []
+        if residents.ready and not self._must_reset:
+            try:
+                residents.step(out)
+            except StuckStep:
+                return self._blame(out)
+        if self._must_reset:
+            residents.drop_all(out)
+            out.append(Reset(list(self.activities.running)))
+            self._must_reset, self._poll_at = False, 0
+        elif residents.surplus or len(residents.by_uid) > residents.capacity:
+            residents.shed(out)
+        return out
+
+    def _blame(self, out: list[Write]) -> list[Write]:
+        """The interrupt may have landed anywhere, so nothing of this round can be trusted."""
+        self.lease.step = None
+        out[:] = [write for write in out if isinstance(write, Finish | Reschedule)]
+        if (actor := self.residents.current) is not None:
+            log.error(
+                "actor %r ran for longer than the lease without awaiting anything, and was "
+                "interrupted. Put slow or blocking work in an activity",
+                actor.id,
+                exc_info=True,
+                extra={"actor_id": actor.id},
+            )
+            out.append(Release(actor.uid, blame=True))
+        self.residents.drop_all(out)
+        out.append(Reset(list(self.activities.running)))
+        self._poll_at = 0
+        return out
+
+    def conclude(self, spawns: list[Spawn]) -> list[Write]:
+        """Claim the work that this commit creates, as far as there is room, and poll for more."""
+        self._poll = None
+        if self._resting or self.draining or not self.lease.held:
+            return []
+        residents = self.residents
+        slots = self._slots - self.activities.tasks
+        for _, turn, _ in residents.turns:
+            for effect in turn.effects:
+                if type(effect) is Schedule:
+                    if effect.route not in self._job_routes:
+                        continue
+                    # Jobs that are already waiting go first, and limits are the store's to keep.
+                    limited = self._job_routes[effect.route] or effect.affinity
+                    if slots > 0 and not limited and not self._more_jobs:
+                        effect.claim = True
+                        slots -= 1
+                    else:
+                        self._poll_at = 0
+                elif type(effect) is Launch:
+                    spawns.append(effect.spawn)
+                elif type(effect) is Post and type(effect.write) is Spawn:
+                    spawns.append(effect.write)
+        places = min(_SPAWNS, residents.capacity) - len(residents.settling)
+        for spawn in spawns:
+            if places > 0 and spawn.name in self._actor_routes and spawn.start is None:
+                self._leave_credit += self._leave_share
+                spawn.claim = self._leave_credit < 1 and not self._more_actors
+                self._leave_credit %= 1
+                places -= spawn.claim
+        if not self._may_poll():
+            return []
+        places = min(places, _CLAIMS - len(residents.settling))
+        patience = _PATIENCE if self._leave_share else 0
+        room = max(places, 0), max(slots, 0), self._suspect is None and slots >= bool(self._slots)
+        self._poll = Poll(self._actor_routes, self._job_routes, *room, patience)
+        self._poll_at = _NEVER
+        return [self._poll]
+
+    def _may_poll(self) -> bool:
+        if self.draining:
+            return False
+        settling = len(self.residents.settling)
+        return (
+            (self._more_jobs and self.activities.tasks < self._slots)
+            or (self._more_actors and settling < min(_CLAIMS, self.residents.capacity))
+            or self._poll_at <= self._world.now()
+        )
+
+    # After a commit
+
+    def absorb(self, receipt: Receipt, asked: int) -> None:
+        self._absorb_beats(self.lease.beats_before)
+        self._failures = 0
+        residents, poll = self.residents, self._poll
+        if self._sent and type(self._sent[0]) is Join:
+            self.lease.held, self._poll_at = True, 0
+        if not self.lease.held or (poll is not None and receipt.outcomes[-1] == writes.FENCED):
+            return self._lose_lease()
+        residents.fill(receipt)
+        actors, jobs = len(residents.settling), self.activities.tasks
+        self._notice(receipt.notices)
+        if poll is not None:
+            self._more_actors = len(residents.settling) - actors >= poll.actors
+            self._more_jobs = self.activities.tasks - jobs >= poll.jobs and bool(self._slots)
+        observed: list[CommittedTurn] | None = [] if self._plugins.observes else None
+        residents.settle(receipt, self._outbox, observed, (self._world.now() - asked) / SECOND)
+        if observed:
+            self._plugins.committed(observed)
+        if isinstance(self._suspect, Resident) and self._suspect not in residents.settling:
+            self._acquit(self._suspect)
+        if writes.FENCED in receipt.outcomes:  # A poll tells whether the lease itself is gone.
+            self._poll_at = 0
+        self._poll_by(receipt.due if poll is None else receipt.outcomes[-1])
+
+    def _notice(self, notices: list[Notice]) -> None:
+        residents = self.residents
+        for notice in notices:
+            if type(notice) is Delivered:
+                residents.deliver(notice)
+            elif type(notice) is Job:
+                self.activities.start(notice)
+                if notice.crashes >= SUSPECT_AT:
+                    self._try(notice)
+            elif type(notice) is Claimed:
+                actor = residents.admit(notice)
+                if notice.actor.crashes >= SUSPECT_AT:
+                    self._suspect = actor
+            elif type(notice) is News:
+                residents.announce(notice)
+            elif type(notice) is JobStopped:
+                self.activities.stop(notice.address)
+            elif type(notice) is Lost and notice.uid in residents.by_uid:
+                residents.drop(residents.by_uid[notice.uid], self._outbox)
+
+    def _try(self, job: Job) -> None:
+        """A long job must not hold up other suspects, but the more suspect, the longer it may."""
+        self._suspect = job
+        if job.crashes < SUSPECT_AT + 4:
+            probation = SECOND * 4 ** (job.crashes - SUSPECT_AT)
+            self._world.at(self._world.now() + probation, lambda: self._acquit(job))
+
+    def _acquit(self, suspect: Resident | Job) -> None:
+        if self._suspect is suspect:
+            self._suspect = None
+            self.hint()
+
+    def _poll_by(self, moment: int | None) -> None:
+        if moment is not None and moment < self._poll_at:
+            self._poll_at = moment
+            self._world.cancel(self._alarm)
+            if moment > self._world.now():
+                self._alarm = self._world.at(moment, self._wake)
+
+    def _report(self, job: Job, ending: Finish | Reschedule) -> None:
+        # After a crash the result is stored first, in case it was the actor that caused it.
+        direct = type(ending) is Finish and not job.crashes and not self._must_reset
+        if not (direct and type(ending) is Finish and self.residents.hand(ending)):
+            self._outbox.append(ending)
+        if self._job_routes[job.route] is not None:
+            self._poll_at = 0
+        if job.crashes:
+            self._acquit(job)
+        self._wake()
+
+    def _absorb_beats(self, count: int) -> None:
+        for _ in range(count):
+            id, receipt = self.lease.beats.popleft()
+            if id != self.lease.id or not self.lease.held:
+                continue
+            if receipt.outcomes[0] == writes.FENCED:
+                self._lose_lease()
+                continue
+            self._notice(receipt.notices)
+            self._poll_by(receipt.due)
+            self._balance(receipt.outcomes[0])
+
+    def _balance(self, workers: list[WorkerRow]) -> None:
+        """Give up active actors if peers that can run them have clearly fewer."""
+        residents = self.residents
+        active, residents.active = list(residents.active), {}
+        others = (worker for worker in workers if worker.id != self.lease.id)
+        loads = [worker.load for worker in others if self._actor_routes.issubset(worker.routes)]
+        fair = math.ceil((len(active) + sum(loads)) / (len(loads) + 1))
+        surplus = active[fair:] if len(active) > 1.2 * fair else []
+        residents.surplus = [actor for actor in surplus if actor not in residents.settling]
+        self._leave_share = len(surplus) / len(active) if surplus else 0
+
+    # Trouble
+
+    def commit_failed(self, error: StoreError) -> None:
+        """Whether or not it was stored, the store knows and we do not: start again from there."""
+        self._absorb_beats(self.lease.beats_before)
+        if self._resting:
+            return
+        self._failures += 1
+        if (
+            self._failures.bit_count() == 1
+        ):  # The 1st, 2nd, 4th... so an outage cannot flood the log.
+            log.error("a commit failed, and its work will be tried again: %s", error)
+        if self.lease.held:
+            kept = [write for write in self._sent if isinstance(write, Finish | Reschedule)]
+            self._outbox[:0] = kept
+            self.residents.drop_all(self._outbox)
+            self._must_reset = True
+        self._suspect = self._suspect if isinstance(self._suspect, Job) else None
+        self._resting = True
+        pause = min(SECOND, 10_000 << min(self._failures, 10))
+        self._world.at(self._world.now() + pause, self._resume)
+
+    def _resume(self) -> None:
+        self._resting = False
+        self._wake()
+
+    def _lose_lease(self) -> None:
+        if self.lease.held:
+            log.warning("this worker's lease ran out and others took its work; it starts afresh")
+        self.lease.held = self._must_reset = False
+        self.residents.drop_all([])
+        self.activities.abandon_all()
+        self._outbox, self._suspect = [], None

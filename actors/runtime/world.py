@@ -1,0 +1,146 @@
+"""Time, chance and threads: all that the test kit replaces to make a runtime repeatable."""
+
+import math
+import os
+import random
+import threading
+import time
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+from itertools import count
+from queue import Empty, SimpleQueue
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
+import anyio.to_thread
+
+from perdure.journal.time import SECOND
+from perdure.runtime.backend import Backend
+
+T = TypeVar("T")
+Alarm: TypeAlias = list[Any]  # Time, tie-breaker, and the callback or None once it is spent.
+
+
+class World:
+    store_clock: Callable[[], int] | None = None  # None leaves the store to its own.
+
+    def __init__(self) -> None:
+        self.backend = Backend()
+        self._offset = 0
+        self._alarms: list[Alarm] = []
+        self._cancelled = 0
+        self._order = count()
+        self._sleep: anyio.CancelScope | None = None
+        self._threads = anyio.CapacityLimiter(math.inf)  # Not the host's: ours are bounded anyway.
+        self._readers = anyio.CapacityLimiter(8)
+        self._lane: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    # Chance
+
+    def token(self) -> str:
+        return os.urandom(16).hex()
+
+    def random(self) -> float:
+        return random.random()
+
+    # Time
+
+    def now(self) -> int:
+        """The store's clock, as well as it is known here."""
+        return time.time_ns() // 1000 + self._offset
+
+    def observe(self, asked: int, answer: int) -> None:
+        """The store's clock read `answer` at some moment between `asked` and now."""
+        self._offset += max(0, answer - self.now()) or min(0, answer - asked)
+
+    def at(self, moment: int, callback: Callable[[], object]) -> Alarm:
+        alarm = [moment, next(self._order), callback]
+        heappush(self._alarms, alarm)
+        if self._alarms[0] is alarm and self._sleep is not None:
+            self._sleep.deadline = anyio.current_time() + self._until(moment)
+        return alarm
+
+    def cancel(self, alarm: Alarm | None) -> None:
+        if alarm is not None and alarm[2] is not None:
+            alarm[2] = None
+            self._cancelled += 1
+            if self._cancelled > len(self._alarms) // 2 + 64:
+                self._alarms[:] = [alarm for alarm in self._alarms if alarm[2] is not None]
+                heapify(self._alarms)
+                self._cancelled = 0
+
+    def next_alarm(self) -> int | None:
+        alarms = self._alarms
+        while alarms and alarms[0][2] is None:
+            heappop(alarms)
+            self._cancelled -= 1
+        return alarms[0][0] if alarms else None
+
+    def ring(self) -> None:
+        """Call back every alarm that is due."""
+        now = self.now()
+        while (moment := self.next_alarm()) is not None and moment <= now:
+            alarm = heappop(self._alarms)
+            callback, alarm[2] = alarm[2], None
+            callback()
+
+    async def keep_time(self) -> None:
+        while True:
+            self.ring()
+            with anyio.move_on_after(self._until(self.next_alarm())) as self._sleep:
+                await anyio.sleep_forever()
+            self._sleep = None
+
+    def _until(self, moment: int | None) -> float:
+        # At most a second, as the wall clock can jump. At least a millisecond, or uvloop spins.
+        return 1 if moment is None else min(1, max(0.001, (moment - self.now()) / SECOND))
+
+    # Threads
+
+    async def read(self, function: Callable[[], T]) -> T:
+        return await anyio.to_thread.run_sync(
+            function, abandon_on_cancel=True, limiter=self._readers
+        )
+
+    async def in_thread(self, function: Callable[[], T]) -> T:
+        return await anyio.to_thread.run_sync(
+            function, abandon_on_cancel=True, limiter=self._threads
+        )
+
+    def start_lane(self, between_writes: Callable[[], float]) -> None:
+        """Start the one thread that writes. `between_writes` says how soon to call it again."""
+        name = "perdure-store"
+        threading.Thread(target=self._drive, args=(between_writes,), name=name, daemon=True).start()
+
+    def stop_lane(self) -> None:
+        self._lane.put(None)
+
+    async def write(self, function: Callable[[], T]) -> T:
+        """Run it on the lane, at half the cost of a pooled thread. It runs even if cancelled."""
+        done = anyio.Event()
+        value: list[T] = []
+        error: list[BaseException] = []
+
+        def job() -> None:
+            try:
+                value.append(function())
+            except BaseException as raised:
+                error.append(raised)
+            self.backend.post(done.set)
+
+        self._lane.put(job)
+        await done.wait()
+        if error:
+            raise error.pop()
+        return value[0]
+
+    def _drive(self, between_writes: Callable[[], float]) -> None:
+        while True:
+            try:
+                job = self._lane.get(timeout=between_writes())
+            except Empty:
+                continue
+            if job is None:
+                return
+            job()
+            del job  # It holds a whole batch.
