@@ -1,0 +1,159 @@
+"""Checking recorded histories against code, and keeping them in files."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import orjson
+
+from perdure.app import App
+from perdure.catalog import Catalog
+from perdure.engine.incarnation import Incarnation, Rules
+from perdure.engine.kv import Entries
+from perdure.engine.recording import Recording
+from perdure.engine.tape import Tape
+from perdure.journal import events
+from perdure.journal.errors import JournalMismatch, UsageError
+from perdure.journal.events import Event
+from perdure.journal.limits import Limits
+from perdure.journal.rows import KvEntry
+from perdure.mailbox.mailbox import Mailbox
+from perdure.runtime.backend import Isolation
+
+_OPENINGS = (events.CREATED, events.CHECKPOINT)
+_BLANK = Event("")._asdict()
+
+
+def replay(app: App, history: Iterable[Event]) -> None:
+    """Run the app's code through `await ref.history()`, as a worker would after a restart.
+
+    It raises `JournalMismatch` where the code does something else, or the code's own bug. No
+    activity runs, and nothing is stored. The histories of consecutive incarnations may be joined.
+    """
+    if not isinstance(app, App):
+        raise UsageError(f"replay takes an App and a history, not {app!r}")
+    kv: dict[str, KvEntry] | None = None
+    for first, run, latest in _runs(_checked(history)):
+        detail = run[0].detail
+        if "kv" in detail:
+            kv = {key: KvEntry(key, text.encode(), at) for key, text, at in detail["kv"]}
+        elif not detail.get("keys"):
+            kv = {}
+        if latest:
+            _replay_run(app._catalog, first, run, kv)
+        for event in run if kv is not None else ():
+            assert kv is not None
+            if event.kind == events.KV_SET:
+                kv[event.name] = KvEntry(event.name, event.payload, event.at)
+            elif event.kind == events.KV_DELETE:
+                del kv[event.name]
+
+
+def save_history(history: Iterable[Event], path: str | os.PathLike[str]) -> None:
+    """Write a history as one line of JSON for each event. It holds every value in the clear."""
+    Path(path).write_bytes(b"".join(_line(event) for event in _checked(history)))
+
+
+def load_history(path: str | os.PathLike[str]) -> list[Event]:
+    """Read what `save_history` wrote."""
+    history = []
+    for number, line in enumerate(Path(path).read_bytes().splitlines(), 1):
+        try:
+            fields = orjson.loads(line)
+            history.append(Event(**fields | {"payload": fields.get("payload", "").encode()}))
+        except (ValueError, TypeError, AttributeError):
+            raise UsageError(
+                f"line {number} of {os.fspath(path)} is not an event as save_history writes them"
+            ) from None
+    return history
+
+
+def _line(event: Event) -> bytes:
+    fields = {name: value for name, value in event._asdict().items() if value != _BLANK[name]}
+    if event.detail is not None:
+        fields["detail"] = event.detail
+    return orjson.dumps(fields, default=bytes.decode, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _checked(history: Iterable[Event]) -> list[Event]:
+    found = list(history) if isinstance(history, Iterable) else [history]
+    if not all(isinstance(event, Event) for event in found):
+        raise UsageError(
+            "a history is the list of events that `await ref.history()` or load_history(path) "
+            f"gives, not {repr(history)[:80]}"
+        )
+    if not any(event.kind in _OPENINGS for event in found):
+        raise UsageError("this history has no opening event, so it was pruned or cut short")
+    return found
+
+
+def _runs(history: list[Event]) -> Iterator[tuple[int, list[Event], bool]]:
+    """Each stretch from one opening event to the next.
+
+    With it come its opening's number in the incarnation, and whether no checkpoint follows. A
+    worker never replays what came before a checkpoint, so that code is free to change.
+    """
+    starts = [index for index, event in enumerate(history) if event.kind in _OPENINGS]
+    for start, end in zip(starts, [*starts[1:], len(history)], strict=True):
+        latest = end == len(history) or history[end].kind == events.CREATED
+        yield history[start].detail.get("events", 1), history[start:end], latest
+
+
+def _replay_run(
+    catalog: Catalog, first: int, run: list[Event], kv: dict[str, KvEntry] | None
+) -> None:
+    opening, *journal = run
+    if journal and _is_imposed(journal[-1]):
+        journal.pop()
+    if not journal or journal[0].kind != events.STARTED:
+        return _check_unstarted(catalog, opening)
+    name, stamp = journal[0].name, journal[0].detail
+    definition = catalog.actors.get(name, {}).get(stamp["version"])
+    if definition is None:
+        raise _lacking(catalog, name, stamp["version"])
+    if stamp["rules"] != events.RULES:
+        raise JournalMismatch(
+            f"this history follows version {stamp['rules']} of the engine's rules, and this "
+            f"release of perdure has version {events.RULES}"
+        )
+    id, number = opening.detail.get("id", ""), opening.detail.get("incarnation", 1)
+    if kv is None:
+        raise UsageError(
+            f"incarnation {number} of actor {id!r} began with a KV that its history lacks, because "
+            "only the newest incarnation's is stored. Replay the newest, or join the histories "
+            "from the first on: await ref.history(1) + await ref.history(2)"
+        )
+    rules = Rules(catalog, Limits(), lambda name, count, size: False)
+    parts = opening, Mailbox(), Entries(kv.values()), Tape(), rules
+    engine = Incarnation(id, number, definition, *parts)
+    engine.recording = recording = Recording(journal, first + 1)
+    with Isolation():
+        try:
+            engine.replay(recording, len(journal))
+        except Exception as error:
+            error.add_note(f"while replaying incarnation {number} of actor {id!r} ({name})")
+            raise
+        finally:
+            engine.close()
+
+
+def _is_imposed(event: Event) -> bool:
+    """Whether it is an ending that the code had no part in."""
+    return event.kind == events.TERMINATED or event[:3] == (events.FAILED, 0, events.POISONED)
+
+
+def _check_unstarted(catalog: Catalog, opening: Event) -> None:
+    """No code has run, so all that can be wrong is that none could."""
+    if opening.kind == events.CREATED:
+        if opening.name not in catalog.actors:
+            raise _lacking(catalog, opening.name, opening.detail.get("version", 1))
+        catalog.newest(opening.name).signature.decode(opening.payload)
+
+
+def _lacking(catalog: Catalog, name: str, version: int) -> JournalMismatch:
+    versions = ", ".join(map(str, sorted(catalog.actors.get(name, ()))))
+    has = f"only version {versions}" if versions else "no actor of that name"
+    return JournalMismatch(
+        f"this history needs version {version} of the actor {name!r}, but the app has {has}. "
+        "Keep a version registered until its last incarnation has ended"
+    )
