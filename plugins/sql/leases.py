@@ -29,9 +29,9 @@ _EXPIRE_REPLIES: Final = f"""
         SELECT rowid FROM @requests WHERE answered <= ?
         ORDER BY answered LIMIT {_SWEEP} {{skip}}>>"""
 _IDLE_AFFINITIES: Final = f"""
-    SELECT worker, affinity FROM @affinities AS t WHERE used <= ? AND NOT EXISTS (
-        SELECT 1 FROM @jobs WHERE owner = t.worker AND affinity = t.affinity
-    ) ORDER BY used LIMIT {_SWEEP} {{skip}}"""
+    SELECT worker, affinity FROM @affinities AS t WHERE used <= ? AND (
+        SELECT 1 FROM @jobs WHERE owner = t.worker AND affinity = t.affinity LIMIT 1
+    ) IS NULL ORDER BY used LIMIT {_SWEEP} {{skip}}"""
 _DROP_AFFINITIES: Final = """
     DELETE FROM @affinities WHERE affinity IN <<SELECT v.affinity FROM [worker, affinity]>>"""
 _WITH_PINS: Final = f"""

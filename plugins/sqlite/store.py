@@ -58,12 +58,13 @@ class SqliteStore(SqlStore):
 
     def _open_file(self, resources: ExitStack) -> None:
         path, options = self._path, self._options
+        is_protected = os.path.exists(path) and not os.access(path, os.W_OK, effective_ids=True)
+        if is_protected and not options.read_only:
+            raise StoreError(f"SQLite store {path} is read-only. Check its permissions.")
         found = self._patiently(lambda: files.inspect(path))
         if not found and (options.read_only or not options.create):
             raise StoreError(f"There is no perdure store at {path}. Check the path.")
         if not options.read_only:
-            if found and not os.access(path, os.W_OK, effective_ids=True):
-                raise StoreError(f"SQLite store {path} is read-only. Check its permissions.")
             self._file_lock = resources.enter_context(closing(WriteLock(path)))
         self.presence = resources.enter_context(closing(WorkerLocks(path)))
         self._writer = self._connect(resources, "ro" if options.read_only else "rwc")

@@ -1,0 +1,155 @@
+"""A batch must do exactly what its writes would do one at a time, on either database."""
+
+import random
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from perdure.journal import writes as w
+from perdure.journal.rows import Address, Filter, KvEntry
+from perdure.journal.store import StoreOptions
+from perdure.mailbox.envelope import RESULTS
+from perdure.plugins import postgres, sqlite
+from perdure.plugins.postgres.session import PostgresSession
+from perdure.plugins.sql.schema import NEWEST_UID
+from perdure.plugins.sql.session import scalar
+
+IDS = "abcdefg"
+CHANNELS = ["q:1", "q:2", "s:1"]
+ROUTES = {"job": None, "limited": w.Quota("limited", 2, 100)}
+LEASE = 10**15
+
+
+class Author:
+    """Makes up writes that mostly fit the present state of a store."""
+
+    def __init__(self, store, seed):
+        self.store = store
+        self.random = random.Random(seed)
+        self.op = 0
+
+    def maybe(self, chance, value, otherwise=None):
+        return value if self.random.random() < chance else otherwise
+
+    def send(self, id, ticket=""):
+        pick = self.random.choice
+        parts = [pick([(1, b"1"), (3, b"1\n2\n3")]) for _ in range(pick([1, 1, 2]))]
+        return w.Send(id, pick(CHANNELS), parts, self.maybe(0.3, pick("xyz")), ticket)
+
+    def spawn(self, id):
+        send = self.maybe(0.5, self.send(id))
+        return w.Spawn(id, "actor", b"start", None, send, True, self.maybe(0.7, True, False))
+
+    def entries(self):
+        values = [None, str(self.random.random()).encode()]
+        return [
+            KvEntry(key, self.random.choice(values), 1) for key in self.random.sample("klmn", 2)
+        ]
+
+    def effect(self, row):
+        pick, self.op = self.random.choice, self.op + 1
+        id, op = pick(IDS), self.op
+        jobs = [job.address.op for job in self.store.jobs(row.uid, 9)] or [0]
+        mail = [each for channel in CHANNELS for each in self.store.mail(row.uid, channel, 9)]
+        children = self.store.actors(Filter(parent=row.uid))
+        return pick(
+            [
+                w.Schedule(op, "job", b"", claim=True),
+                w.Schedule(op, pick([*ROUTES]), b"", pick([None, "k"])),
+                w.StopJob(pick(jobs)),
+                w.Post(op, self.send(id), ask=pick([False, True])),
+                w.Post(op, replace(self.spawn(id), send=self.send(id))),
+                w.Launch(op, self.spawn(id), child=True),
+                w.Reply(pick([each.ticket for each in mail if each.ticket] or ["c1"]), w.OK, b""),
+                *(w.StopChild(child.parent.op, child.id) for child in children[:1]),
+            ]
+        )
+
+    def turn(self, row, worker):
+        pick, maybe = self.random.choice, self.maybe
+        turn = w.Turn(row.uid, row.turn, row.last, maybe(0.5, 0), b"events")
+        turn.effects = [self.effect(row) for _ in range(pick([0, 1, 3]))]
+        for channel in [*CHANNELS, RESULTS]:
+            if mail := self.store.mail(row.uid, channel, pick([0, 1, 2])):
+                left = self.random.randrange(mail[-1].count)
+                turn.taken[channel] = (mail[-1].last - left, left)
+                if channel != RESULTS:
+                    turn.read += sum(each.count for each in mail) - left
+                    turn.effects += [w.Bury(each, "no") for each in mail[:-1]]
+        mine = [job for job in self.store.jobs(row.uid, 9) if job.owner == worker]
+        turn.finished = [(job.address, job.claim) for job in mine[: pick([0, 1])]]
+        turn.settled, turn.changes = maybe(0.2, self.entries()), maybe(0.5, self.entries())
+        endings = [w.Continue(b"next"), w.End("stalled", b"bug"), w.End("completed", b"result")]
+        turn.ending = maybe(0.25, pick(endings))
+        return turn
+
+    def write(self, worker):
+        pick = self.random.choice
+        id, rows = pick(IDS), self.store.actors(Filter())
+        if (mine := [row for row in rows if row.owner == worker]) and self.maybe(0.5, True):
+            return self.turn(pick(mine), worker)
+        uid = pick(rows).uid if rows else 0
+        jobs = [job for row in rows for job in self.store.jobs(row.uid, 9) if job.owner]
+        token = pick([(job.address, job.claim) for job in jobs] or [(Address(0, 0, 0), 0)])
+        poll = w.Poll(frozenset(["actor"]), ROUTES, 2, 2, True)
+        common = [self.spawn(id), self.send(id, pick(["", "c1", "c2"])), poll, w.Delete(id)]
+        common += [w.Finish(*token, w.OK, b""), w.Reschedule(*token, 5, b"error")]
+        rare = [w.Cancel(id, b""), w.Terminate(id, b"end", b""), w.Resume(id), w.Forget(id, "c1")]
+        rare += [w.Redrive(id, pick(IDS)), w.Prune(uid, LEASE, 3), w.Release(uid, blame=True)]
+        rare += [w.Beat(LEASE, 0), w.Reset([token[0]]), w.Join(["actor"], LEASE)]
+        return pick(common * 3 + rare)
+
+
+def compare(open_batched, seed, rounds):
+    now = 0
+    options = StoreOptions(
+        clock=lambda: now, admit=lambda actor, _: w.FULL if actor.unread > 12 else None
+    )
+    with (
+        closing(sqlite.perdure_open_store(":memory:", options)) as single,
+        closing(open_batched(options)) as batched,
+    ):
+        author = Author(single, seed)
+
+        def both(worker, writes):
+            done, outcomes = [], []
+            for write in writes:
+                single._ledger.abandon()  # So that it relies on nothing but its tables.
+                outcomes += single.commit(worker, [write]).outcomes
+                done.append(write)
+            assert batched.commit(worker, done).outcomes == outcomes, f"seed {seed}"
+
+        for worker in "AB":
+            both(worker, [w.Join(["actor"], LEASE)])
+        for _ in range(rounds):
+            now += 1000
+            worker = author.random.choice("AAB")
+            both(worker, (author.write(worker) for _ in range(author.random.choice([1, 5, 20]))))
+            assert batched.actors(Filter()) == single.actors(Filter()), f"seed {seed}"
+        assert batched.check() == single.check() == [], f"seed {seed}"
+        for worker in "AB":
+            both(worker, [w.Reset([], leave=True)])
+        assert list(batched.dump()) == list(single.dump()), f"seed {seed}"
+
+
+def seeds(quick, deep):
+    return [range(quick), pytest.param(range(quick, deep), marks=pytest.mark.deep)]
+
+
+@pytest.mark.parametrize("seeds", seeds(20, 600), ids=str)
+def test_sqlite_batches(seeds):
+    for seed in seeds:
+        compare(lambda options: sqlite.perdure_open_store(":memory:", options), seed, 25)
+
+
+@pytest.mark.parametrize("seeds", seeds(5, 150), ids=str)
+def test_postgres_batches(postgres_server, monkeypatch, seeds):
+    def uids_without_gaps(db, count):
+        newest = scalar(db.query(NEWEST_UID))
+        return [(newest + 1 + offset,) for offset in range(count)]
+
+    monkeypatch.setattr(PostgresSession, "new_uids", uids_without_gaps)
+    for seed in seeds:
+        with postgres_server.fresh_store() as url:
+            compare(lambda options, url=url: postgres.perdure_open_store(url, options), seed, 25)
