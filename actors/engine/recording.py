@@ -116,8 +116,8 @@ def describe(event: Event) -> str:
     if (identity := _identity(event)) is not None:
         parts.append(repr(identity[0] if isinstance(identity, tuple) else identity))
     if event.payload:
-        text = event.payload[:200].replace(codec.SEPARATOR, b", ").decode(errors="replace")
-        parts.append(f"with {text.expandtabs(1)}")
+        text = repr(event.value)
+        parts.append(f"with {text if len(text) <= 200 else text[:200] + '...'}")
     if event.op:
         parts.append(f"(operation {event.op})")
     return " ".join(parts)

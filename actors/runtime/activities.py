@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
 
 from perdure.catalog import Catalog
 from perdure.definitions import Activity
@@ -24,6 +23,7 @@ from perdure.journal.writes import Finish, Reschedule
 from perdure.plugins.hookspecs import Attempt
 from perdure.plugins.manager import Plugins
 from perdure.plugins.retry import Retry
+from perdure.runtime.backend import Scope
 from perdure.runtime.world import World
 
 log = logging.getLogger("perdure")
@@ -53,7 +53,7 @@ class Running:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.scope: anyio.CancelScope | None = None
+        self.scope: Scope | None = None
         self.context: ActivityContext | None = None
         self.threaded = False
         self.stopped = False  # Its actor no longer wants it.
@@ -79,7 +79,7 @@ class Activities:
     ) -> None:
         self.running: dict[Address, Running] = {}
         self.tasks = 0  # Abandoned ones included.
-        self.group: TaskGroup
+        self.on_crash: Callable[[BaseException], None]
         self.clients: tuple[Any, Any] = (None, None)  # For async activities, and for threads.
         self._catalog = catalog
         self._world = world
@@ -92,7 +92,7 @@ class Activities:
     def start(self, job: Job) -> None:
         running = self.running[job.address] = Running(job)
         self.tasks += 1
-        self.group.start_soon(self._run, running, name="perdure activity")
+        self._world.backend.detach(self._run, running)
 
     def stop(self, address: Address) -> None:
         if (running := self.running.get(address)) is not None:
@@ -126,7 +126,10 @@ class Activities:
             if not running.abandoned:
                 del self.running[job.address]
                 self._report(job, ending)
+        except BaseException as error:
+            self.on_crash(error)
         finally:
+            self._world.backend.leave()
             self.tasks -= 1
             if not self.tasks and self._drained is not None:
                 self._drained.set()
@@ -156,7 +159,7 @@ class Activities:
         if timeout is not None:
             alarm = self._world.at(self._world.now() + micros(timeout), running.interrupt)
         try:
-            with anyio.CancelScope() as running.scope:
+            with self._world.backend.cancel_scope() as running.scope:
                 value = await self._call(activity, spec.arguments, context)
                 return self._succeed(job, activity, value)
             raise TimeoutError(f"the attempt took longer than {timeout} s")

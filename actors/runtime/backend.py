@@ -1,14 +1,20 @@
 """The few things that anyio has no word for, on asyncio and on trio."""
 
 import asyncio
-import contextvars
 import sys
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn
+from contextvars import Context
+from typing import Any, NoReturn, Protocol, Self
 
 import anyio.lowlevel
 
 from perdure.engine.mistakes import ForeignCall
+
+
+class Scope(Protocol):
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> bool: ...
+    def cancel(self) -> None: ...
 
 
 class Backend:
@@ -17,7 +23,8 @@ class Backend:
     def __init__(self) -> None:
         self._native: Any = anyio.lowlevel.current_token().native_token
         self.is_trio = not isinstance(self._native, asyncio.AbstractEventLoop)
-        self._blank = contextvars.Context()
+        self._blank = Context()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def post(self, callback: Callable[[], object]) -> None:
         """Call back on the loop, from any thread, without waiting as `anyio.from_thread` does."""
@@ -29,16 +36,44 @@ class Backend:
         except RuntimeError:  # The loop has ended, and with it whoever was waiting.
             pass
 
-    def detach(self, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def detach(self, main: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
         """Start a task outside the caller's task groups, cancel scopes and context variables.
 
         That lets a runtime be opened in one task and closed in another, and lets the host's own
-        exception pass through without being wrapped in a group.
+        exception pass through without being wrapped in a group. It is also several times cheaper
+        than anyio's `start_soon`. `main` must not raise.
         """
         if self.is_trio:
-            sys.modules["trio"].lowlevel.spawn_system_task(main, context=contextvars.Context())
+            sys.modules["trio"].lowlevel.spawn_system_task(main, *args, context=Context())
         else:
-            self._task = self._native.create_task(main(), context=contextvars.Context())
+            task = self._native.create_task(main(*args), context=Context())
+            self._tasks.add(task)  # The loop's own reference is weak.
+
+    def leave(self) -> None:
+        """The last thing that a detached task does."""
+        if not self.is_trio:
+            self._tasks.discard(asyncio.current_task(self._native))
+
+    def cancel_scope(self) -> Scope:
+        """It cancels in the backend's own way, so an asyncio `finally` block can still await."""
+        scope: Scope = sys.modules["trio"].CancelScope() if self.is_trio else _TaskScope()
+        return scope
+
+
+class _TaskScope:
+    __slots__ = ("_task", "_cancelled")
+
+    def __enter__(self) -> Self:
+        self._task, self._cancelled = asyncio.current_task(), False
+        return self
+
+    def cancel(self) -> None:
+        if self._task is not None and not self._cancelled:
+            self._cancelled = self._task.cancel()
+
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> bool:
+        self._task = None
+        return self._cancelled and isinstance(error, asyncio.CancelledError)
 
 
 class _NoLoop:

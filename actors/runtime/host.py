@@ -132,7 +132,7 @@ class Host:
         try:
             async with anyio.create_task_group() as self.group:
                 if self.worker is not None:
-                    self.worker.activities.group = self.group
+                    self.worker.activities.on_crash = self._crash
                     if self.plugins.retains:
                         parts = self.store, self.pump, self.plugins, self.world
                         self.supervise(Retention(*parts).run)
