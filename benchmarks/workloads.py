@@ -206,7 +206,7 @@ async def park(rt: Client, n: int, actor: str = "idler") -> None:
     count = 0
     async for info in rt.list(prefix="idle-"):
         count += 1
-        while not info.waiting_for:
+        while not any(wait.kind == "signal" for wait in info.waiting_for):
             info = await rt.ref(info.id).info()
     check(count, n)
 
