@@ -5,7 +5,10 @@ Replay applies the inputs, and expects the same commands.
 """
 
 import zlib
+from collections.abc import Callable
 from datetime import datetime
+from functools import partial
+from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
 import orjson
@@ -92,11 +95,15 @@ class Event(NamedTuple):
         return [*args, kwargs] if kwargs else args
 
 
+# The hot paths avoid Python-level calls: the constructor of a NamedTuple is one.
+new_event: Final[Callable[[tuple[Any, ...]], Event]] = partial(tuple.__new__, Event)
+payload_of: Final[Callable[[Event], bytes]] = itemgetter(7)
+_header_of: Final = itemgetter(slice(7))
+
+
 def pack(events: list[Event]) -> bytes:
     """A checksum, a line of JSON for all the headers, and a line for each payload."""
-    lines = [event[7] for event in events]
-    lines.insert(0, orjson.dumps([event[:7] for event in events]))
-    body = b"\n".join(lines)
+    body = b"\n".join([orjson.dumps([*map(_header_of, events)]), *map(payload_of, events)])
     return b"%08x%b" % (zlib.crc32(body), body)
 
 
@@ -105,8 +112,7 @@ def unpack(chunk: bytes) -> list[Event]:
     if chunk[:8] != b"%08x" % zlib.crc32(body):
         raise CorruptJournal("its checksum does not match")
     headers, *payloads = body.split(b"\n")
-    new = tuple.__new__  # Twice as fast as the constructor, and replay is mostly this.
-    return [
-        new(Event, (*header, payload))
-        for header, payload in zip(orjson.loads(headers), payloads, strict=True)
-    ]
+    rows = orjson.loads(headers)
+    for row, payload in zip(rows, payloads, strict=True):
+        row.append(payload)
+    return [*map(new_event, rows)]

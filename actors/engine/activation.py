@@ -15,7 +15,7 @@ from perdure.engine.mistakes import Interrupt
 from perdure.engine.recording import Recording, latest_run, read_chunks
 from perdure.engine.tape import Tape
 from perdure.journal import events
-from perdure.journal.events import Event, pack
+from perdure.journal.events import Event, new_event, pack
 from perdure.journal.failures import describe, encode_error
 from perdure.journal.notices import Claimed
 from perdure.journal.rows import POISON_AT
@@ -24,6 +24,7 @@ from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
 from perdure.mailbox.mailbox import Mailbox
 
 _EVENTS_PER_TURN: Final = 4000
+_REPLAY_STRIDE: Final = 200  # Inputs between looks at the clock.
 _WAITS_SHOWN: Final = 20
 
 
@@ -35,7 +36,6 @@ class Activation:
     )  # fmt: skip
 
     opening: Event
-    effects: Effects
     kv: Entries
 
     def __init__(self, claimed: Claimed, rules: Rules) -> None:
@@ -48,9 +48,10 @@ class Activation:
         self.mailbox.announce(row.last, claimed.channels)
         self.chooser = Chooser(self.mailbox, row.uid, row.incarnation)
         self.tape = Tape()
+        self.effects: Effects | None = None
         self.claimed: Claimed | None = claimed  # Until its journal is read.
         self.engine: Incarnation | None = None  # None until it starts, and between incarnations.
-        # Results of this worker's own jobs, oldest last. Each is applied at once if nothing can
+        # Results of this worker's own jobs. Each is applied at once if nothing can
         # compete with it, which saves a commit. Otherwise it is bounced through the mailbox.
         self.results: list[Finish] = []
         self.applied: list[Finish] = []
@@ -74,13 +75,15 @@ class Activation:
         chooser = self.chooser
         mark = (0, 0, 0)
         self.busy = True
-        self.results.reverse()
+        results = self.results
+        results.reverse()
         try:
             if self.claimed is not None:
                 self._load(self.claimed)
-                fresh = self.tape.fresh
-            if self.engine is not None and not _replay(self.engine, clock, until):
-                return
+            engine = self.engine
+            while engine is not None and engine.recording is not None:
+                if not engine.replay(engine.recording, _REPLAY_STRIDE) and clock() > until:
+                    return
             while self.ending is None:
                 now, engine = clock(), self.engine
                 if chooser.taking is None:
@@ -90,7 +93,7 @@ class Activation:
                 if engine is None:
                     event, engine = self._start(now), self.engine
                 else:
-                    event = self._own_result(engine, now) if self.results else None
+                    event = self._own_result(engine, now) if results else None
                     event = event or chooser.choose(engine, now)
                 if event is None or engine is None:
                     break
@@ -106,7 +109,7 @@ class Activation:
             self.bounced[:0], applied[mark[2] :] = applied[mark[2] :], ()
             self.stall(error)
         finally:
-            self.results.reverse()
+            results.reverse()
 
     def stall(self, error: BaseException) -> None:
         self.fault, self.ending = error, End("stalled", encode_error(error))
@@ -119,16 +122,14 @@ class Activation:
             return self._end(events.FAILED, describe("Poisoned", message), events.POISONED)
         self.opening, journal = latest_run(read_chunks(claimed.chunks, row.base, row.turn))
         detail = self.opening.detail
-        self.tape.fresh += journal
         self.tape.count, self.tape.size = detail.get("events", 1), detail.get("size", 0)
-        first = self.tape.count + 1
-        self.tape.drain()
         self.kv = Entries(claimed.kv)
         self.effects = Effects(self.id, self.opening)
-        self.effects.follow(journal)
         if journal:
             self.engine = self._incarnate(self.version)
-            self.engine.recording = Recording(journal, first)
+            self.engine.recording = Recording(journal, self.tape.count + 1)
+            self.tape.account(journal)
+            self.effects.follow(journal)
 
     def _incarnate(self, version: int) -> Incarnation:
         definition = self.rules.catalog.actors[self.name][version]
@@ -155,14 +156,14 @@ class Activation:
         return Event(events.STARTED, 0, self.name, now, 0, 0, stamp)
 
     def _own_result(self, engine: Incarnation, now: int) -> Event | None:
-        mailbox, deadline = self.mailbox, engine.next_deadline()
+        mailbox, deadline = self.mailbox, engine.deadlines and engine.next_deadline()
         contested = (
             engine.waits.readers
             or engine.waits.groups
             or (engine.races and engine.working > 1)
-            or (deadline is not None and deadline[0] <= now)
-            or mailbox.unread(RESULTS)
-            or (mailbox.unread(CANCEL) and engine.cancellable)
+            or (deadline and deadline[0] <= now)
+            or (RESULTS in mailbox.channels and mailbox.unread(RESULTS))
+            or (CANCEL in mailbox.channels and engine.cancellable)
         )
         while self.results:
             result = self.results.pop()
@@ -171,9 +172,9 @@ class Activation:
                 self.bounced.append(result)
                 continue
             self.applied.append(result)
-            at = max(now, engine.now)
-            header = (events.RESULT, op, result.outcome, at, now, mailbox.last, None)
-            return Event(*header, result.body)
+            at = now if now > engine.now else engine.now
+            event = (events.RESULT, op, result.outcome, at, now, mailbox.last, None, result.body)
+            return new_event(event)
         return None
 
     def _close(self, engine: Incarnation, closing: Event) -> None:
@@ -183,8 +184,9 @@ class Activation:
             return self._end(closing.kind, closing.payload)
         old = self.opening.detail
         detail = {"seed": old["seed"], "keys": len(self.kv.by_key)}
-        if "trace" in old:
-            detail["trace"] = old["trace"]
+        for inherited in ("trace", "parent"):
+            if inherited in old:
+                detail[inherited] = old[inherited]
         if timed_out := engine.waits.timed_out():
             detail["timed_out"] = timed_out
         self.engine = None
@@ -220,23 +222,29 @@ class Activation:
             asks_the_time = stuck and not self.busy and not mailbox.missing
             if not asks_the_time and (stuck or not force):
                 return None
-        turn = Turn(self.uid, self.number, mailbox.last, wake, probing=stuck and not fresh)
+        turn = Turn(self.uid, self.number, mailbox.last, wake)
         if fresh:
             turn.chunk = pack(fresh)
-            if hasattr(self, "effects"):
+            if self.effects is not None:
                 self.effects.fill(turn, fresh)
             if engine is not None and not self.version:
                 self.version = self._stamped(engine.definition.version)
+        else:
+            turn.probing = stuck
         if self.ending is None and engine is not None:
-            shown = islice(engine.open.values(), _WAITS_SHOWN)
-            turn.waiting = orjson.dumps([(*op._describe(), op._since) for op in shown])
-        if mailbox.taken:
-            turn.taken = {name: (position, left) for name, position, left in mailbox.taken}
-            turn.read = _messages(mailbox.taken)
-            mailbox.taken = []
-        turn.finished = [(result.address, result.claim) for result in self.applied]
+            waits = []
+            for op in islice(engine.open.values(), _WAITS_SHOWN):
+                waits.append((*op._describe(), op._since))
+            turn.waiting = orjson.dumps(waits)
+        if taken := mailbox.taken:
+            for name, position, left in taken:
+                turn.taken[name] = (position, left)
+            turn.read = _messages(taken)
+            taken.clear()
+        for result in self.applied:
+            turn.finished.append((result.address, result.claim))
         turn.ending = self.ending
-        turn.stamp = None if isinstance(self.ending, Continue) else self.stamp
+        turn.stamp = None if type(self.ending) is Continue else self.stamp
         self.dirty = False
         return turn
 
@@ -244,7 +252,7 @@ class Activation:
         self.number += bool(turn.chunk)
         self.unread -= turn.read
         self.applied, self.events, self.stamp = [], (), None
-        if isinstance(turn.ending, Continue):
+        if type(turn.ending) is Continue:
             self.number += 1
             self.incarnation += 1
             self.version, self.ending, self.busy = 0, None, True
@@ -259,13 +267,8 @@ class Activation:
             self.engine.close()
 
 
-def _replay(engine: Incarnation, clock: Callable[[], int], until: int) -> bool:
-    """Whether the journal has been replayed to its end. It can be called again to go on."""
-    while (recording := engine.recording) is not None:
-        if not engine.replay(recording, 200) and clock() > until:
-            return False
-    return True
-
-
 def _messages(taken: list[tuple[str, int, int]]) -> int:
-    return sum([name != RESULTS and name != CANCEL for name, _, _ in taken])
+    count = 0
+    for name, _, _ in taken:
+        count += name != RESULTS and name != CANCEL
+    return count

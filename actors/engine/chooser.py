@@ -7,12 +7,11 @@ from perdure.engine.incarnation import Incarnation
 from perdure.engine.reads import Listener, ReadMany, TryRead
 from perdure.engine.work import Timer
 from perdure.journal import codec, events
-from perdure.journal.events import Event
+from perdure.journal.events import Event, new_event
 from perdure.mailbox.envelope import CANCEL, RESULTS
 from perdure.mailbox.mailbox import Channel, Mailbox
 from perdure.mailbox.waits import Group, first_fit
 
-_new = tuple.__new__
 _BATCH_BYTES = 8 << 20  # `receive_many` stops here even if its limit allows more.
 _STALE = "it came after its wait had timed out"
 
@@ -141,7 +140,7 @@ class Chooser:
         self.mailbox.take(channel)
         ticket = envelope.ticket or None
         kind, name = reader._answers[0], channel.name[2:]
-        return _new(Event, (kind, reader._number, name, now, time, position, ticket, payload))
+        return new_event((kind, reader._number, name, now, time, position, ticket, payload))
 
     def _take_many(
         self, channel: Channel, reader: ReadMany[Any], now: int, partial: bool
@@ -179,7 +178,7 @@ class Chooser:
             return None
         time, position = envelope.time, envelope.last
         header = (events.RESULT, op, envelope.outcome, max(now, time), time, position)
-        return _new(Event, (*header, None, payload))
+        return new_event((*header, None, payload))
 
     def _op_of(self, results: Channel) -> int:
         ticket = results.envelopes[0].ticket

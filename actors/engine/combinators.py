@@ -63,7 +63,7 @@ class Combinator(Effect[T_co]):
     def _discard(self) -> None:
         for branch in self._branches[self._next :]:
             branch._discard()
-        self._next = len(self._branches)
+        self._branches, self._next = (), 0  # They point back here, which would make a cycle.
 
 
 class Race(Combinator[T_co]):
@@ -121,7 +121,7 @@ class Gather(Combinator[T_co]):
 
     def _advance(self, value: None, error: BaseException | None) -> None:
         branches, running = self._branches, self._running
-        while self._next < len(branches) and len(running) < self._limit:
+        while self._next < len(self._branches) and len(running) < self._limit:
             index = self._next
             self._next += 1
             if branches[index]._holds_read():
@@ -133,7 +133,7 @@ class Gather(Combinator[T_co]):
             self._open_reads()
         self._advancing = False
         if not self._left and not self._stopping:
-            self._stopping = True
+            self._stop(False)
             self._settle(self._results)
 
     def _open_reads(self) -> None:
@@ -156,7 +156,7 @@ class Gather(Combinator[T_co]):
         if self._advancing:
             return
         if not self._left:
-            self._stopping = True
+            self._stop(False)
             self._settle(self._results)
         elif self._next < len(self._branches) or (self._reads and not self._running):
             # Opening a branch may run user code, which has to take its turn.

@@ -10,6 +10,7 @@ from perdure.journal import codec, events, writes
 from perdure.journal.events import Event, pack
 from perdure.journal.outcomes import scoped_key
 from perdure.journal.rows import KvEntry
+from perdure.journal.signature import encode_arguments
 from perdure.journal.writes import Turn
 from perdure.mailbox.envelope import QUEUE, Envelope
 
@@ -96,10 +97,15 @@ class Effects:
         return writes.Launch(event.op, spawn, child=event.kind == events.CALL)
 
     def _send(self, event: Event, now: int) -> writes.Effect:
-        key = event.detail.get("key")
+        id, key = event.detail["id"], event.detail.get("key")
         key = None if key is None else scoped_key(event.kind, event.name, key)
-        send = writes.Send(event.detail["id"], event.name, [(1, self._traced(event.payload))], key)
-        return writes.Post(event.op, send, ask=event.kind == events.ASK)
+        send = writes.Send(id, event.name, [(1, self._traced(event.payload))], key)
+        ask = event.kind == events.ASK
+        if name := event.detail.get("create"):  # The target is made by its first message.
+            seed = derive(self.seed, f"child {event.op}")
+            chunk = opening_chunk(name, now, seed, self.trace, {}, encode_arguments(()))
+            return writes.Post(event.op, writes.Spawn(id, name, chunk, None, send, True), ask)
+        return writes.Post(event.op, send, ask)
 
     def _drop(self, event: Event, now: int) -> writes.Effect | None:
         if event.name == events.CALL:

@@ -35,7 +35,7 @@ from perdure.journal.errors import (
     PayloadError,
     UsageError,
 )
-from perdure.journal.events import Event
+from perdure.journal.events import Event, new_event
 from perdure.journal.failures import encode_error, read_error
 from perdure.journal.limits import Limits
 from perdure.mailbox.envelope import QUEUE
@@ -43,7 +43,6 @@ from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import Waits
 
 _log = logging.getLogger("perdure")
-_new = tuple.__new__
 _BLANK = contextvars.Context()
 _BLANK.run(INSIDE_ACTOR.set, True)
 
@@ -128,7 +127,7 @@ class Incarnation:
             else:
                 self._accept(event)
             self._run()
-            if self.ending is not None:
+            if self.ending is not None and not self.dead:
                 self._wind_down(self.ending)
         except JournalMismatch as mismatch:
             if self.recording is None:
@@ -155,13 +154,13 @@ class Incarnation:
         return False
 
     def _accept(self, event: Event) -> None:
-        if event.kind == events.STARTED and not hasattr(self, "root"):
+        if event.kind == events.STARTED and self.inputs == 1:
             args, kwargs = self.definition.signature.decode(self.opening.payload)
             coroutine = self.definition.function(Context(self), *args, **kwargs)
             self.root = Fiber(self, coroutine, _BLANK.copy())
             self.root._waiter = self
             self.root._open()
-        elif event.kind == events.CANCEL_REQUESTED:
+        elif event.kind == events.CANCEL_REQUESTED and not self.dead:
             self.root.cancel(codec.plain(event.payload), False)
         elif event.kind == events.DEAD_LETTER:
             if event.detail["ticket"]:
@@ -189,7 +188,7 @@ class Incarnation:
         payload: bytes = b"",
         position: int = 0,
     ) -> None:
-        command = _new(Event, (kind, op, name, 0, 0, position, detail, payload))
+        command = new_event((kind, op, name, 0, 0, position, detail, payload))
         if self.recording is None:
             self.tape.fresh.append(command)
             return
@@ -338,6 +337,7 @@ class Incarnation:
         self.record(kind, payload=payload)
         self.closing = Event(kind, payload=payload)
         self.dead = True
+        del self.root, self.current  # With no cycle left, it is freed without a collection.
 
     def close(self) -> None:
         """Unwind every coroutine, quietly."""

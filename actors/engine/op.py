@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar
 
+from perdure.engine.mistakes import forgotten_await, used_unawaited
 from perdure.journal.errors import UsageError
 from perdure.journal.events import Event
 
@@ -51,6 +52,12 @@ class Op(Generic[T_co]):
         self._used = True
         value: T_co = yield self
         return value
+
+    def __bool__(self) -> NoReturn:
+        raise used_unawaited()
+
+    def __str__(self) -> NoReturn:
+        raise used_unawaited()
 
     def _use(self) -> None:
         self._engine.require_running()
@@ -110,8 +117,11 @@ class Effect(Op[T_co]):
 
     def _made(self) -> Op[T_co]:
         """The last step of the `Context` method that made it."""
+        engine = self._engine
+        if engine.forgotten is not None and engine.running:  # The code may never block.
+            engine.halt(forgotten_await(*engine.forgotten))
         caller = sys._getframe(2)
-        self._origin = (caller.f_code.co_filename, caller.f_lineno, self._engine.raised)
+        self._origin = (caller.f_code.co_filename, caller.f_lineno, engine.raised)
         self._used = False
         return self
 

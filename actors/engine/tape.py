@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from perdure.journal.events import Event
+from perdure.journal.events import Event, payload_of
 
 _HEADER: Final = 64  # About what an event takes besides its payload.
 
@@ -16,15 +16,19 @@ class Tape:
         self.size = size
         self._measured = 0
 
+    def account(self, events: list[Event]) -> None:
+        self.count += len(events)
+        self.size += sum(map(len, map(payload_of, events))) + _HEADER * len(events)
+
     def measure(self) -> tuple[int, int]:
         """Events and bytes, fresh ones included."""
-        for event in self.fresh[self._measured :]:
-            self.size += len(event[7]) + _HEADER
-        self.count += len(self.fresh) - self._measured
+        self.account(self.fresh[self._measured :])
         self._measured = len(self.fresh)
         return self.count, self.size
 
     def drain(self) -> list[Event]:
-        self.measure()
-        fresh, self.fresh, self._measured = self.fresh, [], 0
+        fresh = self.fresh
+        if fresh:
+            self.account(fresh[self._measured :])
+            self.fresh, self._measured = [], 0
         return fresh

@@ -199,6 +199,8 @@ class Residents:
             if receipt.outcomes[index] != writes.OK:
                 out += actor.applied
                 self.drop(actor, out)
+                if actor.uid not in self.by_uid:
+                    out.append(Release(actor.uid))  # In case the store still counts it as ours.
                 continue
             if actor.fault is not None:
                 fault, extra = actor.fault, {"actor_id": actor.id}
@@ -234,7 +236,7 @@ def _observation(actor: Resident, turn: Turn, commit_seconds: float) -> Committe
         turn.ending.status if isinstance(turn.ending, End) else "running",
         list(actor.events),
         actor.unread - turn.read,
-        actor.effects.trace if hasattr(actor, "effects") else "",
+        actor.effects.trace if actor.effects else "",
         actor.took / SECOND,
         commit_seconds,
     )
