@@ -5,7 +5,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
 from queue import Empty, SimpleQueue
@@ -90,6 +90,16 @@ class World:
             with anyio.move_on_after(self._until(self.next_alarm())) as self._sleep:
                 await anyio.sleep_forever()
             self._sleep = None
+
+    async def rest(self, duration: int) -> None:
+        """Wait between rounds of upkeep. Virtual time does not stop for the end of it."""
+        rested = anyio.Event()
+        self.at(self.now() + duration, rested.set)
+        await rested.wait()
+
+    def wait(self, answer: anyio.Event) -> Awaitable[None]:
+        """A caller waits for an actor. Virtual time skips ahead meanwhile."""
+        return answer.wait()
 
     def _until(self, moment: int | None) -> float:
         # At most a second, as the wall clock can jump. At least a millisecond, or uvloop spins.
