@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -87,9 +88,12 @@ class Host:
             yield
         finally:
             self.stopping.set()
-            with anyio.move_on_after(max(self.options.grace, 1), shield=True):
+            with anyio.move_on_after(max(self.options.grace, 1), shield=True) as waiting:
                 await (self._stopped.wait() if detached else self._close_store())
             self._refuse_calls()
+            if waiting.cancelled_caught and hasattr(self, "store"):
+                # The lane is waiting for a lock or a server, and only closing can interrupt it.
+                threading.Thread(target=self.store.close, daemon=True).start()
         self.raise_failure()
 
     def raise_failure(self) -> None:

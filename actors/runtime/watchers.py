@@ -36,7 +36,7 @@ class Waiter:
 
 class Watchers:
     def __init__(self, store: Store, world: World) -> None:
-        self.local: Container[str] = ()  # Actors whose news can only come from our own commits.
+        self.local: Container[str] = ()  # The ids of the actors that this process is running.
         self.idle = False
         self._store = store
         self._world = world
@@ -62,7 +62,7 @@ class Watchers:
 
     async def wait(self, waiter: Waiter) -> Any:
         if self._closed is None:
-            await waiter.event.wait()
+            await self._world.wait(waiter.event)
         if self._closed is not None and not isinstance(waiter.found, Settled | Answered):
             raise RuntimeClosed(str(self._closed)) from self._closed.__cause__
         return waiter.found
@@ -110,7 +110,8 @@ class Watchers:
             keys, self._unchecked = self._unchecked, {}
             if self._hinted:
                 self._hinted = False
-                keys |= {k: None for k in self._waiters if k[1] == CHANGE or k[0] not in self.local}
+                # An actor that is here has not ended, but it may have replied before it came.
+                keys |= {key: None for key in self._waiters if key[1] or key[0] not in self.local}
             started = time.monotonic()
             await self._look(list(keys))
             # With very many waiters, leave most of the time to other work.

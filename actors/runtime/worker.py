@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -60,6 +60,24 @@ class Settings:
             raise UsageError("lease must be positive")
 
 
+class _Backlog:
+    """Whether older work waits in the store. If so new work joins it, so that none is starved."""
+
+    __slots__ = ("waiting", "taken", "last_left")
+
+    def __init__(self) -> None:
+        self.waiting = False
+        self.begin()
+
+    def begin(self) -> None:
+        self.taken = 0  # New work that this commit claims as it creates it.
+        self.last_left: object = None  # The last that it leaves for the poll.
+
+    def polled(self, room: int, claimed: int, ours: Container[object]) -> None:
+        # A poll takes the oldest first, so if it reached the newest it has left nothing.
+        self.waiting = claimed >= room and self.last_left not in ours
+
+
 class Worker:
     def __init__(
         self,
@@ -87,7 +105,7 @@ class Worker:
         self._poll: Poll | None = None  # In flight.
         self._poll_at = 0
         self._alarm: Alarm | None = None
-        self._more_actors = self._more_jobs = False  # The last poll took all it had room for.
+        self._actors, self._jobs = _Backlog(), _Backlog()
         self._suspect: Resident | Job | None = None
         self._must_reset = False
         self._failures = 0
@@ -112,10 +130,12 @@ class Worker:
     def has_work(self) -> bool:
         if self._resting:
             return False
+        if not self.lease.held:
+            return not self.draining
         residents = self.residents
         if residents.ready or self._outbox or self._must_reset or self.lease.beats:
             return True
-        return bool(residents.surplus) or not (self.lease.held or self.draining) or self._may_poll()
+        return bool(residents.surplus) or self._may_poll()
 
     # Before a commit
 
@@ -168,47 +188,65 @@ class Worker:
         self._poll = None
         if self._resting or self.draining or not self.lease.held:
             return []
-        residents = self.residents
-        slots = self._slots - self.activities.tasks
-        for _, turn, _ in residents.turns:
+        slots = self._claim_jobs(spawns)
+        places = self._claim_actors(spawns)
+        if not self._may_poll():
+            return []
+        places = max(0, min(places, _CLAIMS - len(self.residents.settling)))
+        suspect = self._suspect is None and slots >= bool(self._slots)
+        patience = _PATIENCE if self._leave_share else 0
+        self._poll = Poll(self._actor_routes, self._job_routes, places, slots, suspect, patience)
+        self._poll_at = _NEVER
+        return [self._poll]
+
+    def _claim_jobs(self, spawns: list[Spawn]) -> int:
+        """Returns the slots that are left, and adds the turns' own spawns to the list."""
+        slots, routes = max(0, self._slots - self.activities.tasks), self._job_routes
+        self._jobs.begin()
+        for actor, turn, _ in self.residents.turns:
             for effect in turn.effects:
-                if type(effect) is Schedule:
-                    if effect.route not in self._job_routes:
-                        continue
-                    # Jobs that are already waiting go first, and limits are the store's to keep.
-                    limited = self._job_routes[effect.route] or effect.affinity
-                    if slots > 0 and not limited and not self._more_jobs:
+                if type(effect) is Schedule and effect.route in routes:
+                    # Limits and affinities are the store's to keep.
+                    plain = routes[effect.route] is None and effect.affinity is None
+                    if slots and plain and not self._jobs.waiting:
                         effect.claim = True
                         slots -= 1
+                        self._jobs.taken += 1
                     else:
+                        self._jobs.last_left = (actor.uid, actor.incarnation, effect.op)
                         self._poll_at = 0
                 elif type(effect) is Launch:
                     spawns.append(effect.spawn)
                 elif type(effect) is Post and type(effect.write) is Spawn:
                     spawns.append(effect.write)
+        return slots
+
+    def _claim_actors(self, spawns: list[Spawn]) -> int:
+        """Returns the places that are left."""
+        residents = self.residents
         places = min(_SPAWNS, residents.capacity) - len(residents.settling)
+        self._actors.begin()
         for spawn in spawns:
-            if places > 0 and spawn.name in self._actor_routes and spawn.start is None:
-                self._leave_credit += self._leave_share
-                spawn.claim = self._leave_credit < 1 and not self._more_actors
-                self._leave_credit %= 1
-                places -= spawn.claim
-        if not self._may_poll():
-            return []
-        places = min(places, _CLAIMS - len(residents.settling))
-        patience = _PATIENCE if self._leave_share else 0
-        room = max(places, 0), max(slots, 0), self._suspect is None and slots >= bool(self._slots)
-        self._poll = Poll(self._actor_routes, self._job_routes, *room, patience)
-        self._poll_at = _NEVER
-        return [self._poll]
+            if spawn.name not in self._actor_routes or spawn.start or spawn.id in residents.ids:
+                continue
+            self._leave_credit += self._leave_share
+            if self._leave_credit >= 1:
+                self._leave_credit -= 1
+            elif places > 0 and not self._actors.waiting:
+                spawn.claim = True
+                self._actors.taken += 1
+                places -= 1
+            else:
+                self._actors.last_left = spawn.id
+        return places
 
     def _may_poll(self) -> bool:
         if self.draining:
             return False
         settling = len(self.residents.settling)
         return (
-            (self._more_jobs and self.activities.tasks < self._slots)
-            or (self._more_actors and settling < min(_CLAIMS, self.residents.capacity))
+            (self._jobs.waiting and self.activities.tasks < self._slots)
+            or (self._actors.waiting and settling < min(_CLAIMS, self.residents.capacity))
             or self._poll_at <= self._world.now()
         )
 
@@ -226,8 +264,11 @@ class Worker:
         actors, jobs = len(residents.settling), self.activities.tasks
         self._notice(receipt.notices)
         if poll is not None:
-            self._more_actors = len(residents.settling) - actors >= poll.actors
-            self._more_jobs = self.activities.tasks - jobs >= poll.jobs and bool(self._slots)
+            claimed = len(residents.settling) - actors - self._actors.taken
+            self._actors.polled(poll.actors, claimed, residents.ids)
+            if self._slots:
+                claimed = self.activities.tasks - jobs - self._jobs.taken
+                self._jobs.polled(poll.jobs, claimed, self.activities.running)
         observed: list[CommittedTurn] | None = [] if self._plugins.observes else None
         residents.settle(receipt, self._outbox, observed, (self._world.now() - asked) / SECOND)
         if observed:
