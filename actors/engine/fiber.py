@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Coroutine
-from contextlib import suppress
 from contextvars import Context
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -54,6 +53,8 @@ class Fiber(Op[T_co]):
                 raise
             except BaseException as raised:
                 return self._finish(None, raised)
+            if engine.dead:
+                return engine.require_sound()
             if not isinstance(op, Op) or op._engine is not engine:
                 error = foreign_await(self.coroutine)
             elif self._pending is not None:
@@ -96,10 +97,16 @@ class Fiber(Op[T_co]):
         return False
 
     def _discard(self) -> None:
-        self._engine.fibers.pop(self, None)
-        # Whatever an unwinding coroutine raises, nobody is left to hear it.
-        with suppress(Exception, Cancelled, GeneratorExit):
+        engine = self._engine
+        engine.fibers.pop(self, None)
+        engine.raised += 1  # Operations that it was given now go unstarted through no fault.
+        engine.unwinds = 0
+        try:
             self.context.run(self.coroutine.close)
+        except (KeyboardInterrupt, Interrupt):
+            raise
+        except BaseException:  # Whatever an unwinding coroutine raises, nobody is left to hear.
+            pass
 
     def _finish(self, value: Any, error: BaseException | None) -> None:
         engine = self._engine

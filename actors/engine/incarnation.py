@@ -42,6 +42,7 @@ from perdure.mailbox.envelope import QUEUE
 from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import Waits
 
+_MOST_UNWINDS = 100
 _log = logging.getLogger("perdure")
 _BLANK = contextvars.Context()
 _BLANK.run(INSIDE_ACTOR.set, True)
@@ -61,7 +62,8 @@ class Incarnation:
         "id", "number", "definition", "opening", "kv", "tape", "rules", "recording",
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "deadlines",
         "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning", "requests",
-        "checks", "raised", "forgotten", "running", "dead", "fault", "ending", "closing",
+        "checks", "status_checks", "unwinds",
+        "raised", "forgotten", "running", "dead", "fault", "ending", "closing",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -104,7 +106,10 @@ class Incarnation:
         self.cleaning = 0  # Fibers that were cancelled and have not ended.
         self.requests: dict[int, str] = {}  # Tickets not yet answered, by position.
 
-        self.checks = 0
+        # Checks are numbered so that replay can repeat a refusal. Code may add or drop
+        # `set_status` freely, so those count apart, downwards.
+        self.checks = self.status_checks = 0
+        self.unwinds = 0
         self.raised = 0  # Exceptions thrown into user code.
         self.forgotten: tuple[str, int] | None = None
         self.running = self.dead = False
@@ -188,6 +193,8 @@ class Incarnation:
         payload: bytes = b"",
         position: int = 0,
     ) -> None:
+        if self.dead:
+            return
         command = new_event((kind, op, name, 0, 0, position, detail, payload))
         if self.recording is None:
             self.tape.fresh.append(command)
@@ -210,36 +217,46 @@ class Incarnation:
         return decision
 
     def check_name(self, name: str, what: str) -> None:
-        if self._checking():
-            try:
-                self.rules.limits.check_name(name, what)
-            except (LimitError, UsageError) as error:
-                self._refuse(error)
+        self.checks += 1
+        if self.recording is not None or not self.running:
+            return self._replay_check(self.checks)
+        try:
+            self.rules.limits.check_name(name, what)
+        except (LimitError, UsageError) as error:
+            self._refuse(self.checks, error)
 
     def check(self, what: str, payload: bytes, kv_key: str | None = None) -> None:
-        if self._checking():
-            try:
-                self.rules.limits.check_payload(payload, what)
-                if kv_key is not None:
-                    self.kv.require_room(kv_key, payload, self.rules.limits)
-            except (LimitError, PayloadError) as error:
-                self._refuse(error)
+        self.checks += 1
+        if self.recording is not None or not self.running:
+            return self._replay_check(self.checks)
+        try:
+            self.rules.limits.check_payload(payload, what)
+            if kv_key is not None:
+                self.kv.require_room(kv_key, payload, self.rules.limits)
+        except (LimitError, PayloadError) as error:
+            self._refuse(self.checks, error)
 
-    def _checking(self) -> bool:
+    def set_status(self, payload: bytes) -> None:
+        self.status_checks -= 1
+        if self.recording is not None or not self.running:
+            return self._replay_check(self.status_checks)
+        try:
+            self.rules.limits.check_payload(payload, "the status")
+        except PayloadError as error:
+            self._refuse(self.status_checks, error)
+        self.record(events.STATUS, payload=payload)
+
+    def _replay_check(self, check: int) -> None:
         """Limits may have changed since, so replay repeats the refusals and checks nothing."""
         if not self.running:
             self.require_running()
-        self.checks += 1
-        if self.recording is None:
-            return True
-        if self.checks in self.recording.refusals:
+        elif self.recording is not None and check in self.recording.refusals:
             self.raised += 1
-            self.recording.repeat_refusal(self.checks)
-        return False
+            self.recording.repeat_refusal(check)
 
-    def _refuse(self, error: Exception) -> NoReturn:
+    def _refuse(self, check: int, error: Exception) -> NoReturn:
         self.raised += 1
-        self.record(events.REFUSED, self.checks, type(error).__name__, str(error))
+        self.record(events.REFUSED, check, type(error).__name__, str(error))
         raise error
 
     def reject(self, message: Event, error: bytes) -> None:
@@ -290,9 +307,13 @@ class Incarnation:
             raise mistakes.Halt
 
     def require_running(self) -> None:
-        if self.dead:  # Unwind `finally` and `except` blocks without letting them do anything.
-            raise GeneratorExit
-        if not self.running:
+        if self.dead:
+            # Unwind `finally` and `except` blocks without letting them do anything. A loop that
+            # swallows everything would spin, so in the end it is let through to an await instead.
+            self.unwinds += 1
+            if self.unwinds < _MOST_UNWINDS:
+                raise GeneratorExit
+        elif not self.running:
             raise UsageError(f"the ctx of actor {self.id!r} was used outside that actor's own code")
 
     # Ending

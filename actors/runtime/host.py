@@ -149,17 +149,24 @@ class Host:
                         await self._drain()
                 finally:
                     self._refuse_calls()
-                    if self.worker is not None:
-                        self.worker.activities.abandon_all()
-                        self.worker.residents.drop_all([])
                     self.group.cancel_scope.cancel()
                     with anyio.CancelScope(shield=True):
-                        await self._close_store()
-                    self._stopped.set()
+                        await self._let_go()
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:
             self._crash(error)
+
+    async def _let_go(self) -> None:
+        try:
+            if self.worker is not None:
+                self.worker.activities.abandon_all()
+                self.worker.residents.drop_all([])
+        finally:
+            try:
+                await self._close_store()
+            finally:
+                self._stopped.set()
 
     async def _pump(self) -> None:
         try:
