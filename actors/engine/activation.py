@@ -160,6 +160,7 @@ class Activation:
         contested = (
             engine.waits.readers
             or engine.waits.groups
+            or engine.finished
             or (engine.races and engine.working > 1)
             or (deadline and deadline[0] <= now)
             or (RESULTS in mailbox.channels and mailbox.unread(RESULTS))

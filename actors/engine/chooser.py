@@ -1,7 +1,7 @@
 """Live only: which input comes next. The earliest that some open wait wants."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from perdure.engine.incarnation import Incarnation
 from perdure.engine.reads import Listener, ReadMany, TryRead
@@ -11,6 +11,9 @@ from perdure.journal.events import Event, new_event
 from perdure.mailbox.envelope import CANCEL, RESULTS
 from perdure.mailbox.mailbox import Channel, Mailbox
 from perdure.mailbox.waits import Group, first_fit
+
+# Time, position, operation, and the group if it is one.
+Candidate: TypeAlias = tuple[int, float, int, Group[Listener[Any]] | None]
 
 _BATCH_BYTES = 8 << 20  # `receive_many` stops here even if its limit allows more.
 _STALE = "it came after its wait had timed out"
@@ -39,7 +42,7 @@ class Chooser:
             return self.take_cancel(now)
         while True:
             channel = mailbox.earliest()
-            if engine.deadlines or engine.waits.groups:
+            if engine.deadlines or engine.finished or engine.waits.groups:
                 rival = self._rival(engine, channel)
                 if rival is not None and not mailbox.missing:
                     return self._choose_rival(engine, rival, now)
@@ -59,17 +62,16 @@ class Chooser:
         position, payload = channel.next, self.mailbox.take(channel)
         return Event(events.CANCEL_REQUESTED, 0, "", now, 0, position, None, payload)
 
-    def _rival(
-        self, engine: Incarnation, channel: Channel | None
-    ) -> tuple[int, int, int, Group[Listener[Any]] | None] | None:
-        """The earliest deadline or complete group, if it comes before the channel's message."""
+    def _rival(self, engine: Incarnation, channel: Channel | None) -> Candidate | None:
+        """The earliest of the other inputs, if it comes before the channel's message."""
         deadline = engine.next_deadline()
-        best = None if deadline is None else (*deadline, None)
-        rival: tuple[int, int, int, Group[Listener[Any]] | None] | None = best
+        rival: Candidate | None = deadline and (deadline[0], 0, deadline[1], None)
+        for number, (time, position) in engine.finished.items():
+            # It came after the message at its position.
+            rival = _earlier(rival, (time, position and position + 0.5, number, None))
         for group in engine.waits.groups:
-            completed = group.completed_at(self.mailbox)
-            if completed and (rival is None or _precedes(*completed, group.number, *rival[:3])):
-                rival = (*completed, group.number, group)
+            if completed := group.completed_at(self.mailbox):
+                rival = _earlier(rival, (*completed, group.number, group))
         if rival is None or channel is None:
             return rival
         time = channel.envelopes[0].time
@@ -79,14 +81,9 @@ class Chooser:
             op = self._op_of(channel)
         else:
             op = next((reader._number for reader in engine.waits.readers[channel.name]), 0)
-        return None if _precedes(time, channel.next, op, *rival[:3]) else rival
+        return rival if _earlier(rival, (time, channel.next, op, None)) is rival else None
 
-    def _choose_rival(
-        self,
-        engine: Incarnation,
-        rival: tuple[int, int, int, Group[Listener[Any]] | None],
-        now: int,
-    ) -> Event | None:
+    def _choose_rival(self, engine: Incarnation, rival: Candidate, now: int) -> Event | None:
         time, _, number, group = rival
         if group is not None:
             if group.not_before > max(self.horizon, self.synced):
@@ -185,10 +182,12 @@ class Chooser:
         return int(ticket[len(self._prefix) :]) if ticket.startswith(self._prefix) else 0
 
 
-def _precedes(
-    time: int, position: int, op: int, other_time: int, other_position: int, other_op: int
-) -> bool:
+def _earlier(one: Candidate | None, other: Candidate) -> Candidate:
     """At equal times, positions decide. A timer has none, so then the first listed wins."""
-    if time != other_time:
-        return time < other_time
-    return position <= other_position if position and other_position else op < other_op
+    if one is None:
+        return other
+    if one[0] != other[0]:
+        return one if one[0] < other[0] else other
+    if one[1] and other[1] and one[1] != other[1]:
+        return one if one[1] < other[1] else other
+    return one if one[2] < other[2] else other

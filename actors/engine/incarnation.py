@@ -60,7 +60,7 @@ class Rules:
 class Incarnation:
     __slots__ = (
         "id", "number", "definition", "opening", "kv", "tape", "rules", "recording",
-        "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "deadlines",
+        "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "deadlines", "finished",
         "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning", "requests",
         "checks", "status_checks", "unwinds",
         "raised", "forgotten", "running", "dead", "fault", "ending", "closing",
@@ -96,7 +96,9 @@ class Incarnation:
         self.ops: int = opening.detail.get("ops", 0)
         self.open: dict[int, Op[Any]] = {}
         self.waits: Waits[Listener[Any]] = Waits(mailbox, opening.detail.get("timed_out", ()))
-        self.deadlines: list[tuple[int, int, int]] = []  # A heap of time, position, operation.
+        self.deadlines: list[tuple[int, int]] = []  # A heap of time and operation.
+        # Tasks in a race that were done before it began, with the frontier when they finished.
+        self.finished: dict[int, tuple[int, int]] = {}
         self.races = 0
         self.working = 0  # Open operations that await a result.
 
@@ -269,15 +271,15 @@ class Incarnation:
         """Hex digits that are unique to this spawn, incarnation and label."""
         return derive(self.opening.detail["seed"], label)
 
-    def add_deadline(self, time: int, position: int, op: int) -> None:
+    def add_deadline(self, time: int, op: int) -> None:
         if len(self.deadlines) > 2 * len(self.open) + 32:
-            self.deadlines = [entry for entry in self.deadlines if entry[2] in self.open]
+            self.deadlines = [entry for entry in self.deadlines if entry[1] in self.open]
             heapify(self.deadlines)
-        heappush(self.deadlines, (time, position, op))
+        heappush(self.deadlines, (time, op))
 
-    def next_deadline(self) -> tuple[int, int, int] | None:
+    def next_deadline(self) -> tuple[int, int] | None:
         deadlines = self.deadlines
-        while deadlines and deadlines[0][2] not in self.open:
+        while deadlines and deadlines[0][1] not in self.open:
             heappop(deadlines)
         return deadlines[0] if deadlines else None
 

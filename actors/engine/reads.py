@@ -46,16 +46,18 @@ class Listener(Op[T_co]):
 
 
 class SignalWait(Listener[T_co]):
-    __slots__ = ()
+    __slots__ = ("_opened_by",)
     _answers = (events.SIGNAL,)
 
     def _open(self) -> None:
+        self._opened_by = self._engine.inputs
         self._register()
         self._engine.waits.open(self)
 
     def _cancel(self, timed_out: bool) -> bool:
         del self._engine.open[self._number]
-        self._engine.waits.close(self, timed_out)
+        # A timer that fired before this opened did not beat it.
+        self._engine.waits.close(self, timed_out and self._engine.inputs != self._opened_by)
         return True
 
     def _accept(self, event: Event) -> None:
@@ -125,7 +127,7 @@ class TryRead(Read[T_co]):
 
     def _open(self) -> None:
         super()._open()
-        self._engine.add_deadline(self._engine.now, 0, self._number)
+        self._engine.add_deadline(self._engine.now, self._number)
 
     def _read(self, event: Event) -> Any:
         return self.default if event.kind == events.EMPTY else super()._read(event)

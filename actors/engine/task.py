@@ -99,22 +99,30 @@ class Join(Op[T_co]):
     def _open(self) -> None:
         task = self._task
         if task._result is None:
-            read = self._bare_read()
-            task._joins[self] = None
-            if read is not None:
-                read._open()
+            self._wait(None)
         elif self.racing:
             # Another branch may have been ready before the task was, so this is a choice.
-            self._engine.add_deadline(*task._stamp, self._register())
+            self._engine.finished[self._register()] = task._stamp
         else:
             self._settle(*task._result)
 
     def _open_in(self, group: Group[Listener[Any]]) -> None:
-        read = self._bare_read()
-        if read is None:
-            return self._open()
-        self._task._joins[self] = None
-        read._open_in(group)
+        if self._task._result is None:
+            self._wait(group)
+        else:
+            self._open()
+
+    def _wait(self, group: Group[Listener[Any]] | None) -> None:
+        task, read = self._task, self._bare_read()
+        if read is None and isinstance(task._op, Read) and task._op.group is not group:
+            # Its other waiter could cancel the gather between two of the gather's reads.
+            problem = "while a gather awaits a task of a bare read, nothing else can await it"
+            return self._settle(None, UsageError(problem))
+        task._joins[self] = None
+        if read is not None and group is not None:
+            read._open_in(group)
+        elif read is not None:
+            read._open()
 
     def _bare_read(self) -> Read[Any] | None:
         task = self._task
@@ -125,7 +133,7 @@ class Join(Op[T_co]):
         return self._task._result is None and isinstance(self._task._op, Read)
 
     def _accept(self, event: Event) -> None:
-        del self._engine.open[self._number]
+        self._cancel(False)
         self._engine.by_timer = self._task._by_timer
         self._settle(*self._task._result or (None, None))
 
@@ -136,7 +144,7 @@ class Join(Op[T_co]):
             if (read := self._bare_read()) is not None:
                 read._cancel(False)
         else:
-            del self._engine.open[self._number]
+            del self._engine.open[self._number], self._engine.finished[self._number]
         return True
 
     def _describe(self) -> tuple[str, str, int | None]:

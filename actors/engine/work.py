@@ -31,7 +31,7 @@ class Timer(Effect[None]):
         if self._deadline is None:
             self._deadline = engine.now + max(self._delay, 0)
         engine.record(events.TIMER, self._register(), "", self._deadline)
-        engine.add_deadline(self._deadline, 0, self._number)
+        engine.add_deadline(self._deadline, self._number)
 
     def _accept(self, event: Event) -> None:
         del self._engine.open[self._number]
