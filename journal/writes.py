@@ -51,7 +51,8 @@ class Spawn:
 
     `send` goes to the new actor, or with `exist_ok` to the one that holds the id; where it is not
     tried its outcome is "". If a new actor's `send` is refused, nothing is created and both
-    outcomes are the refusal. With `claim`, the committing worker owns the new actor.
+    outcomes are the refusal. With `claim` and no `start` to wait for, the committing worker owns
+    the new actor, and hears `Claimed` before its mail.
     """
 
     id: str
@@ -212,7 +213,8 @@ Effect: TypeAlias = Schedule | StopJob | Post | Launch | StopChild | Reply | Bur
 class Continue:
     """Open the next incarnation with `chunk`, which becomes the base. The owner stays.
 
-    The route goes back to the name and the version to 0. The mailbox is not touched.
+    The route goes back to the name and the version to 0. KV changes are merged into the base, jobs
+    are stopped, and unread results are dropped. The rest of the mailbox is not touched.
     """
 
     chunk: bytes
@@ -239,7 +241,9 @@ class Turn:
     """One actor's progress: OK, or FENCED unless this worker owns it and its turn is `after`.
 
     An accepted turn clears the actor's crashes, and promises that no later envelope of this actor
-    will have a time before the receipt's `now`. An empty turn is how a timer asks for that.
+    will have a time before the receipt's `now`. An empty turn is how a timer asks for that; if
+    it changes nothing it is not stored, and only this store object keeps its promise.
+    It is FENCED too if a claim in `finished` is not current, though the worker keeps the actor.
     """
 
     uid: int
@@ -349,8 +353,9 @@ class Join:
 class Beat:
     """Renew the lease, free the work of dead workers, and drop a few expired keys and replies.
 
-    Answers with the live workers, this one included. A dead worker's jobs gain a crash, and so do
-    those of its actors that had something to do.
+    Answers with the live workers, this one included. A worker is dead once the same expired lease
+    is seen twice, or its process is known to be gone. Its jobs gain a crash, and so do those of
+    its actors that had something to do.
     """
 
     lease: int
@@ -372,8 +377,6 @@ class Reset:
 ClientWrite: TypeAlias = (
     Send | Spawn | Cancel | Terminate | Resume | Redrive | Delete | Prune | Forget
 )
-WorkerWrite: TypeAlias = (
-    Turn | Finish | Reschedule | Release | Fetch | Poll | Join | Beat | Reset
-)
+WorkerWrite: TypeAlias = Turn | Finish | Reschedule | Release | Fetch | Poll | Join | Beat | Reset
 Write: TypeAlias = ClientWrite | WorkerWrite
 Outcome: TypeAlias = str | int | tuple[str, str] | list[Envelope] | list[WorkerRow] | None

@@ -8,6 +8,7 @@ from typing import Final
 from perdure.mailbox.envelope import RESULTS, Envelope
 
 _OVERHEAD: Final = 200  # What an envelope costs in memory besides its body.
+_CHANNELS_AHEAD: Final = 32
 _FIRST_PAGE: Final = 16_384
 _ENVELOPES_PER_PAGE: Final = 2000
 
@@ -41,7 +42,7 @@ class Channel:
 
 
 class Mailbox:
-    __slots__ = ("channels", "wanted", "last", "size", "missing", "taken", "_fronts")
+    __slots__ = ("channels", "wanted", "last", "size", "missing", "taken", "_fronts", "_cold")
 
     def __init__(self) -> None:
         self.channels: dict[str, Channel] = {}  # Only those with mail.
@@ -51,24 +52,38 @@ class Mailbox:
         self.missing: dict[Channel, None] = {}  # Nothing can be chosen until these are fetched.
         self.taken: list[tuple[str, int, int]] = []  # Channel, position, rest of its envelope.
         self._fronts: list[tuple[int, str]] = []  # A heap; entries go stale and are fixed on top.
+        self._cold: list[Channel] = []  # Announced and perhaps never loaded, the oldest last.
 
     def deliver(self, envelope: Envelope, room: int) -> None:
         """Note a new envelope, and keep it if there is room or it is what a read is waiting for."""
         name = envelope.channel
         channel = self._channel(name)
         awaited = not channel.count and (name == RESULTS or name in self.wanted)
-        if channel.loaded == channel.known and (awaited or self.size < room):
+        if channel.loaded == channel.known and (awaited or self._has_room(room)):
             self._load(channel, envelope)
         channel.known = self.last = envelope.last
         self.want(name)
 
     def announce(self, last: int, newest: dict[str, int]) -> None:
         """Note mail that is only in the store, given the newest position of each channel."""
-        for name, position in newest.items():
-            if position > self.last:
-                self._channel(name).known = position
-                self.want(name)
+        news = [(position, name) for name, position in newest.items() if position > self.last]
+        for position, name in sorted(news, reverse=True):
+            if name not in self.channels:
+                self._cold.append(self._channel(name))
+            self.channels[name].known = position
+            self.want(name)
         self.last = last
+
+    def read_ahead(self, room: int) -> None:
+        """Add channels to `missing` that may be next, or many queues would cost a commit each."""
+        while self._cold and len(self.missing) < _CHANNELS_AHEAD:
+            channel = self._cold.pop()
+            if channel.paged_out and not channel.count and self._has_room(room):
+                self.missing[channel] = None
+
+    def _has_room(self, room: int) -> bool:
+        # A channel is in memory anyway, so one short message of each comes free.
+        return self.size < room + 2 * _OVERHEAD * len(self.channels)
 
     def fill(self, channel: Channel, until: int, envelopes: list[Envelope]) -> None:
         """Take in the page that was fetched for a missing channel."""

@@ -236,7 +236,7 @@ class Activation:
             waits = []
             for op in islice(engine.open.values(), _WAITS_SHOWN):
                 waits.append((*op._describe(), op._since))
-            turn.waiting = orjson.dumps(waits)
+            turn.waiting = bytes(memoryview(orjson.dumps(waits)))  # Its own bytes hold 4 KB.
         if taken := mailbox.taken:
             for name, position, left in taken:
                 turn.taken[name] = (position, left)

@@ -31,10 +31,11 @@ T = TypeVar("T")
 Location: TypeAlias = str | os.PathLike[str]
 Durability: TypeAlias = Literal["full", "process"]
 
-# Seconds between looks for other processes' commits: just after one, and at rest.
+# Seconds between looks for other processes' commits: just after one, for a while, and at rest.
 _ALERT: Final = 0.001
-_AT_REST: Final = 0.01
-_REGARDLESS: Final = 0.25  # Hints can be lost.
+_WATCHFUL: Final = 0.005
+_AT_REST: Final = 0.015
+_REGARDLESS: Final = 0.5  # Hints can be lost.
 
 
 @dataclass(frozen=True)
@@ -236,7 +237,8 @@ class Host:
                 self._look(now)
             except Exception as error:
                 self.world.backend.post(partial(self._crash, error))
-        return _ALERT if now < self._changed + 0.05 else _AT_REST
+        quiet = now - self._changed
+        return _ALERT if quiet < 0.05 else _WATCHFUL if quiet < 2 else _AT_REST
 
     def _look(self, now: float) -> None:
         if self.worker is not None and self.worker.lease.beat_if_due(now):

@@ -100,6 +100,7 @@ class Residents:
 
     def _fetch(self, actor: Resident, out: list[Write]) -> None:
         mailbox = actor.mailbox
+        mailbox.read_ahead(self._room())
         channels = list(mailbox.missing)
         mailbox.missing.clear()
         room = max(self._room() // len(channels), 1)
