@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 from perdure.builtin import BUILT_IN
 from perdure.catalog import Catalog
 from perdure.definitions import Activity, Actor, Raises, require_label
 from perdure.engine.context import Context
+from perdure.entities.actor import entity_actor
+from perdure.entities.interface import declare
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import Limits
 from perdure.journal.time import Duration, micros, seconds
+from perdure.opening import Opening
 from perdure.plugins.retry import Retry
 from perdure.runtime.client import Runtime
-from perdure.runtime.host import Durability, Host, Location, Options
+from perdure.runtime.host import Durability, Location, Options
 from perdure.runtime.worker import Settings
-from perdure.runtime.world import World
 
 P = ParamSpec("P")
 R = TypeVar("R")
+E = TypeVar("E")
 
 
 class ActorDecorator(Protocol):
@@ -34,6 +36,10 @@ class ActivityDecorator(Protocol):
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
     @overload
     def __call__(self, function: Callable[P, R], /) -> Activity[P, R]: ...
+
+
+class EntityDecorator(Protocol):
+    def __call__(self, cls: type[E], /) -> type[E]: ...
 
 
 class App:
@@ -96,13 +102,28 @@ class App:
 
         return register if function is None else register(function)
 
+    @overload
+    def entity(self, cls: type[E], /) -> type[E]: ...
+    @overload
+    def entity(self, /, *, name: str | None = None, raises: Raises = ()) -> EntityDecorator: ...
+    def entity(self, cls: Any = None, /, *, name: str | None = None, raises: Raises = ()) -> Any:
+        """Register a dataclass or pydantic model whose methods take `(self, ctx, ...)`.
+
+        An exception of a class in `raises` reaches the asker as itself, others as `AskFailed`.
+        """
+
+        def register(cls: Any) -> Any:
+            self._catalog.add(entity_actor(declare(cls, name, raises)))
+            return cls
+
+        return register if cls is None else register(cls)
+
     def include(self, other: App) -> None:
         """Register everything that another app has so far."""
         for definition in list(other._catalog.definitions):
             self._catalog.add(definition)
 
-    @asynccontextmanager
-    async def open(
+    def open(
         self,
         store: Location,
         *,
@@ -116,17 +137,17 @@ class App:
         grace: Duration = 5,
         limits: Limits | None = None,
         retention: Duration | None = None,
-    ) -> AsyncIterator[Runtime]:
-        """Run this app's actors on the current event loop until the block ends."""
+    ) -> Opening[Runtime]:
+        """For `async with`: run this app's actors on the current event loop until it ends."""
         if isinstance(tags, str):
             raise UsageError(f"tags takes a list, such as tags=[{tags!r}]")
         tags = [require_label(tag, "a tag") for tag in tags]
         catalog = Catalog(self._catalog.definitions)  # What is registered later is not served.
         work = Settings(catalog, deps, max_resident, max_activities, tags, micros(lease))
         keep = None if retention is None else seconds(retention)
+        if keep is not None and keep < 0:
+            raise UsageError(f"retention cannot be negative, as {retention!r} is")
         options = Options(
             store, plugins, durability, limits, retention=keep, grace=seconds(grace), work=work
         )
-        host = Host(options, World())
-        async with host.opened():
-            yield Runtime(host)
+        return Opening(options, Runtime)

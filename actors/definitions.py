@@ -5,12 +5,21 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
-from typing import Any, Generic, Literal, NoReturn, ParamSpec, Protocol, TypeVar, TypeVarTuple
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    TypeVarTuple,
+)
 
-from perdure.engine.mistakes import at
+from perdure.engine.mistakes import here
 from perdure.journal.errors import UsageError
 from perdure.journal.events import FORMAT, RULES
 from perdure.journal.limits import require_name
@@ -60,7 +69,7 @@ class Actor(Generic[P, R_co]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(
-            f"the actor {self.name} was called directly{_caller()}. Use "
+            f"the actor {self.name} was called directly{here()}. Use "
             f"await rt.spawn({self.name}, ...), or in an actor await ctx.call({self.name}, ...)"
         )
 
@@ -129,7 +138,7 @@ class Activity(Generic[P, R_co]):
         """Call the plain function, as a test or another activity may."""
         if INSIDE_ACTOR.get():
             raise UsageError(
-                f"the activity {self.name} was called directly{_caller()}, so it would run "
+                f"the activity {self.name} was called directly{here()}, so it would run "
                 f"again on every replay. Use await ctx.run({self.name}, ...)"
             )
         return self.function(*args, **kwargs)
@@ -151,12 +160,22 @@ def as_job(activity: Activity[..., Any]) -> Actor[..., Any]:
     return actor
 
 
+class Prepared(NamedTuple):
+    """A spawn whose arguments were encoded earlier, by someone who knew their types."""
+
+    name: str
+    arguments: bytes
+    detail: dict[str, Any]
+
+
 def spawn_request(
     target: object, args: tuple[Any, ...]
 ) -> tuple[str, bytes, dict[str, Any], Signature | None]:
     """The name, arguments and detail with which to create an actor, and its signature if known."""
     if isinstance(target, str):
         return target, encode_arguments(args), {}, None
+    if isinstance(target, Prepared):
+        return *target, None
     if isinstance(target, Actor):
         detail: dict[str, Any] = {"version": target.version} if target.version > 1 else {}
     elif isinstance(target, Activity):
@@ -173,6 +192,14 @@ def unregistered(target: object, decorator: str) -> UsageError:
             f"pass {target.__name__} and its arguments separately, without calling it"
         )
     return UsageError(f"{_label(target)} is not registered. Put {decorator} above its definition")
+
+
+def refuse_client_in_actor() -> None:
+    if INSIDE_ACTOR.get():
+        raise UsageError(
+            f"a client cannot be used in an actor{here()}, because replay would repeat the call. "
+            "Use ctx.send, ctx.spawn, ctx.ask or ctx.call, or do it in an activity"
+        )
 
 
 def actor_route(name: str, version: int) -> str:
@@ -229,8 +256,3 @@ def _checked_name(name: str | None, function: Callable[..., Any]) -> str:
 
 def _label(target: object) -> str:
     return getattr(target, "__qualname__", None) or repr(target)
-
-
-def _caller() -> str:
-    frame = sys._getframe(2)
-    return at(frame.f_code.co_filename, frame.f_lineno)

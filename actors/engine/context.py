@@ -28,6 +28,8 @@ from perdure.engine.op import Op
 from perdure.engine.reads import Read, ReadMany, ReadRequest, Request, SignalWait, TryRead
 from perdure.engine.task import Join, Task
 from perdure.engine.work import Remote, Run, Timer
+from perdure.entities.handle import EntityHandle
+from perdure.entities.interface import interface_of
 from perdure.journal import codec, events
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import require_name
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
     from perdure.engine.incarnation import Incarnation
+    from perdure.entities.alarms import Alarms
 
 P = ParamSpec("P")
 Ts = TypeVarTuple("Ts")
@@ -60,6 +63,8 @@ class Restart(BaseException):
 
 class Context:
     """An actor's first argument. Operations are lazy: nothing happens until one is awaited."""
+
+    _alarms: Alarms | None = None  # Set while a method of an entity runs.
 
     def __init__(self, engine: Incarnation) -> None:
         self._engine = engine
@@ -360,6 +365,45 @@ class Context:
         run: Run[dict[str, Any]] = Run(self._engine, activity, activity.signature.encode((id,), {}))
         return run._made()
 
+    # Entities
+
+    @overload
+    def entity(self, cls: type[T], key: str) -> EntityHandle[T]: ...
+    @overload
+    def entity(self, cls: str, key: str) -> EntityHandle[Any]: ...
+    def entity(self, cls: type[Any] | str, key: str) -> EntityHandle[Any]:
+        """A handle on the entity of this class, or name, and key."""
+        return EntityHandle(self, interface_of(cls), key)
+
+    @property
+    def key(self) -> str:
+        """In an entity's method: its key."""
+        self._require_entity("ctx.key", "Use ctx.id")
+        return self.id.partition(":")[2]
+
+    @overload
+    def alarm(
+        self, name: str, after: Duration, method: Callable[[Any, Context, *Ts], Any], /, *args: *Ts
+    ) -> None: ...
+    @overload
+    def alarm(
+        self, name: str, after: Duration, method: Callable[[Context, *Ts], Any], /, *args: *Ts
+    ) -> None: ...
+    def alarm(self, name: str, after: Duration, method: Any, /, *args: Any) -> None:  # type: ignore[misc]
+        """In an entity's method: have `method` called once, later. It replaces any of this name."""
+        alarms = self._require_entity("ctx.alarm", "Use ctx.sleep, in a race or a task")
+        self._engine.check_name(name, "an alarm's name")
+        alarms.set(name, self._engine.now + micros(after), method, args)
+
+    def clear_alarm(self, name: str) -> bool:
+        """In an entity's method: remove an alarm. Returns False if it was not set."""
+        return self._require_entity("ctx.clear_alarm", "Cancel the task that sleeps").clear(name)
+
+    def _require_entity(self, feature: str, remedy: str) -> Alarms:
+        if self._alarms is None:
+            raise UsageError(f"{feature} works only in a method of an entity. {remedy}")
+        return self._alarms
+
     # State
 
     @property
@@ -378,10 +422,7 @@ class Context:
 
     def set_status(self, value: Any) -> None:
         """Set `info().custom_status`."""
-        payload = codec.encode(value)
-        self._engine.check("the status", payload)
-        if self._engine.recording is None:
-            self._engine.record(events.STATUS, payload=payload)
+        self._engine.set_status(codec.encode(value))
 
     def patched(self, name: str) -> bool:
         """False where the journal passed this point before the patch existed, else True."""
@@ -411,18 +452,26 @@ class Context:
     def continue_as_new(self, *args: Any, **kwargs: Any) -> NoReturn:
         """End this incarnation and start the next with an empty journal. Unread mail stays."""
         newest = self._engine.rules.catalog.newest(self._engine.definition.name)
-        self._restart(events.CONTINUED, newest.signature.encode(args, kwargs))
+        self._restart(events.CONTINUED, self._arguments(newest, args, kwargs))
 
     def checkpoint(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Start the function afresh within this incarnation. Replay will begin here.
 
         Unlike `continue_as_new` it waits for no commit, and keeps the history and the version.
         """
-        self._restart(events.CHECKPOINT, self._engine.definition.signature.encode(args, kwargs))
+        self._restart(events.CHECKPOINT, self._arguments(self._engine.definition, args, kwargs))
+
+    def _arguments(
+        self, actor: Actor[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bytes:
+        if self._alarms is not None:
+            raise UsageError("an entity starts afresh by itself. Return from the method instead")
+        arguments = actor.signature.encode(args, kwargs)
+        self._engine.check("an actor's argument", arguments)
+        return arguments
 
     def _restart(self, kind: str, arguments: bytes) -> NoReturn:
         engine = self._engine
-        engine.check("an actor's argument", arguments)
         if engine.current is not engine.root:
             raise UsageError(
                 "only the actor's own function can start it afresh, not a task or a branch. "

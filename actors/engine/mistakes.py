@@ -1,8 +1,9 @@
 """Telling an actor's bugs from its failures, and pointing at the line that has them."""
 
 import linecache
+import sys
 from collections.abc import Coroutine, Iterable, Iterator
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import FrameType
 from typing import Any
 
@@ -53,6 +54,11 @@ def where(frames: Iterable[tuple[FrameType, int]]) -> str:
     return at(own[-1][0].f_code.co_filename, own[-1][1]) if own else ""
 
 
+def here() -> str:
+    """The line of the user's that is running now."""
+    return where(reversed(list(walk_stack(sys._getframe()))))
+
+
 def suspended(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
     """The frames of a blocked coroutine, outermost first."""
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
@@ -64,6 +70,18 @@ def forgotten_await(file: str, line: int) -> UsageError:
     return UsageError(
         f"the operation{at(file, line)} was never started. "
         "Put `await` before it, or give it to ctx.task(...) to run it in the background"
+    )
+
+
+def used_unawaited() -> UsageError:
+    """For an operation that is being treated as its own value."""
+    return _unawaited(here())
+
+
+def _unawaited(place: str) -> UsageError:
+    return UsageError(
+        f"an operation was used as if it were its value{place}. Put `await` before the ctx call "
+        "that made it"
     )
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Final, TypeVar, TypeVarTuple, get_args, overload
+from zoneinfo import ZoneInfo
 
+from perdure.blocking.bridge import Bridge
 from perdure.definitions import Activity, Actor, Spawnable, spawn_request
 from perdure.engine.context import first_message
-from perdure.engine.effects import opening_chunk
+from perdure.entities.interface import interface_of
+from perdure.entities.ref import EntityRef
 from perdure.journal import writes
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import Limits
@@ -18,15 +20,19 @@ from perdure.journal.outcomes import write_error
 from perdure.journal.rows import ActorRow, Filter, Stats, Status
 from perdure.journal.time import Duration, micros
 from perdure.mailbox.envelope import QUEUE
+from perdure.opening import Opening
 from perdure.runtime.host import Durability, Host, Location, Options
 from perdure.runtime.maintenance import copy_store, find_problems
-from perdure.runtime.ref import Ref
+from perdure.runtime.ref import Ref, spawn_write
 from perdure.runtime.views import Info, info_of
-from perdure.runtime.world import World
+from perdure.schedules import manage
+from perdure.schedules.manage import Schedule
 
+E = TypeVar("E")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 Statuses = Status | Iterable[Status] | None
+Zone = str | ZoneInfo
 
 _PAGE: Final = 500
 _ENDED: Final[tuple[Status, ...]] = ("completed", "failed", "cancelled")
@@ -74,7 +80,7 @@ class Client:
         same transaction, for the new actor or the existing one.
         """
         host = self._host
-        limits, seed, now = host.limits, host.world.token(), host.world.now()
+        limits = host.limits
         name, arguments, detail, signature = spawn_request(actor, args)
         limits.check_payload(arguments, "an actor's argument")
         if id is None:
@@ -82,16 +88,15 @@ class Client:
         limits.check_name(name, "a name")
         limits.check_name(id, "an id")
         ref: Ref[Any] = Ref(host, id, (name, signature) if signature else None)
-        start = message = None
         if delay is not None:
-            start = detail["start"] = now + micros(delay)
+            detail["start"] = host.world.now() + micros(delay)
+        spawn = spawn_write(host, id, name, arguments, detail)
+        spawn.exist_ok = exist_ok
         if send is not None:
             queue, value = first_message(send)
             payload = ref._payload("send", queue, value)
-            message = writes.Send(id, QUEUE + queue, [(1, payload)])
-        trace = host.plugins.trace("spawn", id) if host.plugins.traces else ""
-        chunk = opening_chunk(name, now, seed, trace, detail, arguments)
-        made, sent = await host.pump.write(writes.Spawn(id, name, chunk, start, message, exist_ok))
+            spawn.send = writes.Send(id, QUEUE + queue, [(1, payload)])
+        made, sent = await host.pump.write(spawn)
         ref.created = made == writes.OK
         outcome = (sent or writes.OK) if ref.created or exist_ok else made
         if (error := write_error(id, outcome)) is not None:
@@ -106,6 +111,39 @@ class Client:
         """A handle on the actor with this id. Naming its function types its result."""
         self._host.limits.check_name(id, "an id")
         return Ref(self._host, id, None if actor is None else (actor.name, actor.signature))
+
+    @overload
+    def entity(self, cls: type[E], key: str) -> EntityRef[E]: ...
+    @overload
+    def entity(self, cls: str, key: str) -> EntityRef[Any]: ...
+    def entity(self, cls: type[Any] | str, key: str) -> EntityRef[Any]:
+        """A handle on the entity of this class, or name, and key."""
+        return EntityRef(self._host, interface_of(cls), key)
+
+    @overload
+    async def schedule(
+        self, id: str, actor: Spawnable[*Ts, Any], /, *args: *Ts, cron: str, tz: Zone = "UTC"
+    ) -> bool: ...
+    @overload
+    async def schedule(
+        self, id: str, actor: str, /, *args: Any, cron: str, tz: Zone = "UTC"
+    ) -> bool: ...
+    async def schedule(  # type: ignore[misc]
+        self, id: str, actor: Any, /, *args: Any, cron: str, tz: Zone = "UTC"
+    ) -> bool:
+        """Spawn an actor or activity at each tick of `cron`, but never while its last run lasts.
+
+        It replaces any other schedule with this id. Returns False if the same one was there.
+        """
+        return await manage.put(self, id, actor, args, cron, tz)
+
+    async def unschedule(self, id: str) -> bool:
+        """Remove a schedule, and leave its runs alone. Returns False if there was none."""
+        return await manage.remove(self, id)
+
+    def schedules(self) -> AsyncIterator[Schedule]:
+        """Every schedule, in order of id."""
+        return manage.every(self)
 
     async def list(
         self,
@@ -246,7 +284,9 @@ class Runtime(Client):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         if host.worker is not None:
-            host.worker.activities.clients = (self, self)
+            from perdure.blocking.client import SyncClient  # It is built on this module.
+
+            host.worker.activities.clients = (self, SyncClient(Bridge(self)))
 
     async def serve(self) -> None:
         """Wait until the runtime is closed. If it crashes, raise `RuntimeClosed`."""
@@ -259,8 +299,7 @@ class Runtime(Client):
         return not self._host.stopping.is_set()
 
 
-@asynccontextmanager
-async def connect(
+def connect(
     store: Location,
     *,
     plugins: Iterable[object] = (),
@@ -268,8 +307,6 @@ async def connect(
     limits: Limits | None = None,
     create: bool = True,
     read_only: bool = False,
-) -> AsyncIterator[Client]:
+) -> Opening[Client]:
     """Open a store to spawn, send and inspect. Some other process runs the actors."""
-    host = Host(Options(store, plugins, durability, limits, create, read_only), World())
-    async with host.opened():
-        yield Client(host)
+    return Opening(Options(store, plugins, durability, limits, create, read_only), Client)

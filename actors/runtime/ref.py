@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar, overload
 
 from perdure.definitions import Raises, exception_classes
+from perdure.engine.effects import opening_chunk
 from perdure.engine.recording import latest_run, read_chunks
 from perdure.journal import codec, events, writes
-from perdure.journal.errors import ActorEnded, ActorStalled, RuntimeClosed, UsageError
+from perdure.journal.errors import (
+    ActorEnded,
+    ActorStalled,
+    CorruptJournal,
+    RuntimeClosed,
+    UsageError,
+)
 from perdure.journal.events import Event, pack
 from perdure.journal.failures import read_error, rebuild
 from perdure.journal.notices import Answered, Settled
@@ -108,8 +115,13 @@ class Ref(Generic[R_co]):
         raises: Raises = (),
     ) -> Any:
         """Send a message and wait for its reply. A repeat of `key` gets the first one's reply."""
+        decode = codec.decoder(type)
+        return decode(await self._ask(queue, value, key, exception_classes(raises)))
+
+    async def _ask(
+        self, queue: str, value: Any, key: str | None, declared: tuple[type[Exception], ...]
+    ) -> bytes:
         host = self._host
-        decode, declared = codec.decoder(type), exception_classes(raises)
         payload = self._payload("ask", queue, value)
         key = self._key(events.ASK, QUEUE + queue, key)
         ticket = f"k{key}" if key else f"c{host.world.token()}"
@@ -117,7 +129,7 @@ class Ref(Generic[R_co]):
         with host.watchers.watch(self.id, ticket) as waiter:
             try:
                 send = writes.Send(self.id, QUEUE + queue, [(1, payload)], key, ticket)
-                if not self._accepted(await host.pump.write(send)):
+                if not self._accepted(await self._deliver(send)):
                     host.watchers.check(self.id, ticket)
                 answer: Answered | None = await host.watchers.wait(waiter)
             finally:
@@ -128,7 +140,7 @@ class Ref(Generic[R_co]):
         error = rebuild(body, declared) if outcome == writes.ERROR else None
         if (error := error or reply_error(self.id, outcome, body)) is not None:
             raise error
-        return decode(body)
+        return body
 
     def _payload(self, action: str, name: str, value: Any) -> bytes:
         host = self._host
@@ -147,7 +159,10 @@ class Ref(Generic[R_co]):
 
     async def _send(self, channel: str, parts: list[tuple[int, bytes]], key: str | None) -> bool:
         send = writes.Send(self.id, channel, parts, self._key(events.SEND, channel, key))
-        return self._accepted(await self._host.pump.write(send))
+        return self._accepted(await self._deliver(send))
+
+    def _deliver(self, send: writes.Send) -> Awaitable[Any]:
+        return self._host.pump.write(send)
 
     def _accepted(self, outcome: str) -> bool:
         if (error := write_error(self.id, outcome)) is not None:
@@ -227,9 +242,7 @@ class Ref(Generic[R_co]):
 
     async def terminate(self, reason: str = "") -> bool:
         """End it at once as cancelled, running none of its code. Returns False if it had ended."""
-        payload = self._reason(reason or "terminated")
-        event = Event(events.TERMINATED, at=self._host.world.now(), payload=payload)
-        return await self._steer(writes.Terminate(self.id, pack([event]), payload))
+        return await self._steer(self._termination(reason or "terminated"))
 
     async def resume(self) -> bool:
         """Have a stalled actor try again. Returns False if it was not stalled."""
@@ -245,6 +258,11 @@ class Ref(Generic[R_co]):
             raise write_error(to or self.id, moved) or self._not_found()
         return int(moved)
 
+    def _termination(self, reason: str) -> writes.Terminate:
+        payload = self._reason(reason)
+        event = Event(events.TERMINATED, at=self._host.world.now(), payload=payload)
+        return writes.Terminate(self.id, pack([event]), payload)
+
     def _reason(self, reason: str) -> bytes:
         payload = codec.encode(reason, str)
         self._host.limits.check_payload(payload, "the reason")
@@ -259,14 +277,18 @@ class Ref(Generic[R_co]):
     async def info(self) -> Info:
         return await self._read(self._info)
 
-    async def kv(self) -> dict[str, Any]:
-        """The actor's KV as plain JSON, in key order."""
+    async def kv(self, *, start: str = "", limit: int | None = None) -> dict[str, Any]:
+        """The actor's KV as plain JSON, in key order: up to `limit` entries from `start` on."""
         entries = await self._read(lambda row: self._host.store.kv(row.uid))
+        entries = [entry for entry in entries if entry.key >= start][:limit]
         return {entry.key: codec.plain(entry.value or b"") for entry in entries}
 
-    async def history(self, incarnation: int | None = None) -> list[Event]:
-        """The events of one incarnation, by default the newest. A pruned one has none."""
-        return await self._read(lambda row: self._history(row, incarnation))
+    async def history(self, incarnation: int | None = None, *, with_kv: bool = True) -> list[Event]:
+        """The events of one incarnation, by default the newest. A pruned one has none.
+
+        `with_kv` includes the KV that replay starts from, which may be large.
+        """
+        return await self._read(lambda row: self._history(row, incarnation, with_kv))
 
     async def backlog(self) -> list[Backlog]:
         """How much is unread in each queue and signal."""
@@ -287,18 +309,24 @@ class Ref(Generic[R_co]):
 
         return await self._read(read)
 
-    async def dead_letters(self, limit: int | None = None) -> list[DeadLetter]:
-        """Messages and signals that were accepted but never read, oldest first, with the reason."""
+    async def dead_letters(self, limit: int | None = None, *, after: int = 0) -> list[DeadLetter]:
+        """Messages and signals that were accepted but never handled, oldest first, with the reason.
+
+        `after` skips those up to this `position`.
+        """
 
         def read(row: ActorRow) -> list[DeadLetter]:
             found: list[DeadLetter] = []
-            after = 0
-            while (limit is None or len(found) < limit) and (
-                page := self._host.store.dead_letters(row.uid, after, 100)
+            cursor = after
+            while (wanted := 100 if limit is None else min(100, limit - len(found))) > 0 and (
+                page := self._host.store.dead_letters(row.uid, cursor, wanted)
             ):
                 for dead in page:
-                    found += (DeadLetter(*m, dead.reason) for m in views.messages_of(dead.envelope))
-                after = page[-1].envelope.last
+                    letters = (
+                        DeadLetter(*m, dead.reason) for m in views.messages_of(dead.envelope)
+                    )
+                    found += (letter for letter in letters if letter.position > after)
+                cursor = page[-1].envelope.last
             return found[:limit]
 
         return await self._read(read)
@@ -307,6 +335,18 @@ class Ref(Generic[R_co]):
         """The actor's activities that are running or waiting to, with their last errors."""
         jobs = await self._read(lambda row: self._host.store.jobs(row.uid, limit))
         return [views.pending_of(job) for job in jobs]
+
+    async def _arguments(self) -> tuple[ActorRow, list[bytes]]:
+        """The actor's row, and the arguments with which its function last started."""
+
+        def read(row: ActorRow) -> tuple[ActorRow, list[bytes]]:
+            while not (chunks := self._host.store.journal(row.uid, row.incarnation)):
+                if row == (row := self._find()):  # Or else it was pruned or deleted meanwhile.
+                    raise CorruptJournal(f"the journal of actor {self.id!r} is missing")
+            opening, _ = latest_run(read_chunks(chunks, chunks[0].turn, chunks[-1].turn))
+            return row, opening.payload.split(codec.SEPARATOR)[1:]
+
+        return await self._read(read)
 
     async def _row(self) -> ActorRow:
         return await self._read(lambda row: row)
@@ -329,7 +369,7 @@ class Ref(Generic[R_co]):
         served = {route for worker in store.workers() for route in worker.routes}
         return views.info_of(row, served, store.jobs(row.uid, 100))
 
-    def _history(self, row: ActorRow, incarnation: int | None) -> list[Event]:
+    def _history(self, row: ActorRow, incarnation: int | None, with_kv: bool) -> list[Event]:
         number = row.incarnation if incarnation is None else incarnation
         if type(number) is not int or not 1 <= number <= row.incarnation:
             raise UsageError(
@@ -347,8 +387,16 @@ class Ref(Generic[R_co]):
         # Give the event at which replay begins all that replay needs.
         detail = latest_run(history)[0].detail
         detail |= {"id": self.id, "incarnation": number}
-        if detail.get("keys") and number == row.incarnation:
+        if with_kv and detail.get("keys") and number == row.incarnation:
             base = store.kv(row.uid, base=True)
             if self._find().base == row.base:
                 detail["kv"] = [(key, (value or b"").decode(), at) for key, value, at in base]
         return history
+
+
+def spawn_write(
+    host: Host, id: str, name: str, arguments: bytes, detail: dict[str, Any]
+) -> writes.Spawn:
+    trace = host.plugins.trace("spawn", id) if host.plugins.traces else ""
+    chunk = opening_chunk(name, host.world.now(), host.world.token(), trace, detail, arguments)
+    return writes.Spawn(id, name, chunk, detail.get("start"))

@@ -1,0 +1,164 @@
+"""Calls from any thread into a client on its event loop."""
+
+from __future__ import annotations
+
+import contextvars
+import math
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final, Generic, TypeAlias, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from perdure.definitions import refuse_client_in_actor
+from perdure.journal.errors import RuntimeClosed, UsageError
+from perdure.journal.time import Duration, seconds
+
+if TYPE_CHECKING:
+    from perdure.runtime.client import Client
+
+T = TypeVar("T")
+Timeout: TypeAlias = Duration | None
+
+_CLOSED: Final = "the client or runtime has been closed"
+_PATIENCE: Final = 0.5  # Seconds between checks that the loop is still there to answer.
+
+
+class Link:
+    """How a blocking handle reaches its client."""
+
+    def call(self, work: Callable[[Client], Awaitable[T]], timeout: Timeout = None) -> T:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def iterate(
+        self, source: Callable[[Client], AsyncIterator[T]], page: int, timeout: Timeout = None
+    ) -> Iterator[T]:
+        """Fetch `page` items in each call. `timeout` is for all of the calls together."""
+        deadline = None if timeout is None else time.monotonic() + seconds(timeout)
+        opened: tuple[Client, AsyncIterator[T]] | None = None
+
+        async def take(client: Client) -> list[T]:
+            nonlocal opened
+            opened = opened or (client, source(client))
+            if opened[0] is not client:
+                raise RuntimeClosed("the process forked during this loop. Begin it again")
+            items: list[T] = []
+            async for item in opened[1]:
+                items.append(item)
+                if len(items) == page:
+                    break
+            return items
+
+        while True:
+            items = self.call(take, deadline and deadline - time.monotonic())
+            yield from items
+            if len(items) < page:
+                return
+
+
+class Bridge(Link):
+    """Made on the loop of an open client, and good for as long as that client is."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._thread = threading.get_ident()
+        self._arrived: list[_Call[Any]] = []
+        self._wakeup = anyio.Event()
+        client._host.supervise(self._dispatch)
+
+    def call(self, work: Callable[[Client], Awaitable[T]], timeout: Timeout = None) -> T:
+        refuse_client_in_actor()
+        host = self._client._host
+        deadline = math.inf if timeout is None else time.monotonic() + seconds(timeout)
+        if threading.get_ident() == self._thread and host.pump.closed is None:
+            raise UsageError(
+                "this blocking client would wait for the event loop that it is called on. "
+                "Use it only in the thread of its plain `def` activity"
+            )
+        call = _Call(work, self._client)
+        try:
+            if host.pump.closed is None:
+                host.world.backend.post(partial(self._arrive, call))
+            while host.pump.closed is None or call.started:
+                left = deadline - time.monotonic()
+                if call.done.acquire(timeout=max(0, min(left, _PATIENCE))):
+                    return call.outcome()
+                if left <= _PATIENCE:
+                    raise TimeoutError("timed out while waiting for the actor")
+            raise RuntimeClosed(str(host.pump.closed)) from host.pump.closed.__cause__
+        finally:
+            if not call.finished:  # By a timeout, or by Ctrl-C.
+                host.world.backend.post(call.cancel)
+
+    def close(self) -> None:
+        raise UsageError("an activity's client belongs to its runtime, so do not close it")
+
+    def _arrive(self, call: _Call[Any]) -> None:
+        self._arrived.append(call)
+        self._wakeup.set()
+
+    async def _dispatch(self) -> None:
+        """Only a task may start tasks. Calls that arrive together share a commit."""
+        host = self._client._host
+        while True:
+            await self._wakeup.wait()
+            calls, self._arrived, self._wakeup = self._arrived, [], anyio.Event()
+            if host.pump.closed is not None:
+                return
+            while calls:
+                calls.pop().start(host.group)
+
+
+class _Call(Generic[T]):
+    __slots__ = (
+        "done", "started", "finished",
+        "_work", "_client", "_context", "_wanted", "_scope", "_value", "_error",
+    )  # fmt: skip
+
+    _value: T
+
+    def __init__(self, work: Callable[[Client], Awaitable[T]], client: Client) -> None:
+        self.done = threading.Lock()
+        self.done.acquire()
+        self.started = self.finished = False
+        self._work = work
+        self._client = client
+        self._context = contextvars.copy_context()  # It holds the caller's trace.
+        self._wanted = True
+        self._scope: anyio.CancelScope | None = None
+        self._error: BaseException | None = None
+
+    def start(self, group: TaskGroup) -> None:
+        self.started = True
+        self._context.run(group.start_soon, self._run)
+
+    def cancel(self) -> None:
+        self._wanted = False
+        if self._scope is not None:
+            self._scope.cancel()
+
+    async def _run(self) -> None:
+        self._error = RuntimeClosed(_CLOSED)  # Unless it gets to the end.
+        try:
+            if self._wanted:
+                with anyio.CancelScope() as self._scope:
+                    self._value, self._error = await self._work(self._client), None
+        except Exception as error:
+            self._error = error
+        finally:
+            self.finished = True
+            self.done.release()
+
+    def outcome(self) -> T:
+        if self._error is None:
+            return self._value
+        try:
+            raise self._error
+        finally:
+            self._error = None  # Its traceback leads back here.

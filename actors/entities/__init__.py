@@ -1,0 +1,1 @@
+"""Entities: actors that are written as a class and created by their first message."""

@@ -1,0 +1,115 @@
+"""What an entity's callers and the entity agree on: its id, its methods and their messages."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Final
+
+from perdure import arguments
+from perdure.definitions import Raises, exception_classes, require_label
+from perdure.journal import codec
+from perdure.journal.codec.classes import fields_of
+from perdure.journal.errors import UsageError
+from perdure.journal.limits import require_name
+from perdure.journal.signature import Signature, encode_arguments
+
+CALLS: Final = "calls"  # The one queue that an entity reads.
+_MARK: Final = "__perdure_entity__"
+
+
+class Interface:
+    """Without `cls` only the name is known, so nothing is checked before it reaches the entity."""
+
+    def __init__(self, name: str, cls: type | None = None, raises: Raises = ()) -> None:
+        if ":" in require_label(name, "an entity's name"):
+            raise UsageError(f"an entity's name cannot hold ':', as {name!r} does")
+        self.name = name
+        self.cls = cls
+        self.raises = exception_classes(raises)
+        self._methods = {} if cls is None else _methods_of(cls)
+
+    def id(self, key: str) -> str:
+        return f"{self.name}:{require_name(key, 'the key of an entity')}"
+
+    def message(
+        self, method: Callable[..., Any] | str, args: tuple[Any, ...]
+    ) -> tuple[dict[str, Any], codec.Decoder]:
+        """The message that calls the method, and how to read its reply."""
+        name = method if isinstance(method, str) else getattr(method, "__name__", None)
+        if name is None or inspect.iscoroutine(method):
+            raise UsageError(
+                f"pass a method of {self.name} and its arguments separately, not {method!r}"
+            )
+        if self.cls is None:
+            return {"method": name, **arguments.to_plain(encode_arguments(args))}, codec.plain
+        signature = self.signature(name)
+        plain = arguments.to_plain(signature.encode(args, {}))
+        return {"method": name, **plain}, signature.decode_result
+
+    def read(self, message: Any) -> tuple[str, Signature, list[Any]]:
+        """The name, signature and arguments of the method that a message calls."""
+        if type(message) is not dict or type(name := message.get("method")) is not str:
+            raise UsageError('a message to an entity has the form {"method": "name", "args": []}')
+        signature = self.signature(name)
+        return name, signature, signature.decode(arguments.from_plain(message))[0]
+
+    def signature(self, method: str) -> Signature:
+        try:
+            return self._methods[method]
+        except KeyError:
+            raise UsageError(
+                f"the entity {self.name} has no method {method!r} that takes (self, ctx, ...). "
+                f"It has {', '.join(self._methods)}"
+            ) from None
+
+
+def declare(cls: Any, name: str | None, raises: Raises) -> Interface:
+    """Check the class, and mark it so that `interface_of` knows it."""
+    if not isinstance(cls, type) or issubclass(cls, tuple) or fields_of(cls) is None:
+        raise UsageError(
+            f"an entity is a dataclass or a pydantic model, which {cls!r} is not. "
+            "Put @dataclass below @app.entity"
+        )
+    try:
+        inspect.signature(cls).bind()
+    except TypeError as error:
+        raise UsageError(
+            f"an entity starts as {cls.__name__}(), so give every field a default: {error}"
+        ) from None
+    interface = Interface(cls.__name__ if name is None else name, cls, raises)
+    if (earlier := vars(cls).get(_MARK, interface)).name != interface.name:
+        raise UsageError(f"{cls.__name__} is already the entity {earlier.name!r}. Use a subclass")
+    setattr(cls, _MARK, interface)
+    return interface
+
+
+def interface_of(entity: object) -> Interface:
+    if isinstance(entity, str):
+        return Interface(entity)
+    if not isinstance(entity, type):
+        raise UsageError(f"expected an entity's class or name, not {entity!r}")
+    interface: Interface | None = vars(entity).get(_MARK)
+    if interface is None:
+        raise UsageError(
+            f"{entity.__qualname__} is not registered. Put @app.entity above its definition"
+        )
+    return interface
+
+
+def _methods_of(cls: type) -> dict[str, Signature]:
+    members = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
+    methods = {name: Signature(each, skip=2) for name, each in members.items() if _takes_ctx(each)}
+    if not methods:
+        raise UsageError(
+            f"the entity {cls.__name__} has no method to call. Give it one that takes "
+            "(self, ctx: perdure.Context, ...)"
+        )
+    return methods
+
+
+def _takes_ctx(member: object) -> bool:
+    if not inspect.isfunction(member):
+        return False
+    second = [*inspect.signature(member).parameters.values()][1:2]
+    return any(each.name == "ctx" or "Context" in str(each.annotation) for each in second)

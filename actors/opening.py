@@ -1,0 +1,42 @@
+"""What `app.open` and `connect` give, to be entered with `async with`."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from perdure.journal.errors import UsageError
+from perdure.runtime.host import Host, Options
+from perdure.runtime.world import World
+
+C = TypeVar("C")
+
+
+class Opening(Generic[C]):
+    def __init__(self, options: Options, make: Callable[[Host], C]) -> None:
+        self.options = options
+        self._make = make
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[C]:
+        host = Host(self.options, World())
+        async with host.opened():
+            yield self._make(host)
+
+    async def __aenter__(self) -> C:
+        self._entered = self.opened()
+        return await self._entered.__aenter__()
+
+    async def __aexit__(self, *exception: Any) -> None:
+        await self._entered.__aexit__(*exception)
+
+    if not TYPE_CHECKING:
+
+        def __enter__(self, *unused):
+            raise UsageError(
+                "write `async with app.open(...) as rt` or `async with perdure.connect(...) as "
+                "client`. In blocking code, use perdure.connect_sync(...)"
+            )
+
+        __exit__ = __await__ = __enter__

@@ -1,0 +1,65 @@
+"""The actor behind a schedule.
+
+Its runs are detached and named after their ticks, and it keeps nothing but its arguments. So it can
+be replaced at any moment, and still no tick runs twice and no run overlaps another.
+"""
+
+from typing import Any, Final
+
+from perdure import arguments
+from perdure.definitions import Activity, Actor, Prepared
+from perdure.engine.context import Context
+from perdure.journal.errors import ActivityFailed
+from perdure.journal.rows import LIVE
+from perdure.journal.time import from_datetime, to_datetime
+from perdure.runtime.activities import current_activity
+from perdure.schedules.ticks import Ticks
+
+_LONGEST_PAUSE: Final = 60  # Seconds between looks at a run that outlasts the next tick.
+
+
+def run_prefix(actor_id: str) -> str:
+    return f"{actor_id}/"
+
+
+def run_id(actor_id: str, tick: int) -> str:
+    return f"{run_prefix(actor_id)}{to_datetime(tick):%Y-%m-%dT%H:%M:%SZ}"
+
+
+async def find_tick(cron: str, tz: str, due: int) -> list[int] | str:
+    """The tick to run and the one after it, or else the id of the run that is in the way.
+
+    This is an activity also so that replay does not depend on the rules of a time zone.
+    """
+    activity = current_activity()
+    async for run in activity.client.list(prefix=run_prefix(activity.actor_id), status=LIVE):
+        return str(run.id)
+    ticks = Ticks(cron, tz)
+    tick = ticks.latest(due, activity.client._host.world.now())
+    return [tick, ticks.after(tick)]
+
+
+async def schedule(ctx: Context, plan: dict[str, Any], due: int, pause: int = 0) -> None:
+    """`plan` is what `schedule()` was given, and `due` the first tick that has not been run."""
+    await (ctx.sleep(pause) if pause else ctx.sleep_until(to_datetime(due)))
+    restart = ctx.continue_as_new if ctx.should_continue else ctx.checkpoint
+    longer = min(2 * pause or 1, _LONGEST_PAUSE)
+    try:
+        found = await ctx.run(FIND_TICK, plan["cron"], plan["tz"], due)
+    except ActivityFailed as error:
+        ctx.log.error("%s could not find its next tick, and will try again: %s", ctx.id, error)
+        restart(plan, due, longer)
+    if isinstance(found, str):
+        if not pause:
+            ctx.log.warning("%s is due, and waits for %s to end", ctx.id, found)
+        restart(plan, due, longer)
+    tick, following = found
+    if following <= from_datetime(ctx.now()):  # The worker was away in between.
+        restart(plan, following)
+    run: Any = Prepared(plan["actor"], arguments.from_plain(plan), plan["detail"])
+    await ctx.spawn(run, id=run_id(ctx.id, tick), exist_ok=True)
+    restart(plan, following)
+
+
+FIND_TICK: Activity[[str, str, int], list[int] | str] = Activity(find_tick, "perdure.find_tick")
+SCHEDULE: Actor[..., None] = Actor(schedule, "perdure.schedule")

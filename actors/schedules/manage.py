@@ -1,0 +1,102 @@
+"""Creating, replacing, listing and removing schedules. None of it needs a worker."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Final
+from zoneinfo import ZoneInfo
+
+from perdure import arguments
+from perdure.definitions import spawn_request
+from perdure.journal import codec, writes
+from perdure.journal.errors import ActorExists, ActorNotFound, UsageError
+from perdure.journal.limits import require_name
+from perdure.journal.rows import LIVE, ActorRow
+from perdure.journal.time import to_datetime
+from perdure.runtime.ref import Ref, spawn_write
+from perdure.schedules.actor import SCHEDULE, run_id, run_prefix
+from perdure.schedules.ticks import Ticks
+
+if TYPE_CHECKING:
+    from perdure.runtime.client import Client
+
+_PREFIX: Final = "schedule:"
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    id: str
+    actor: str  # The name of the actor or activity.
+    args: list[Any]  # As plain JSON.
+    cron: str
+    tz: str
+    due: datetime  # Its next tick. In the past while it waits for a worker, or for a run to end.
+
+    @property
+    def run_prefix(self) -> str:
+        """How the ids of its runs begin, for `client.list(prefix=...)`."""
+        return run_prefix(_PREFIX + self.id)
+
+
+async def put(
+    client: Client, id: str, actor: object, args: tuple[Any, ...], cron: str, tz: str | ZoneInfo
+) -> bool:
+    host, ref = client._host, _ref(client, id)
+    tz = tz.key if isinstance(tz, ZoneInfo) else tz
+    due = Ticks(cron, tz).after(host.world.now())
+    name, encoded, detail, _ = spawn_request(actor, args)
+    host.limits.check_name(name, "a name")
+    host.limits.check_name(run_id(ref.id, due), "the id of a schedule's run")
+    plan = {"cron": cron, "tz": tz, "actor": name, "detail": detail, **arguments.to_plain(encoded)}
+    while True:
+        row, old_plan, old_due = await _read(ref)
+        live = row is not None and row.status in LIVE
+        if live and codec.encode(old_plan) == codec.encode(plan):
+            return False
+        # A tick that is due just now is not lost to a change of the actor or its arguments.
+        same_ticks = live and (old_plan["cron"], old_plan["tz"]) == (cron, tz)
+        opening = SCHEDULE.signature.encode((plan, old_due if same_ticks else due), {})
+        host.limits.check_payload(opening, "a schedule's arguments")
+        spawn = spawn_write(host, ref.id, SCHEDULE.name, opening, {})
+        *_, (made, _) = await host.pump.write_all([*(_removal(ref) if row else ()), spawn])
+        if made == writes.OK:  # Otherwise someone else has just made it.
+            return True
+
+
+async def remove(client: Client, id: str) -> bool:
+    ref = _ref(client, id)
+    if (await _read(ref))[0] is None:
+        return False
+    stopped, _ = await client._host.pump.write_all(_removal(ref))
+    return bool(stopped == writes.OK)
+
+
+async def every(client: Client) -> AsyncIterator[Schedule]:
+    async for info in client.list(name=SCHEDULE.name, prefix=_PREFIX, status=LIVE):
+        row, plan, due = await _read(client.ref(info.id))
+        if row is not None:
+            id, fields = row.id.removeprefix(_PREFIX), ("actor", "args", "cron", "tz")
+            yield Schedule(id, due=to_datetime(due), **{name: plan[name] for name in fields})
+
+
+def _ref(client: Client, id: str) -> Ref[Any]:
+    if "/" in require_name(id, "a schedule's id"):
+        raise UsageError(f"a schedule's id cannot hold '/', as {id!r} does")
+    return client.ref(_PREFIX + id)
+
+
+async def _read(ref: Ref[Any]) -> tuple[ActorRow | None, dict[str, Any], int]:
+    """The schedule's actor, if there is one, with its plan and its next tick."""
+    with suppress(ActorNotFound):
+        row, payloads = await ref._arguments()
+        if row.name != SCHEDULE.name:
+            raise ActorExists(f"the id {ref.id!r} is taken by {row.name}, which is not a schedule")
+        return row, codec.plain(payloads[0]), codec.plain(payloads[1])
+    return None, {}, 0
+
+
+def _removal(ref: Ref[Any]) -> list[writes.ClientWrite]:
+    return [ref._termination("unscheduled"), writes.Delete(ref.id)]

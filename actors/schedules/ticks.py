@@ -1,0 +1,49 @@
+"""When a cron expression is due. Times are microseconds since the epoch."""
+
+from collections.abc import Iterator
+from datetime import UTC
+from zoneinfo import ZoneInfo
+
+from perdure.journal.errors import UsageError
+from perdure.journal.time import from_datetime, to_datetime
+
+
+class Ticks:
+    def __init__(self, cron: str, tz: str) -> None:
+        if not isinstance(cron, str):
+            raise UsageError(f'cron takes an expression such as "30 2 * * *", not {cron!r}')
+        try:
+            self._zone = UTC if tz == "UTC" else ZoneInfo(tz)
+        except (KeyError, OSError, TypeError, ValueError):
+            raise UsageError(
+                f"{tz!r} is not a time zone that this machine knows. Use a name such as "
+                '"Europe/Paris", and install tzdata if the system has no zones'
+            ) from None
+        self._cron = cron
+
+    def after(self, time: int) -> int:
+        # In an hour that repeats, cronsim can give a time that has passed.
+        for tick in self._from(time):
+            if tick > time:
+                return tick
+        raise UsageError(f"the cron expression {self._cron!r} is not due in the next 50 years")
+
+    def latest(self, due: int, now: int) -> int:
+        """The last tick from `due`, which is one, up to `now`."""
+        # Going back can overshoot or fall short when the clocks change, so it is only a shortcut.
+        tick = max(due, next((each for each in self._from(now, True) if each <= now), due))
+        while (following := self.after(tick)) <= now:
+            tick = following
+        return tick
+
+    def _from(self, time: int, reverse: bool = False) -> Iterator[int]:
+        from cronsim import CronSim, CronSimError
+
+        try:
+            ticks = CronSim(self._cron, to_datetime(time).astimezone(self._zone), reverse)
+        except CronSimError as error:
+            raise UsageError(
+                f"{self._cron!r} is not a cron expression: {str(error).lower()}. Its fields are "
+                'minute, hour, day of month, month and day of week, as in "30 2 * * MON-FRI"'
+            ) from None
+        return map(from_datetime, ticks)
