@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Final
 import anyio
 import anyio.lowlevel
 
-from perdure.definitions import INSIDE_ACTOR
+from perdure.definitions import refuse_client_in_actor
 from perdure.journal import writes
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
 from perdure.journal.notices import Receipt
@@ -78,11 +78,7 @@ class Pump:
     # For callers
 
     def require_usable(self) -> None:
-        if INSIDE_ACTOR.get():
-            raise UsageError(
-                "a client cannot be used in an actor, because replay would repeat the call. "
-                "Use ctx.send, ctx.spawn, ctx.ask or ctx.call, or do it in an activity"
-            )
+        refuse_client_in_actor()
         if self.closed is not None:
             raise RuntimeClosed(str(self.closed)) from self.closed.__cause__
         if threading.get_ident() != self._thread:
