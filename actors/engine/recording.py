@@ -12,6 +12,7 @@ from perdure.journal.errors import (
 )
 from perdure.journal.events import Event, unpack
 from perdure.journal.rows import Chunk
+from perdure.journal.time import to_datetime
 
 # Code may add or drop these without breaking replay, so they are looked up rather than matched.
 _DECISIONS = frozenset({events.PATCHED, events.SUGGESTED, events.REFUSED, events.STATUS})
@@ -113,7 +114,9 @@ def describe(event: Event) -> str:
     parts = [event.kind]
     if event.name:
         parts.append(repr(event.name))
-    if (identity := _identity(event)) is not None:
+    if event.kind == events.TIMER:
+        parts.append(f"until {to_datetime(event.detail).isoformat()}")
+    elif (identity := _identity(event)) is not None:
         parts.append(repr(identity[0] if isinstance(identity, tuple) else identity))
     if event.payload:
         text = repr(event.value)

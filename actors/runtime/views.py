@@ -89,7 +89,7 @@ def info_of(row: ActorRow, served: Collection[str], jobs: Collection[Job] = ()) 
         routes = [row.route, *(job.route for job in jobs)]
         missing = dict.fromkeys(route for route in routes if route not in served)
         waits = [Wait("worker", _route_name(route), updated) for route in missing]
-        if not row.version and row.wake is not None:
+        if not row.version and row.wake is not None and row.wake > row.updated:
             waits.append(Wait("start", "", updated, to_datetime(row.wake)))
         readable = row.waiting and not row.waiting.startswith(codec.SEALED)
         for kind, name, until, since in orjson.loads(row.waiting) if readable else ():
