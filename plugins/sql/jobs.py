@@ -21,7 +21,7 @@ def schedule(ledger: Ledger, actor: Actor, effect: Schedule) -> None:
         job = JobState(address, 0, 1, 0, None, ledger.now, "", None, 0, affinity)
         ledger.note_due(ledger.now)
     actor.jobs += 1
-    ledger.jobs[address] = job
+    ledger.hold_job(job)
     row = (*address, *job_state_row(job), route, actor.id, b"", body)
     ledger.pending[changes.ADD_JOB][address] = row
 
@@ -35,9 +35,7 @@ def held(ledger: Ledger, address: Address, claim: int) -> JobState | None:
 def remove(ledger: Ledger, job: JobState) -> None:
     address = job.address
     _end_claim(ledger, job)
-    del ledger.jobs[address]
-    ledger.no_jobs.add(address)
-    ledger.pending[changes.DROP_JOB][address] = address
+    ledger.drop_job(address)
     if (actor := ledger.actor(address.uid)) is not None:
         actor.jobs -= 1
 

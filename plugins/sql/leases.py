@@ -17,6 +17,7 @@ AFFINITY_LIFETIME: Final = 300 * SECOND
 _SWEEP: Final = 5000  # Expired rows of each kind that one beat drops.
 _PUT_WORKER: Final = Insert(WORKERS, replace=True)
 _STALLED: Final = f"SELECT uid, route FROM @actors WHERE status = 'stalled' AND {BY_STATUS}"
+# "+ 0" keeps a planner from walking every actor to save a sort.
 _FREE_ACTORS: Final = """
     UPDATE @actors SET owner = NULL, due = wake,
         crashes = crashes + CASE WHEN wake <= ? THEN ? ELSE 0 END

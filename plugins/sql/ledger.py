@@ -247,16 +247,24 @@ class Ledger:
 
     def request_jobs(self, addresses: Iterable[Address]) -> Iterable[Row]:
         missing = [address for address in addresses if address not in self.jobs]
-        self.no_jobs.update(missing)  # `jobs` is asked first, so this holds only if they stay away.
+        self.no_jobs.update(missing)  # Until the answer shows otherwise.
         return self.db.query(_JOBS, rows=missing) if missing else ()
 
     def accept_jobs(self, rows: Iterable[Row]) -> list[JobState]:
         """Take rows of JOB_STATE_COLUMNS, read since the last flush."""
         jobs = [JobState(Address(*row[:3]), *row[3:]) for row in rows]
         for job in jobs:
-            self.jobs[job.address] = job
-            self.no_jobs.discard(job.address)
+            self.hold_job(job)
         return jobs
+
+    def hold_job(self, job: JobState) -> None:
+        self.jobs[job.address] = job
+        self.no_jobs.discard(job.address)
+
+    def drop_job(self, address: Address) -> None:
+        del self.jobs[address]
+        self.no_jobs.add(address)
+        self.pending[changes.DROP_JOB][address] = address
 
     def select_jobs(self, condition: str, *params: Any) -> list[JobState]:
         self.flush()

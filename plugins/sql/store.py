@@ -93,6 +93,7 @@ class SqlStore(ABC):
         return [read_job(row) for row in self._rows(sql, uid, limit)]
 
     def replies(self, requests: Sequence[tuple[str, str]]) -> list[Answered]:
+        # "+ 0" keeps a planner off the index of all answered requests.
         sql = """SELECT v.id, v.ticket, outcome, body FROM [id, ticket] JOIN @requests AS t
             ON <<t.uid = (SELECT uid FROM @actors WHERE id = v.id) AND t.ticket = v.ticket>>
             WHERE answered + 0 IS NOT NULL"""

@@ -102,7 +102,7 @@ class WorkerLocks(Presence):
         fcntl.flock(file, fcntl.LOCK_EX)
 
     def depart(self, worker: str) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, PermissionError):
             os.unlink(self._path(worker))
         if (file := self._held.pop(worker, None)) is not None:
             file.close()

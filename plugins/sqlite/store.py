@@ -85,7 +85,7 @@ class SqliteStore(SqlStore):
             "fullfsync = ON",
             f"journal_size_limit = {_WAL_BYTES_KEPT}",
             f"cache_size = -{_CACHE_KIB}",
-            "secure_delete = FAST",
+            "secure_delete = FAST",  # Some builds would otherwise rewrite every page that is freed.
         ):
             self._writer.query(f"PRAGMA {pragma}")
         if self._writer.query("PRAGMA journal_mode = WAL") != [("wal",)]:

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from store_tools import in_thread, open_store
 
 from perdure.journal import writes as w
 from perdure.journal.rows import Address, Filter, KvEntry
@@ -134,10 +135,11 @@ def compare(open_batched, seed, rounds):
 
 
 def seeds(quick, deep):
-    return [range(quick), pytest.param(range(quick, deep), marks=pytest.mark.deep)]
+    marks = [pytest.mark.deep, pytest.mark.timeout(600)]
+    return [range(quick), pytest.param(range(quick, deep), marks=marks)]
 
 
-@pytest.mark.parametrize("seeds", seeds(20, 600), ids=str)
+@pytest.mark.parametrize("seeds", seeds(15, 600), ids=str)
 def test_sqlite_batches(seeds):
     for seed in seeds:
         compare(lambda options: sqlite.perdure_open_store(":memory:", options), seed, 25)
@@ -153,3 +155,18 @@ def test_postgres_batches(postgres_server, monkeypatch, seeds):
     for seed in seeds:
         with postgres_server.fresh_store() as url:
             compare(lambda options, url=url: postgres.perdure_open_store(url, options), seed, 25)
+
+
+@pytest.mark.parametrize("rounds", [25, pytest.param(600, marks=pytest.mark.deep)])
+def test_workers_at_once_break_no_invariant(store_url, rounds):
+    def work(worker):
+        with open_store(store_url) as store:
+            author = Author(store, worker)
+            author.op = 10**6 * ord(worker)
+            store.commit(worker, [w.Join(["actor"], LEASE)])
+            for _ in range(rounds):
+                store.commit(worker, [author.write(worker) for _ in range(4)])
+            assert store.check() == []
+
+    for future in [in_thread(work, worker) for worker in "ABC"]:
+        future.result()

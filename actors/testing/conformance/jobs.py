@@ -87,6 +87,22 @@ class Jobs:
         assert rig.a.heard(Job) == rig.jobs("x") == []
         assert rig.results("x") == [(1, w.CANCELLED, b""), (2, w.CANCELLED, b"")]
 
+    def test_one_commit_can_schedule_claim_free_and_stop_a_job(self, rig: Rig) -> None:
+        address = Address(rig.a.spawn("x"), 1, 1)
+        turn = rig.a.turn_of("x", w.Schedule(1, "job", b""))
+        poll = w.Poll(frozenset(), {"job": None}, 0, 1, False)
+        rig.a.commit(turn, poll, w.Reset([]), poll, w.Terminate("x", b"end", b""))
+        first, second = rig.a.heard(Job)
+        assert rig.a.heard(JobStopped) == [JobStopped(address)]
+        assert rig.a.commit(finish(first), finish(second)) == [w.FENCED, w.OK]
+
+    def test_a_job_can_be_stopped_after_a_reset_in_its_own_commit(self, rig: Rig) -> None:
+        rig.a.spawn("x")
+        turn = rig.a.turn_of("x", w.Schedule(1, "job", b""), wake=rig.now)
+        poll = w.Poll(frozenset(["actor"]), {}, 1, 0, False)
+        rig.a.commit(turn, w.Reset([]), poll, rig.a.turn_of("x", w.StopJob(1), after=1))
+        assert rig.results("x") == [(1, w.CANCELLED, b"")]
+
     def test_the_owner_of_a_stopped_job_is_told_once(self, rig: Rig) -> None:
         rig.a.spawn("x")
         schedule(rig, None, None)
