@@ -185,6 +185,8 @@ def _by_pydantic(value: Any, depth: int, check: Check) -> Any:
 
 
 def _why_not(cls: type, error: Exception) -> str:
+    if hasattr(cls, "__await__"):
+        return "it has not been awaited; put `await` before the call that made it"
     if not is_model(cls):
         return f"{cls.__name__} is not a supported class; use JSON types, a dataclass or a model"
     cause = f"pydantic cannot write this {cls.__name__}: {error}"
