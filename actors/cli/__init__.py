@@ -1,0 +1,28 @@
+"""The `perdure` command.
+
+So that `--help` is quick, these modules import the runtime, anyio and rich only to use them.
+"""
+
+import click
+
+from perdure.cli import demo, looking, serving, show, steering, upkeep
+from perdure.cli.program import Program
+
+
+@click.group("perdure", cls=Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="perdure", message="perdure %(version)s")
+def main() -> None:
+    """Run, inspect and repair durable actors.
+
+    STORE is the path of an SQLite file, or a postgresql:// URL.
+    """
+
+
+for _command in (
+    *(demo.demo, serving.worker, serving.ui),
+    *(looking.list_actors, show.show, looking.history, looking.stats),
+    *(steering.spawn, steering.send, steering.signal, steering.ask, steering.result),
+    *(steering.cancel, steering.terminate, steering.resume, steering.redrive),
+    *(upkeep.replay, upkeep.check, upkeep.copy, upkeep.prune, upkeep.delete),
+):
+    main.add_command(_command)

@@ -1,0 +1,149 @@
+"""Working out why an actor is not moving, and which command would move it."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Final, NamedTuple
+
+import perdure
+from perdure.cli.text import command_line, count, label, relative
+
+_MOST_FOLLOWED: Final = 100
+_ON_ACTOR: Final = ("child", "reply")
+_ON_INPUT: Final = {"message": "send", "signal": "signal"}  # The command that gives it one.
+_STALLS: Final = {
+    "JournalMismatch": "Its code no longer does what its journal recorded. Nothing is lost. Start "
+    "a worker with the old code, or with the change behind ctx.patched(...), and it carries on.",
+    "CorruptJournal": "Its journal cannot be read. Start a worker with the plugins and keys that "
+    "wrote it or, if the store is damaged, restore a backup.",
+}
+_BUG: Final = (
+    "Its code raised the error above, and it stopped before the input that caused it. Nothing is "
+    "lost. Start a worker with the bug fixed, and it carries on."
+)
+
+
+class Advice(NamedTuple):
+    text: str
+    command: str | None = None
+
+
+class Advisor:
+    def __init__(self, client: perdure.Client, store: str, info: perdure.Info) -> None:
+        self._client = client
+        self._store = store
+        self._info = info
+
+    async def advise(
+        self, backlog: Sequence[perdure.Backlog], activities: Sequence[perdure.PendingActivity]
+    ) -> list[Advice]:
+        advice: list[Advice] = []
+        if self._info.status == "stalled":
+            advice += self._stall()
+        elif self._info.status == "running":
+            advice += self._workers()
+            advice += await self._others()
+            advice += self._activities(activities)
+            advice += self._inputs(backlog, idle=not advice)
+        elif self._info.status == "failed":
+            text = "A failure is final. To use its id again, first delete it:"
+            advice.append(self._do(text, "delete"))
+        return [*advice, *self._dead_letters()]
+
+    def _do(self, text: str, command: str, *arguments: str, options: str = "") -> Advice:
+        line = command_line(command, self._store, self._info.id, *arguments, options=options)
+        return Advice(text, line)
+
+    def _stall(self) -> Iterator[Advice]:
+        yield Advice(_STALLS.get(self._info.error.type if self._info.error else "", _BUG))
+        yield self._do("To try again with the workers that are running:", "resume")
+        yield self._do("To give it up, without running its clean-up:", "terminate")
+
+    def _workers(self) -> Iterator[Advice]:
+        for wait in self._info.waiting_for:
+            if wait.kind == "worker":
+                tag = re.search(r" \(tag ([\w.-]+)\)$", wait.name)
+                options = f"--tag={tag[1]}" if tag else ""
+                yield Advice(
+                    f"No running worker has registered {wait.name}. Check the name, or start one:",
+                    command_line("worker", self._store, "MODULE:APP", options=options),
+                )
+
+    async def _others(self) -> list[Advice]:
+        """Follow its waits for children and replies to the actors that hold it up."""
+        root = self._info.id
+        found: dict[str, str] = {}  # What is the matter with each.
+        seen, queue = {root}, deque([self._info])
+        last = root
+        while queue and len(seen) < _MOST_FOLLOWED:
+            waiter = queue.popleft()
+            for id in (wait.name for wait in waiter.waiting_for if wait.kind in _ON_ACTOR):
+                if id == root:
+                    found[waiter.id] = "in turn waits for it"
+                elif id not in seen:
+                    seen.add(id)
+                    with suppress(perdure.ActorNotFound):
+                        queue.append(other := await self._client.ref(id).info())
+                        last = id
+                        if other.status == "stalled":
+                            found[id] = "is stalled"
+        if not found and last != root:
+            found[last] = "has not finished"
+        return [
+            Advice(
+                f"It is held up by {label(id)}, which {matter}:",
+                command_line("show", self._store, id),
+            )
+            for id, matter in found.items()
+        ]
+
+    def _activities(self, activities: Sequence[perdure.PendingActivity]) -> Iterator[Advice]:
+        unserved = {wait.name for wait in self._info.waiting_for if wait.kind == "worker"}
+        for each in {a.name: a for a in activities if a.name not in unserved}.values():
+            subject = f"The activity {label(each.name)}"
+            if each.running:
+                yield Advice(f"{subject} is running. If it hangs, restart its worker.")
+            elif each.last_error and each.due:
+                yield Advice(
+                    f"{subject} failed with {each.last_error.type}. Attempt {each.attempt} is due "
+                    f"{relative(each.due)}, so mend the cause and it carries on."
+                )
+            else:
+                yield Advice(
+                    f"{subject} waits its turn: every worker is full, or it is at its own "
+                    "concurrency or rate limit."
+                )
+
+    def _inputs(self, backlog: Sequence[perdure.Backlog], idle: bool) -> Iterator[Advice]:
+        waits = self._info.waiting_for
+        wanted = dict.fromkeys((wait.kind, wait.name) for wait in waits if wait.kind in _ON_INPUT)
+        unread = {(each.kind, each.name): each.unread for each in backlog}
+        for (kind, name), number in unread.items():
+            if (kind, name) in wanted and idle:
+                yield Advice(
+                    f"It has input on {label(name)} to read. If the count does not fall, its "
+                    "worker is overloaded or blocked."
+                )
+            elif (kind, name) not in wanted and wanted:
+                yield Advice(
+                    f"It has {count(number, kind)} on {label(name)}, which it is not waiting for. "
+                    "If it never will, the sender has the name wrong."
+                )
+        if not idle or wanted.keys() & unread:
+            return
+        for kind, name in wanted:
+            text = f"It waits for a {kind} on {label(name)}. To give it one:"
+            yield self._do(text, _ON_INPUT[kind], name, "JSON")
+        if deadlines := [wait.until for wait in waits if wait.until]:
+            yield Advice(f"It is due to wake by itself {relative(min(deadlines))}.")
+
+    def _dead_letters(self) -> Iterator[Advice]:
+        if number := self._info.dead_letters:
+            text = f"It has {count(number, 'dead letter')}, which can go"
+            if self._info.status in ("running", "stalled"):
+                yield self._do(f"{text} back into its mailbox:", "redrive")
+            else:
+                yield self._do(f"{text} to another actor:", "redrive", options="--to OTHER_ID")

@@ -1,0 +1,165 @@
+"""Turning the words of a command line into values."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import pkgutil
+import re
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import click
+
+import perdure
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+STATUSES: Final = ("running", "stalled", "completed", "failed", "cancelled")
+_UNITS: Final = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A parameter read by a function that raises `ValueError` with the reason."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _location(word: str) -> str:
+    if word == ":memory:":
+        raise ValueError("a store in memory would be lost with this command; name a file or a URL")
+    return word
+
+
+def _json(word: str) -> Any:
+    """Not with orjson, which reads only UTF-8 and makes a float of an integer past 64 bits."""
+    source, hint = "it", """; text needs double quotes inside the shell's, as in '"hello"'"""
+    try:
+        if word == "-":
+            source, hint = "standard input", ""
+            data = sys.stdin.buffer.read()
+        elif word.startswith("@"):
+            source, hint = word[1:], ""
+            data = Path(os.path.expanduser(source)).read_bytes()
+        else:
+            data = os.fsencode(word)
+        return json.loads(data, object_pairs_hook=_object)
+    except OSError as error:
+        raise ValueError(f"cannot read {source}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{source} is not UTF-8, UTF-16 or UTF-32; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{source} is not one JSON value: {error}{hint}") from None
+    except RecursionError:
+        raise ValueError(f"{source} is nested too deep") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {key!r} more than once; keep one")
+    return found
+
+
+def _duration(word: str) -> float:
+    match = re.fullmatch(rf"(\d+\.?\d*|\.\d+) ?({'|'.join(_UNITS)})?", word)
+    if match is None:
+        raise ValueError(f"{word!r} is not a duration such as 500ms, 30s, 15m, 12h, 7d or 2w")
+    return float(match[1]) * _UNITS[match[2] or "s"]
+
+
+def _age(word: str) -> float:
+    """An age decides what is removed, so 30 must not be taken for seconds when it means days."""
+    if (seconds := _duration(word)) and not word[-1].isalpha():
+        raise ValueError(f"{word} needs a unit, such as {word}s, {word}h or {word}d")
+    return seconds
+
+
+def _prefix(word: str) -> str:
+    if not word:
+        raise ValueError("an empty prefix would match every actor; leave the option out for that")
+    return word
+
+
+def _limit(word: str) -> tuple[str, int]:
+    names = [field.name for field in dataclasses.fields(perdure.Limits)]
+    name, _, number = word.partition("=")
+    if name not in names or not number.isdecimal():
+        raise ValueError(f"{word!r} is not NAME=NUMBER with one of the names {', '.join(names)}")
+    return name, int(number)
+
+
+def _imported(word: str) -> object:
+    """`package.module:name` from the current directory, or `path/to/file.py:name`."""
+    module, _, name = word.rpartition(":")
+    directory = Path.cwd()
+    if module.endswith(".py"):
+        if not (file := Path(module).resolve()).is_file():
+            raise ValueError(f"there is no file {module}")
+        directory, module = file.parent, file.stem
+    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+        raise ValueError(f"{word!r} is not of the form package.module:name or file.py:name")
+    sys.path.insert(0, str(directory))
+    try:
+        with redirect_stdout(sys.stderr):  # What the module prints is not this command's output.
+            return pkgutil.resolve_name(f"{module}:{name}")
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f" at {f.filename}:{f.lineno}" for f in frames if f.name == "<module>"]
+        raise ValueError(
+            f"importing {word} from {directory} raised {type(error).__name__}: {error}"
+            + "".join(lines[-1:])
+        ) from None
+
+
+def _app(word: str) -> perdure.App:
+    if not isinstance(app := _imported(word), perdure.App):
+        raise ValueError(f"{word} is of type {type(app).__name__}, not a perdure.App")
+    return app
+
+
+LOCATION: Final = Parsed("store", _location)
+JSON: Final = Parsed("json", _json)
+DURATION: Final = Parsed("duration", _duration)
+AGE: Final = Parsed("age", _age)
+PREFIX: Final = Parsed("text", _prefix)
+LIMIT: Final = Parsed("name=number", _limit)
+IMPORTED: Final = Parsed("module:name", _imported)
+APP: Final = Parsed("module:app", _app)
+
+
+def filter_options(*statuses: str) -> Callable[[F], F]:
+    """The options that select actors. They are named as the parameters of `Client.list`."""
+    options = (
+        click.option("--name", help="Only actors with this name."),
+        click.option("--version", type=click.IntRange(1, 2**31 - 1), help="Only this version."),
+        click.option(
+            "--status",
+            type=click.Choice(statuses),
+            multiple=True,
+            callback=lambda ctx, param, chosen: chosen or None,
+            help="Only this status. May be repeated.",
+        ),
+        click.option("--prefix", type=PREFIX, help="Only ids that start with this."),
+    )
+
+    def decorate(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate

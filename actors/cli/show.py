@@ -1,0 +1,135 @@
+"""`perdure show`: all that is known of one actor."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Sequence
+from dataclasses import fields
+from datetime import datetime
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+import perdure
+from perdure.cli.advice import Advice, Advisor
+from perdure.cli.looking import width_option
+from perdure.cli.output import Cell, Styled, print_json, print_table, say, status_cell, warn
+from perdure.cli.program import Store, store_command
+from perdure.cli.text import clip, clock, dumps, headline, label, relative
+
+T = TypeVar("T")
+
+
+class _Details(NamedTuple):
+    """What it shows beyond `info()`."""
+
+    result: Any
+    backlog: list[perdure.Backlog]
+    messages: list[perdure.Message]
+    dead: list[perdure.DeadLetter]
+    activities: list[perdure.PendingActivity]
+    kv: dict[str, Any] | None
+    advice: list[Advice]
+
+
+@store_command()
+@click.argument("id")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 2**31 - 1),
+    default=10,
+    show_default=True,
+    metavar="N",
+    help="How many messages, dead letters, activities and keys to list.",
+)
+@width_option
+async def show(store: Store, id: str, limit: int, width: int | None, as_json: bool) -> None:
+    """Explain one actor: what it waits for, and what to do."""
+    async with store.connect(read_only=True) as client:
+        ref = client.ref(id)
+        info = await ref.info()
+        backlog, activities = await ref.backlog(), await ref.activities(limit)
+        details = _Details(
+            result=await _readable(ref.result()) if info.status == "completed" else None,
+            backlog=backlog,
+            messages=await ref.peek(limit),
+            dead=await ref.dead_letters(limit),
+            activities=activities,
+            kv=await _readable(ref.kv()),
+            advice=await Advisor(client, store.location, info).advise(backlog, activities),
+        )
+    if as_json:
+        own = {field.name: getattr(info, field.name) for field in fields(info)}
+        print_json(own | details._asdict())
+    else:
+        _print(info, details, limit, width)
+
+
+async def _readable(read: Awaitable[T]) -> T | None:
+    """A value that only a plugin can decode must not hide the rest."""
+    try:
+        return await read
+    except perdure.PayloadError as error:
+        warn(f"Left out a value: {error}.")
+        return None
+
+
+def _print(info: perdure.Info, details: _Details, limit: int, width: int | None) -> None:
+    def value(shown: Any) -> str:
+        return clip(dumps(shown), width)
+
+    def message(each: perdure.Message) -> list[Cell]:
+        return [each.kind, label(each.name), relative(each.time), value(each.value)]
+
+    say(Styled(label(info.id), "bold"), " is ", status_cell(info.status))
+    version = f", version {info.version}" if info.version else ""
+    facts = [
+        ("actor", f"{label(info.name)}{version}, incarnation {info.incarnation:,}"),
+        ("created", _when(info.created)),
+        ("updated", _when(info.updated)),
+    ]
+    for name, shown in (("custom status", info.custom_status), ("result", details.result)):
+        if shown is not None:
+            facts.append((name, value(shown)))
+    print_table(facts, "  ")
+    _section("Waiting for", [_wait(wait) for wait in info.waiting_for])
+    _section("Activities", [_activity(activity, width) for activity in details.activities])
+    _section("Unread", [(b.kind, label(b.name), f"{b.unread:,}") for b in details.backlog])
+    _section("Oldest unread", [message(each) for each in details.messages], info.unread)
+    letters = [[*message(each), clip(each.reason, width)] for each in details.dead]
+    _section("Dead letters", letters, info.dead_letters)
+    kv = details.kv or {}
+    _section("KV", [(label(key), value(kv[key])) for key in islice(kv, limit)], len(kv))
+    if error := info.error:
+        account = error.traceback or headline(error)
+        _section("Error", [[line] for line in account.rstrip("\n").split("\n")])
+    _section("What to do", [line for each in details.advice for line in _advice(each)])
+
+
+def _section(title: str, rows: Sequence[Sequence[Cell]], total: int = 0) -> None:
+    if rows:
+        say()
+        part = f" ({len(rows):,} of {total:,}; --limit lists more)" if total > len(rows) else ""
+        say(Styled(title, "bold"), part)
+        print_table(rows, "  ")
+
+
+def _when(moment: datetime) -> str:
+    return f"{clock(moment)} ({relative(moment)})"
+
+
+def _wait(wait: perdure.Wait) -> list[Cell]:
+    until = f"until {_when(wait.until)}" if wait.until else ""
+    return [wait.kind, label(wait.name), f"since {_when(wait.since)}", until]
+
+
+def _activity(activity: perdure.PendingActivity, width: int | None) -> list[Cell]:
+    due = f"due {relative(activity.due)}" if activity.due else "queued"
+    state, error = "running" if activity.running else due, activity.last_error
+    last = clip(f"last error {headline(error)}", width) if error else ""
+    return [label(activity.name), f"attempt {activity.attempt}", state, last]
+
+
+def _advice(advice: Advice) -> list[list[Cell]]:
+    command: list[list[Cell]] = [[Styled(f"    {advice.command}", "cyan")]]
+    return [[advice.text], *(command if advice.command else ())]
