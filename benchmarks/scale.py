@@ -22,6 +22,7 @@ from workloads import (
     elsewhere,
     fanout,
     fleet,
+    long_journal,
     message,
     messages,
     on_runtime,
@@ -43,20 +44,10 @@ MAILBOX = 60_000
 # Long journals and backlogs
 
 
-@app.actor
-async def chronicler(ctx: Context, count: int) -> int:
-    so_far = await read_plain(ctx, count)
-    ctx.kv["caught up"] = True
-    await ctx.wait_signal("end")
-    return so_far
-
-
 async def replay(trial: Trial) -> Figures:
     async with app.open(trial.store) as rt:
-        boxes = await Mailboxes.spawn(rt, trial.n, actor=chronicler)
-        await boxes.send_many()
-        await boxes.refs[0].wait_for_kv("caught up")
-        id, events = boxes.refs[0].id, len(await boxes.refs[0].history())
+        ref = await long_journal(rt, trial.n)
+        id, events = ref.id, len(await ref.history())
     watch = Stopwatch()
     async with app.open(trial.store) as rt:
         await rt.ref(id).signal("end")
@@ -221,7 +212,7 @@ async def quiet_beside_hot(trial: Trial) -> Figures:
 
 
 async def soak(trial: Trial) -> Figures:
-    """Full load, with five seconds of retention so that it fits on any disk."""
+    """Full load, with five seconds of retention so that the disk does not fill."""
     seconds, peaks, wals = trial.n, list[float](), list[Figures]()
 
     async def look() -> None:

@@ -61,11 +61,12 @@ def main(description: str | None, cases: Sequence[Case], columns: Sequence[str] 
     """With `columns`, which are units, a case takes one line of the table."""
     parser = _parser(description, cases)
     args = parser.parse_args()
-    for pattern in args.cases:
-        if not any(fnmatchcase(case.name, pattern) for case in cases):
+    for pattern in args.cases + args.skip:
+        if not any(_matches(case, [pattern]) for case in cases):
             parser.error(f"no case matches {pattern!r}; --help lists them")
     chosen = _choose(cases, args.cases or ["*"], baselines=not args.inline)
-    width = max(len(case.name) for case in chosen)
+    chosen = [case for case in chosen if not _matches(case, args.skip)]
+    width = max((len(case.name) for case in chosen), default=0)
     if not args.json:
         print(_heading(width, columns))
     rows: dict[str, Row] = {}
@@ -85,6 +86,7 @@ def _parser(description: str | None, cases: Sequence[Case]) -> argparse.Argument
     names = ", ".join(case.name for case in cases)
     parser = argparse.ArgumentParser(description=description, epilog=f"Cases: {names}.")
     parser.add_argument("cases", nargs="*", help="names, or patterns such as 'send*'")
+    parser.add_argument("--skip", action="append", default=[], help="a name or pattern to omit")
     parser.add_argument("--scale", type=float, default=1, help="multiply every size by this")
     parser.add_argument("--rounds", type=int, default=1, help="give the median of so many runs")
     where = parser.add_mutually_exclusive_group()
@@ -99,10 +101,14 @@ def _parser(description: str | None, cases: Sequence[Case]) -> argparse.Argument
     return parser
 
 
+def _matches(case: Case, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(case.name, pattern) for pattern in patterns)
+
+
 def _choose(cases: Sequence[Case], patterns: Sequence[str], baselines: bool) -> list[Case]:
     names = set(patterns)
     for case in reversed(cases):  # A baseline is listed before the cases that use it.
-        if not case.on_request and any(fnmatchcase(case.name, each) for each in patterns):
+        if not case.on_request and _matches(case, patterns):
             names.add(case.name)
         if baselines and case.versus and case.name in names:
             names.add(case.versus)

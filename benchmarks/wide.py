@@ -2,26 +2,25 @@
 
 import random
 import sys
-import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import anyio
 import gauges
+import interfaces
 import pydantic
 import suite
 import workloads
-from gauges import Meter, Stopwatch, check, one_by_one, percentiles
+from gauges import Meter, Stopwatch, check, one_by_one, spread
 from suite import Case, Figures, Target, Trial
 from workloads import (
     FLEET,
     HOUR,
+    SENDERS,
     Load,
     Mailboxes,
     app,
     batches,
-    elsewhere,
     fanout,
     fleet,
     message,
@@ -205,48 +204,32 @@ async def spawn_to_result(rt: Client, n: int) -> Figures:
 sequence = partial(job, steps, "activities")
 
 
-# Another process
+# Entities
 
 
-async def send_from_afar(store: str, id: str, n: int) -> None:
-    async with perdure.connect(store) as client:
-        await Mailboxes([client.ref(id)], [range(1, n + 1)]).send()
+@app.entity
+@dataclass
+class Tally:
+    total: int = 0
+
+    async def add(self, ctx: Context, amount: int) -> int:
+        self.total += amount
+        return self.total
 
 
-async def process_throughput(trial: Trial) -> Figures:
-    async with app.open(trial.store) as rt:
-        boxes = await Mailboxes.spawn(rt, trial.n)
-        await elsewhere(send_from_afar, trial.store, "nobody", 0)  # Starts the process.
-        watch = Stopwatch()
-        await elsewhere(send_from_afar, trial.store, boxes.refs[0].id, trial.n)
-        await boxes.finish()
-        return watch.rate(trial.n, "messages")
+async def entities(method: str, size: int, rt: Client, n: int) -> Figures:
+    tallies = [rt.entity(Tally, str(k)) for k in range(min(size, n))]
+    calls, watch = [getattr(tally, method) for tally in tallies], Stopwatch()
+    await spread(n, SENDERS, lambda i: calls[i % size](Tally.add, i + 1))
+    check(sum([await tally.ask(Tally.add, 0) for tally in tallies]), total(n))
+    return watch.rate(n, "calls")
 
 
-@app.actor
-async def timekeeper(ctx: Context, count: int) -> list[float]:
-    delays = []
-    for i in range(count):
-        number, sent = await ctx.receive("inbox")
-        check(number, i)
-        delays.append(ctx.now().timestamp() - sent)
-    return delays
+async def entity_latency(rt: Client, n: int) -> Figures:
+    async def add(i: int) -> None:
+        check(await rt.entity(Tally, "one").ask(Tally.add, 1), i + 1)
 
-
-async def send_times(store: str, id: str, n: int, gap: float) -> None:
-    jitter = random.Random(0)  # Or the sends could keep step with the worker's polling.
-    async with perdure.connect(store) as client:
-        for i in range(n):
-            await anyio.sleep(gap * jitter.uniform(0.75, 1.25))
-            await client.ref(id).send("inbox", (i, time.time()))
-
-
-async def process_latency(gap: float, trial: Trial) -> Figures:
-    """From before the other process calls `send` until the actor has the message."""
-    async with app.open(trial.store) as rt:
-        ref = await rt.spawn(timekeeper, trial.n)
-        await elsewhere(send_times, trial.store, ref.id, trial.n, gap)
-        return percentiles(await ref.result())
+    return await one_by_one(n, add)
 
 
 # The cost of commits
@@ -284,7 +267,6 @@ def on_both_loops(name: str, load: Load, n: int, target: Target) -> list[Case]:
 
 
 NEARLY_AS_FAST = Target(">=", 0.8)
-PROMPT = {"p50 ms": Target("<", 10)}
 
 CASES = [
     *on_both_loops("send", messages, 60_000, NEARLY_AS_FAST),
@@ -307,6 +289,10 @@ CASES = [
     case("keyed", keyed, 30_000, versus="send"),
     case("ask", asks, 20_000, versus="send"),
     case("ask/latency", ask_latency, 2_000),
+    case("entity/ask", partial(entities, "ask", 1), 20_000, versus="ask"),
+    case("entity/ask-100", partial(entities, "ask", FLEET), 15_000, versus="ask"),
+    case("entity/tell", partial(entities, "tell", 1), 30_000, versus="send"),
+    case("entity/latency", entity_latency, 2_000, versus="ask/latency"),
     case("kv/write", partial(messages, actor=kv_writer), 60_000, versus="send"),
     case("kv/read", kv_reads, 3_000),
     case("ping-pong", partial(ring, 2, 1), 4_000),
@@ -316,9 +302,7 @@ CASES = [
     case("children/at-once", partial(job, children_at_once, "children"), 5_000, versus="fanout"),
     case("threaded/steps", partial(job, threaded_steps, "activities"), 3_000, versus="steps"),
     case("threaded/fanout", partial(job, threaded_fanout, "activities"), 10_000, versus="fanout"),
-    Case("process/send", process_throughput, 60_000, versus="send"),
-    Case("process/latency", partial(process_latency, 0.005), 500, targets=PROMPT),
-    Case("process/latency-at-rest", partial(process_latency, 0.1), 60, targets=PROMPT),
+    *interfaces.CASES,
     Case("fsync-5ms/send", partial(slow_disk, messages), 15_000, versus="send"),
     Case("fsync-5ms/fleet", partial(slow_disk, fleet), 15_000, versus="fleet"),
     Case("fsync-5ms/send_many", partial(slow_disk, batches), 100_000, versus="send_many"),

@@ -156,6 +156,22 @@ async def batches(rt: Client, n: int, actor: Reader = mailbox) -> Figures:
     return watch.rate(n, "messages")
 
 
+@app.actor
+async def chronicler(ctx: Context, count: int) -> int:
+    so_far = await read_plain(ctx, count)
+    ctx.kv["caught up"] = True
+    await ctx.wait_signal("end")
+    return so_far
+
+
+async def long_journal(rt: Client, n: int) -> Ref[int]:
+    """An actor that has read `n` messages in one incarnation, and waits for the signal "end"."""
+    boxes = await Mailboxes.spawn(rt, n, actor=chronicler)
+    await boxes.send_many()
+    await boxes.refs[0].wait_for_kv("caught up")
+    return boxes.refs[0]
+
+
 # Activities
 
 
