@@ -1,3 +1,4 @@
 from perdure.cli import main
 
-main(prog_name="perdure")
+if __name__ == "__main__":
+    main(prog_name="perdure")

@@ -120,7 +120,7 @@ class Advisor:
     def _inputs(self, backlog: Sequence[perdure.Backlog], idle: bool) -> Iterator[Advice]:
         waits = self._info.waiting_for
         wanted = dict.fromkeys((wait.kind, wait.name) for wait in waits if wait.kind in _ON_INPUT)
-        unread = {(each.kind, each.name): each.unread for each in backlog}
+        unread: dict[tuple[str, str], int] = {(b.kind, b.name): b.unread for b in backlog}
         for (kind, name), number in unread.items():
             if (kind, name) in wanted and idle:
                 yield Advice(

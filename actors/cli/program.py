@@ -46,20 +46,22 @@ class Program(click.Group):
         # JSON is UTF-8 whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
         options["standalone_mode"] = False
+        message = None
         try:
-            sys.exit(super().main(args, *rest, **options))
+            code = super().main(args, *rest, **options)
         except click.exceptions.NoArgsIsHelpError as error:
             error.show()
-            sys.exit(error.exit_code)
+            code = error.exit_code
         except click.Abort:
-            sys.exit(130)
+            code = 130
         except click.ClickException as error:
             message, code = error.format_message(), error.exit_code
             if isinstance(error, click.UsageError) and error.ctx:
                 message += f" (see {error.ctx.command_path} --help)"
         except (perdure.PerdureError, OSError) as error:
             message, code = str(error), 1
-        click.echo(f"Error: {escape(without_passwords(message, args))}", err=True)
+        if message is not None:
+            click.echo(f"Error: {escape(without_passwords(message, args))}", err=True)
         sys.exit(code)
 
     def invoke(self, ctx: click.Context) -> Any:

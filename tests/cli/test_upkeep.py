@@ -8,9 +8,10 @@ from contextlib import closing, suppress
 
 import click
 import pytest
-import perdure
 from cli import shop
 from cli.running import data, error, invoke, process, text
+
+import perdure
 
 
 def ids(store):
