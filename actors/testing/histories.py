@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -19,9 +22,20 @@ from perdure.journal.limits import Limits
 from perdure.journal.rows import KvEntry
 from perdure.mailbox.mailbox import Mailbox
 from perdure.runtime.backend import Isolation
+from perdure.testing.impurity import stress
 
 _OPENINGS = (events.CREATED, events.CHECKPOINT)
 _BLANK = Event("")._asdict()
+
+
+class _Run(NamedTuple):
+    """The events from one opening to the next."""
+
+    id: str
+    incarnation: int
+    events: list[Event]
+    kv: dict[str, KvEntry] | None  # As it began, if that is known.
+    checkpoint: Event | None  # That ended it.
 
 
 def replay(app: App, history: Iterable[Event]) -> None:
@@ -32,21 +46,16 @@ def replay(app: App, history: Iterable[Event]) -> None:
     """
     if not isinstance(app, App):
         raise UsageError(f"replay takes an App and a history, not {app!r}")
-    kv: dict[str, KvEntry] | None = None
-    for first, run, latest in _runs(_checked(history)):
-        detail = run[0].detail
-        if "kv" in detail:
-            kv = {key: KvEntry(key, text.encode(), at) for key, text, at in detail["kv"]}
-        elif not detail.get("keys"):
-            kv = {}
-        if latest:
-            _replay_run(app._catalog, first, run, kv)
-        for event in run if kv is not None else ():
-            assert kv is not None
-            if event.kind == events.KV_SET:
-                kv[event.name] = KvEntry(event.name, event.payload, event.at)
-            elif event.kind == events.KV_DELETE:
-                del kv[event.name]
+    for run in _runs(_checked(history)):
+        if run.checkpoint is None:  # No worker replays the others, so their code may change.
+            stress(partial(_replay_run, app._catalog, run))
+
+
+def replay_all(catalog: Catalog, history: list[Event]) -> None:
+    """Replay what came before checkpoints too, as far as its KV is known."""
+    for run in _runs(history):
+        if run.kv is not None:
+            stress(partial(_replay_run, catalog, run))
 
 
 def save_history(history: Iterable[Event], path: str | os.PathLike[str]) -> None:
@@ -87,22 +96,40 @@ def _checked(history: Iterable[Event]) -> list[Event]:
     return found
 
 
-def _runs(history: list[Event]) -> Iterator[tuple[int, list[Event], bool]]:
-    """Each stretch from one opening event to the next.
-
-    With it come its opening's number in the incarnation, and whether no checkpoint follows. A
-    worker never replays what came before a checkpoint, so that code is free to change.
-    """
+def _runs(history: list[Event]) -> Iterator[_Run]:
+    """A run's `kv` is good until the next is asked for."""
     starts = [index for index, event in enumerate(history) if event.kind in _OPENINGS]
-    for start, end in zip(starts, [*starts[1:], len(history)], strict=True):
-        latest = end == len(history) or history[end].kind == events.CREATED
-        yield history[start].detail.get("events", 1), history[start:end], latest
+    # An incarnation's last opening is the one that says whose it is.
+    owners = (history[start].detail for start in starts if "id" in history[start].detail)
+    owner: dict[str, Any] = next(owners, {})
+    kv: dict[str, KvEntry] | None = None
+    for start, end in pairwise([*starts, len(history)]):
+        detail = history[start].detail
+        if "kv" in detail:
+            kv = {key: KvEntry(key, text.encode(), at) for key, text, at in detail["kv"]}
+        elif not detail.get("keys"):
+            kv = {}
+        checkpoint = next((e for e in history[end : end + 1] if e.kind == events.CHECKPOINT), None)
+        id, number = owner.get("id", ""), owner.get("incarnation", 1)
+        yield _Run(id, number, history[start:end], kv, checkpoint)
+        if checkpoint is None:
+            owner = next(owners, {})
+        if kv is not None:
+            _apply_changes(kv, history[start:end])
 
 
-def _replay_run(
-    catalog: Catalog, first: int, run: list[Event], kv: dict[str, KvEntry] | None
-) -> None:
-    opening, *journal = run
+def _apply_changes(kv: dict[str, KvEntry], journal: list[Event]) -> None:
+    for event in journal:
+        if event.kind == events.KV_SET:
+            kv[event.name] = KvEntry(event.name, event.payload, event.at)
+        elif event.kind == events.KV_DELETE:
+            kv.pop(event.name, None)
+
+
+def _replay_run(catalog: Catalog, run: _Run) -> None:
+    id, number, (opening, *journal), kv, checkpoint = run
+    if checkpoint is not None:
+        journal.append(checkpoint)
     if journal and _is_imposed(journal[-1]):
         journal.pop()
     if not journal or journal[0].kind != events.STARTED:
@@ -116,7 +143,6 @@ def _replay_run(
             f"this history follows version {stamp['rules']} of the engine's rules, and this "
             f"release of perdure has version {events.RULES}"
         )
-    id, number = opening.detail.get("id", ""), opening.detail.get("incarnation", 1)
     if kv is None:
         raise UsageError(
             f"incarnation {number} of actor {id!r} began with a KV that its history lacks, because "
@@ -126,7 +152,7 @@ def _replay_run(
     rules = Rules(catalog, Limits(), lambda name, count, size: False)
     parts = opening, Mailbox(), Entries(kv.values()), Tape(), rules
     engine = Incarnation(id, number, definition, *parts)
-    engine.recording = recording = Recording(journal, first + 1)
+    engine.recording = recording = Recording(journal, opening.detail.get("events", 1) + 1)
     with Isolation():
         try:
             engine.replay(recording, len(journal))

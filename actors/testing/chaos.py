@@ -1,0 +1,63 @@
+"""The seeded choices that make one run of a scenario differ from the next."""
+
+from __future__ import annotations
+
+from random import Random
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from perdure.testing.conductor import Delay
+
+if TYPE_CHECKING:
+    from perdure.testing.node import Node
+
+Stage: TypeAlias = Literal["call", "commit", "hint", "activity", "downtime"]
+Side: TypeAlias = Literal["before", "after"]
+
+
+class Calm:
+    """Nothing is delayed, and nothing goes wrong."""
+
+    def delay(self, stage: Stage) -> Delay | None:
+        """How long to hold something up, if at all."""
+        return None
+
+    def strike(self, worker: Node, side: Side) -> None:
+        """Called on each side of a worker's commit."""
+
+
+class Chaos(Calm):
+    """Each seed draws its own odds too, so that some runs are nearly calm and others wild."""
+
+    def __init__(self, seed: int, latency: int, faults: int) -> None:
+        self.random = random = Random(f"chaos {seed}")
+        self.faults = faults  # How many more there may be.
+        self.struck: list[str] = []
+        self.commits = 0
+        self.fault_odds = random.choice([0, 0.01, 0.03, 0.1, 0.3])
+        self._latency = latency
+        self._slow_odds = random.choice([0, 0.3, 1])
+        self._hold_odds = random.choice([0.1, 0.5, 1])
+        self._steps = random.choice([1, 4, 16, 64])
+
+    def delay(self, stage: Stage) -> Delay | None:
+        random = self.random
+        # A client's call is always held, so that a test that polls cannot starve the rest.
+        if stage in ("commit", "hint") and random.random() >= self._hold_odds:
+            return None
+        slow = stage in ("activity", "downtime") and random.random() < self._slow_odds
+        time = int(random.random() * self._latency / 2) if slow else 0
+        return Delay(time, int(random.expovariate(1) * self._steps))
+
+    def strike(self, worker: Node, side: Side) -> None:
+        self.commits += side == "before"
+        if self.faults and self.random.random() < self.fault_odds:
+            self.faults -= 1
+            fault = self.choose_fault()
+            self.struck.append(f"{fault} {side} commit {self.commits}")
+            self.inflict(fault, worker, side)
+
+    def choose_fault(self) -> str:
+        return self.random.choice(["crash", "crash", "restart", "eviction"])
+
+    def inflict(self, fault: str, worker: Node, side: Side) -> None:
+        {"crash": worker.crash, "restart": worker.stop, "eviction": worker.evict}[fault]()

@@ -1,0 +1,258 @@
+"""Virtual time: once nothing else can run, let one held step go on, or move the clock."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count
+from typing import Final, NamedTuple, Protocol, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from perdure.journal.errors import PerdureError
+from perdure.journal.time import SECOND
+from perdure.runtime.activities import current_activity
+
+log = logging.getLogger("perdure")
+
+T = TypeVar("T")
+
+# No event loop says portably whether a task is runnable, so passes without motion stand for that.
+_PASSES: Final = 3
+_PASSES_BEFORE_SKIPPING: Final = 12
+_NEVER: Final = 1000 * 365 * 86_400 * SECOND  # As `ctx.sleep(math.inf)` means it.
+MOST_SKIPS: Final = 10_000
+
+
+class Deadlock(PerdureError):
+    """The test waits for something that cannot happen. The message says what each actor awaits."""
+
+
+class Delay(NamedTuple):
+    time: int
+    steps: int  # How many other held steps may overtake it.
+
+
+class Member(Protocol):
+    """A client or worker."""
+
+    def is_quiet(self) -> bool: ...
+    def next_alarm(self) -> int | None: ...
+    def ring(self) -> None: ...
+    def ring_idle(self) -> bool: ...
+
+
+@dataclass(eq=False)
+class _Caller:
+    """The test, where it waits for an actor, or for the clock to reach `until`."""
+
+    until: int | None
+    done: anyio.Event
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    skips: int = 0
+    error: Exception | None = None
+
+
+@dataclass(eq=False)
+class _Attempt:
+    label: str
+    patience: float = 0  # For how much more real time the clock will wait for it.
+    parked: int = 0  # Its waits on something virtual.
+
+
+_ATTEMPT: ContextVar[_Attempt | None] = ContextVar("perdure_attempt", default=None)
+
+
+class Conductor:
+    def __init__(
+        self, now: int, patience: float, skip_time: bool, describe: Callable[[], str]
+    ) -> None:
+        self.now = now
+        self.members: dict[Member, None] = {}
+        self.failure: Exception | None = None
+        self._patience = patience
+        self._skip_time = skip_time
+        self._describe = describe
+        self._held: list[tuple[int, int, int, Callable[[], object]]] = []
+        self._order = count()
+        self._released = 0
+        self._callers: dict[_Caller, None] = {}
+        self._attempts: dict[_Attempt, None] = {}
+        self._motion = 0
+        self._wakeup: anyio.Event | None = None
+
+    # For those who are conducted
+
+    def stir(self) -> None:
+        """Something has happened."""
+        self._motion += 1
+        if self._wakeup is not None:
+            self._wakeup.set()
+
+    def later(self, delay: Delay, callback: Callable[[], object]) -> None:
+        """Call back after the delay, or sooner if it would take `advance` past its goal."""
+        rank = self._released + delay.steps
+        heappush(self._held, (self.now + delay.time, rank, next(self._order), callback))
+        self.stir()
+
+    async def hold(self, delay: Delay | None) -> None:
+        if delay is not None:
+            released = anyio.Event()
+            self.later(delay, released.set)
+            with self.parked():
+                await released.wait()
+
+    @contextmanager
+    def parked(self) -> Iterator[None]:
+        """If the caller is an activity, time need not wait for it meanwhile."""
+        attempt = _ATTEMPT.get() or _Attempt("")
+        attempt.parked += 1
+        self.stir()
+        try:
+            yield
+        finally:
+            attempt.parked -= 1
+            self.stir()
+
+    async def attend(self, activity: Callable[[], Awaitable[T]]) -> T:
+        """Run an activity's attempt, for which time stands still."""
+        context = current_activity()
+        attempt = _Attempt(f"activity {context.name} of actor {context.actor_id!r}", self._patience)
+        _ATTEMPT.set(attempt)
+        self._attempts[attempt] = None
+        self.stir()
+        try:
+            return await activity()
+        finally:
+            del self._attempts[attempt]
+            self.stir()
+
+    async def wait(self, done: anyio.Event, until: int | None = None) -> None:
+        """Wait for the event. With `until`, it is set when that time has come and all is still."""
+        if self.failure is not None:
+            raise self.failure
+        if until is None and _ATTEMPT.get() is not None:
+            with self.parked():
+                return await done.wait()
+        caller = _Caller(until, done)
+        self._callers[caller] = None
+        try:
+            with self.parked(), caller.scope:
+                await done.wait()
+        finally:
+            self._callers.pop(caller, None)
+        if caller.error is not None:
+            raise caller.error
+
+    def fail(self, error: Exception) -> None:
+        """The simulation cannot go on."""
+        self.failure = self.failure or error
+        for caller in list(self._callers):
+            self._refuse(caller, error)
+
+    # The loop
+
+    async def run(self) -> None:
+        while True:
+            await self._until_still(_PASSES)
+            if working := [a for a in self._attempts if not a.parked and a.patience > 0]:
+                await self._wait_for(working)
+            elif not self._step():
+                await self._idle()
+
+    async def _until_still(self, passes: int) -> None:
+        still = 0
+        while still < passes:
+            motion = self._motion
+            await anyio.lowlevel.checkpoint()
+            quiet = motion == self._motion and all(member.is_quiet() for member in self.members)
+            still = still + 1 if quiet else 0
+
+    async def _doze(self, seconds: float | None) -> bool:
+        """Whether anything happened in so much real time."""
+        motion, self._wakeup = self._motion, anyio.Event()
+        with anyio.move_on_after(seconds):
+            await self._wakeup.wait()
+        self._wakeup = None
+        return motion != self._motion
+
+    def _step(self) -> bool:
+        """Do the next thing that is due, or that an `advance` or a held step is waiting for."""
+        alarm, held = self._next_alarm(), self._held[0][0] if self._held else None
+        goal = _earliest(*(caller.until for caller in self._callers))
+        moment = _earliest(alarm, held, goal)
+        if moment is None or (moment > self.now and held is None and goal is None):
+            return False
+        self.now = max(self.now, moment)
+        if moment == alarm:
+            for member in self.members:
+                member.ring()
+        elif held is not None:
+            self._released += 1
+            heappop(self._held)[-1]()
+        elif not any([member.ring_idle() for member in self.members]):  # noqa: C419
+            caller = next(caller for caller in self._callers if caller.until == goal)
+            del self._callers[caller]
+            caller.done.set()
+        return True
+
+    async def _idle(self) -> None:
+        """Nothing is due. Skip to the next alarm for those who wait, or tell them there is none."""
+        if not self._callers:
+            await self._doze(None)
+            return
+        motion = self._motion
+        await self._until_still(_PASSES_BEFORE_SKIPPING)
+        if motion != self._motion:
+            return
+        alarm = self._next_alarm()
+        if alarm is not None and alarm > self.now + _NEVER:
+            alarm = None
+        if alarm is not None and self._skip_time:
+            self._skip_to(alarm)
+        elif any(not attempt.parked for attempt in self._attempts):
+            await self._doze(None)
+        elif not await self._doze(self._patience):  # Another task may yet do something.
+            cause = "nothing is left to run" if alarm is None else "only rt.advance() moves time"
+            for caller in list(self._callers):
+                self._refuse(caller, self._deadlock(f"this wait cannot end, because {cause}"))
+
+    def _skip_to(self, alarm: int) -> None:
+        for caller in list(self._callers):
+            caller.skips += 1
+            if caller.skips > MOST_SKIPS:
+                problem = f"this wait has not ended after {MOST_SKIPS:,} timers"
+                remedy = "If it needs more, call rt.advance() first"
+                return self._refuse(caller, self._deadlock(f"{problem}. {remedy}"))
+        self.now = max(self.now, alarm)
+
+    def _next_alarm(self) -> int | None:
+        return _earliest(*(member.next_alarm() for member in self.members))
+
+    async def _wait_for(self, attempts: list[_Attempt]) -> None:
+        began = anyio.current_time()
+        await self._doze(min(attempt.patience for attempt in attempts))
+        waited = anyio.current_time() - began
+        for attempt in attempts:
+            attempt.patience -= waited
+            if attempt.patience <= 0 and attempt in self._attempts:
+                log.warning(
+                    "%s has run for %g s of real time, so virtual time goes on without it. "
+                    "Mock it, raise patience=, or have it await perdure.testing.sleep(...)",
+                    *(attempt.label, self._patience),
+                )
+
+    def _deadlock(self, problem: str) -> Deadlock:
+        return Deadlock(f"{problem}.\n{self._describe()}".rstrip())
+
+    def _refuse(self, caller: _Caller, error: Exception) -> None:
+        del self._callers[caller]
+        caller.error = error
+        caller.scope.cancel()
+
+
+def _earliest(*moments: int | None) -> int | None:
+    return min((moment for moment in moments if moment is not None), default=None)

@@ -1,0 +1,218 @@
+"""One simulated process: the real `Host`, in a world whose time, chance and threads are ours."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+
+import anyio
+import anyio.lowlevel
+
+from perdure.journal.notices import Receipt
+from perdure.journal.store import Store, StoreOptions
+from perdure.journal.writes import Write
+from perdure.plugins.hookspecs import hookimpl
+from perdure.runtime.host import Host, Options
+from perdure.runtime.worker import Worker
+from perdure.runtime.world import World
+from perdure.testing.chaos import Calm, Side, Stage
+
+if TYPE_CHECKING:
+    from perdure.testing.cluster import Cluster
+
+T = TypeVar("T")
+
+
+class Died(BaseException):
+    """Ends the commit during which the process was killed."""
+
+
+class Node(World):
+    def __init__(self, cluster: Cluster, options: Options, chaos: Calm) -> None:
+        super().__init__()
+        self.cluster = cluster
+        self.chaos = chaos
+        self.store_clock = self.now
+        self.writing = False
+        self.crashed = False
+        self.opened = anyio.Event()
+        self._conductor = cluster.conductor
+        self._reading = 0
+        self._hinted = False
+        self._resting: dict[anyio.Event, int] = {}
+        self.host = Host(replace(options, plugins=[*options.plugins, _Connection(self)]), self)
+
+    @property
+    def worker(self) -> Worker:
+        assert self.host.worker is not None
+        return self.host.worker
+
+    @property
+    def serving(self) -> bool:
+        """Only a node that is neither opening nor closing is held up or struck."""
+        return self.opened.is_set() and self.host.pump.closed is None and not self.crashed
+
+    # Its life
+
+    async def run(self, on_open: Callable[[], object]) -> None:
+        self._conductor.members[self] = None
+        try:
+            async with self.host.opened():
+                on_open()
+                self.opened.set()
+                self.host.hint()
+                await self.host.stopping.wait()
+        except Exception as error:
+            if not self.crashed:
+                self._conductor.fail(error)
+        finally:
+            del self._conductor.members[self]
+            self.opened.set()
+            self._conductor.stir()
+
+    def stop(self) -> None:
+        self.host.stopping.set()
+        self._conductor.stir()
+
+    def crash(self, noticed: bool = True) -> NoReturn:
+        """Die in the middle of a commit. Unless that is noticed, the lease has to run out."""
+        lease = self.worker.lease
+        if noticed:
+            self.cluster.store.gone.add(lease.id)
+        self.crashed, lease.held, self.host.failure = True, False, Died()
+        self.worker.activities.abandon_all()
+        self.stop()
+        raise Died
+
+    def evict(self) -> None:
+        residents = self.worker.residents
+        residents.surplus = [a for a in residents.by_uid.values() if a not in residents.settling]
+
+    def hint(self) -> None:
+        """Another node has committed."""
+        if self.serving and not self._hinted:
+            if (delay := self.chaos.delay("hint")) is None:
+                return self.host.hint()
+            self._hinted = True
+            self._conductor.later(delay, self._deliver_hint)
+
+    def _deliver_hint(self) -> None:
+        self._hinted = False
+        if self.serving:
+            self.host.hint()
+
+    def is_quiet(self) -> bool:
+        if not self.opened.is_set():
+            return False
+        host = self.host
+        return (self.writing or host.pump.idle) and (self._reading > 0 or host.watchers.idle)
+
+    # Chance and time
+
+    def token(self) -> str:
+        return f"{self.cluster.random.getrandbits(128):032x}"
+
+    def random(self) -> float:
+        return self.cluster.random.random()
+
+    def now(self) -> int:
+        return self._conductor.now
+
+    def observe(self, asked: int, answer: int) -> None:
+        """The store's clock is this one."""
+
+    async def keep_time(self) -> None:
+        """The conductor does."""
+
+    async def rest(self, duration: int) -> None:
+        rested = anyio.Event()
+        self._resting[rested] = self.now() + duration
+        await rested.wait()
+
+    def ring_idle(self) -> bool:
+        """End the rests that are over, and say whether there were any."""
+        over = [rested for rested, until in self._resting.items() if until <= self.now()]
+        for rested in over:
+            del self._resting[rested]
+            rested.set()
+        return bool(over)
+
+    def wait(self, answer: anyio.Event) -> Awaitable[None]:
+        return self._conductor.wait(answer)
+
+    # Threads
+
+    def start_lane(self, between_writes: Callable[[], float]) -> None:
+        """Writes run on the loop, and the cluster gives the hints."""
+
+    async def read(self, function: Callable[[], T]) -> T:
+        self._reading += 1
+        try:
+            await self._pause("call")
+            value = function()
+            await self._pause("commit")
+            return value
+        finally:
+            self._reading -= 1
+
+    async def write(self, function: Callable[[], T]) -> T:
+        self.writing = True
+        try:
+            await self._pause("call" if self.host.worker is None else "commit")
+            value = function()
+            await self._pause("commit")
+            return value
+        except Died:
+            pass
+        finally:
+            self.writing = False
+        await anyio.sleep_forever()
+        raise AssertionError
+
+    async def in_thread(self, function: Callable[[], T]) -> T:
+        async def call() -> Any:
+            value = await World.in_thread(self, function)
+            return await value if inspect.iscoroutine(value) else value
+
+        return cast(T, await self.cluster.attempt(call))
+
+    async def _pause(self, stage: Stage) -> None:
+        self._conductor.stir()
+        if self.serving and (delay := self.chaos.delay(stage)) is not None:
+            await self._conductor.hold(delay)
+        else:
+            await anyio.lowlevel.checkpoint()
+
+
+class _Connection:
+    """A node's way to the shared store, and the plugin that opens it."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._node.cluster.store, name)
+
+    @hookimpl(tryfirst=True)
+    def perdure_open_store(self, options: StoreOptions) -> Store:
+        self._node.cluster.open_store(options)
+        return cast(Store, self)
+
+    def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+        node = self._node
+        if node.crashed:
+            raise Died
+        strike: Callable[[Side], None] = partial(node.chaos.strike, node)
+        exposed = worker is not None and node.serving
+        if exposed:
+            strike("before")
+        receipt = node.cluster.commit(node, worker, writes)
+        if exposed:
+            strike("after")
+        return receipt
+
+    def close(self) -> None:
+        """The store outlives its nodes."""
