@@ -25,7 +25,7 @@ lint: build/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: build/installed-dev
 	$(BIN)/python benchmarks/mailbox_throughput.py
