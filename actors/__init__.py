@@ -1,6 +1,7 @@
 """Durable, event-sourced actors for asyncio and trio."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,8 +10,8 @@ if TYPE_CHECKING:
 else:
     # Loaded at first use, so that `perdure --help` does not wait for the runtime.
     def __getattr__(name):
-        if name == "testing":
-            return import_module("perdure.testing")
+        if find_spec(f"perdure.{name}"):  # Such as `perdure.testing`.
+            return import_module(f"perdure.{name}")
         api = import_module("perdure.api")
         globals().update({each: getattr(api, each) for each in api.__all__}, __all__=api.__all__)
         if name not in globals():

@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
+from dataclasses import is_dataclass
 from typing import (
     Any,
     Generic,
@@ -14,7 +15,7 @@ from typing import (
     NamedTuple,
     NoReturn,
     ParamSpec,
-    Protocol,
+    TypeAlias,
     TypeVar,
     TypeVarTuple,
 )
@@ -29,19 +30,25 @@ from perdure.plugins.retry import Retry
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
+C_co = TypeVar("C_co", covariant=True)
 Ts = TypeVarTuple("Ts")
 Raises = type[Exception] | tuple[type[Exception], ...]
+
+_BUILT_IN_TYPES = (str, bytes, int, float, bool, list, dict)
+_BUILT_IN_NAMES = [cls.__name__ for cls in _BUILT_IN_TYPES]
 
 INSIDE_ACTOR: ContextVar[bool] = ContextVar("perdure_inside_actor", default=False)
 
 
-class Spawnable(Protocol[*Ts, R_co]):
-    """For type checkers: an actor or activity that takes these positional arguments."""
-
-    def _takes(self, *args: *Ts) -> R_co: ...
+class Definition(Generic[C_co]):
+    """Its signature is a `Callable`, the one form in which mypy lets a call omit defaults."""
 
 
-class Actor(Generic[P, R_co]):
+# An actor or activity that takes these positional arguments.
+Spawnable: TypeAlias = Definition[Callable[[*Ts], R_co]]
+
+
+class Actor(Definition[Callable[P, R_co]], Generic[P, R_co]):
     """A function marked with `@app.actor`."""
 
     def __init__(
@@ -52,8 +59,11 @@ class Actor(Generic[P, R_co]):
         raises: Raises = (),
     ) -> None:
         if not inspect.iscoroutinefunction(function):
-            raise UsageError(f"an actor must be an `async def`, which {_label(function)} is not")
-        if not inspect.signature(function).parameters:
+            raise UsageError(
+                f"an actor must be an `async def`, which {_label(function)} is not. Make it one, "
+                "or use @app.activity for blocking code and @app.entity for a class"
+            )
+        if not _may_take_ctx(function):
             raise UsageError(f"{_label(function)} needs a first parameter, ctx: perdure.Context")
         if type(version) is not int or not 1 <= version < 2**31:
             raise UsageError(f"a version is a whole number from 1, not {version!r}")
@@ -63,9 +73,6 @@ class Actor(Generic[P, R_co]):
         self.version = version
         self.raises = exception_classes(raises)
         self.signature = Signature(function, skip=1)
-
-    def _takes(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
-        raise NotImplementedError
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(
@@ -77,7 +84,7 @@ class Actor(Generic[P, R_co]):
         return f"<actor {self.name} v{self.version}>"
 
 
-class Activity(Generic[P, R_co]):
+class Activity(Definition[Callable[P, R_co]], Generic[P, R_co]):
     """A function marked with `@app.activity`."""
 
     def __init__(
@@ -95,6 +102,11 @@ class Activity(Generic[P, R_co]):
             raise UsageError(f"an activity must be a function, not {function!r}")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"an activity must return its result, but {_label(function)} yields")
+        if any(map(_is_context, getattr(function, "__annotations__", {}).values())):
+            raise UsageError(
+                f"an activity gets no ctx, but {_label(function)} takes one. Use "
+                "perdure.current_activity() in it, or make it an actor with @app.actor"
+            )
         if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
             raise UsageError(f"concurrency is a whole number from 1, not {concurrency!r}")
         if rate is not None and not (isinstance(rate, int | float) and rate > 0):
@@ -112,9 +124,6 @@ class Activity(Generic[P, R_co]):
         # A worker goes by its own defaults. Only routing and overrides travel with a call.
         self.defaults = _options(retry, timeout, tag, None)
         self.call_options: dict[str, Any] | None = {"tag": tag} if tag else None
-
-    def _takes(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
-        raise NotImplementedError
 
     def options(
         self,
@@ -191,6 +200,10 @@ def unregistered(target: object, decorator: str) -> UsageError:
         return UsageError(
             f"pass {target.__name__} and its arguments separately, without calling it"
         )
+    if isinstance(target, type):
+        return UsageError(
+            f"{_label(target)} is a class. If it is an entity, use rt.entity or ctx.entity"
+        )
     return UsageError(f"{_label(target)} is not registered. Put {decorator} above its definition")
 
 
@@ -252,6 +265,18 @@ def _checked_name(name: str | None, function: Callable[..., Any]) -> str:
     if name is None:
         raise UsageError(f"{function!r} has no name of its own, so give it name=")
     return require_label(name, "a name")
+
+
+def _may_take_ctx(function: Callable[..., Any]) -> bool:
+    for first in inspect.signature(function).parameters.values():
+        hint = first.annotation
+        built_in = hint in _BUILT_IN_NAMES if isinstance(hint, str) else hint in _BUILT_IN_TYPES
+        return not (built_in or is_dataclass(hint))
+    return False
+
+
+def _is_context(hint: object) -> bool:
+    return isinstance(hint, type) and hint.__module__ == "perdure.engine.context"
 
 
 def _label(target: object) -> str:

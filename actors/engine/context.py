@@ -49,6 +49,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 D = TypeVar("D")
+E = TypeVar("E")
 
 _ANY = codec.decoder(Any)
 
@@ -197,14 +198,39 @@ class Context:
         race: Race[Any] = Race(self._engine, [self._branch(branch) for branch in branches])
         return race._made()
 
+    # As with `asyncio.gather`, a few branches are typed as a tuple, so that each keeps its type
+    # when they are unpacked. The value is always a list.
     @overload
     def gather(
         self, a: Awaitable[A], b: Awaitable[B], /, *, limit: int | None = None
-    ) -> Op[list[A | B]]: ...
+    ) -> Op[tuple[A, B]]: ...
     @overload
     def gather(
         self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], /, *, limit: int | None = None
-    ) -> Op[list[A | B | C]]: ...
+    ) -> Op[tuple[A, B, C]]: ...
+    @overload
+    def gather(
+        self,
+        a: Awaitable[A],
+        b: Awaitable[B],
+        c: Awaitable[C],
+        d: Awaitable[D],
+        /,
+        *,
+        limit: int | None = None,
+    ) -> Op[tuple[A, B, C, D]]: ...
+    @overload
+    def gather(
+        self,
+        a: Awaitable[A],
+        b: Awaitable[B],
+        c: Awaitable[C],
+        d: Awaitable[D],
+        e: Awaitable[E],
+        /,
+        *,
+        limit: int | None = None,
+    ) -> Op[tuple[A, B, C, D, E]]: ...
     @overload
     def gather(
         self,

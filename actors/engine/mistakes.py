@@ -5,15 +5,16 @@ import sys
 from collections.abc import Coroutine, Iterable, Iterator
 from traceback import walk_stack, walk_tb
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
-from perdure.journal.errors import Fail, UsageError, WorkError
+from perdure.journal.errors import Fail, PayloadError, UsageError, WorkError
 
 _HOSTS = ("asyncio", "trio", "anyio", "sniffio")
 _REMEDIES = {
     "await ctx.sleep(...)": ("sleep", "sleep_until", "sleep_forever", "checkpoint"),
     "await ctx.gather(...)": ("gather", "TaskGroup", "create_task_group", "open_nursery"),
     "ctx.task(...)": ("create_task", "ensure_future", "shield"),
+    "await ctx.receive(...) or await ctx.wait_signal(...)": ("Event", "Queue"),
     "await ctx.race(...)": ("wait", "as_completed"),
     "async with ctx.timeout(...)": (
         *("timeout", "timeout_at", "wait_for", "Timeout", "CancelScope"),
@@ -21,6 +22,12 @@ _REMEDIES = {
     ),
 }
 _REMEDY_FOR = {name: remedy for remedy, names in _REMEDIES.items() for name in names}
+_PUBLIC_NAMES = {
+    "NurseryManager": "open_nursery",
+    "EventAdapter": "Event",
+    "run_sync": "to_thread.run_sync",
+    "to_thread_run_sync": "to_thread.run_sync",
+}
 
 
 class Interrupt(BaseException):
@@ -100,14 +107,37 @@ def foreign_await(coroutine: Coroutine[Any, Any, Any]) -> UsageError:
 
 
 def diagnose(error: BaseException) -> BaseException:
-    """The error, or a better one if it came from using the host's event loop."""
+    """The error, or one that names the user's line and the remedy."""
     frames = list(walk_tb(error.__traceback__))
     call = _host_call(frames)
     if call is None and isinstance(error, ForeignCall):
         call = ("asyncio's event loop", str(error))
-    if call is None or not isinstance(error, ForeignCall | RuntimeError | AttributeError):
+    place = where(frames)
+    better: Exception
+    if call is not None and isinstance(error, ForeignCall | RuntimeError | AttributeError):
+        better = _foreign(frames, call)
+    elif _is_about_an_operation(error, frames):
+        better = _unawaited(place)
+    elif type(error) in (UsageError, PayloadError) and place not in str(error):
+        better = cast(type[Exception], type(error))(f"{error},{place}")
+    else:
         return error
-    return _foreign(frames, call).with_traceback(error.__traceback__)
+    return better.with_traceback(error.__traceback__)
+
+
+def _is_about_an_operation(error: BaseException, frames: list[tuple[FrameType, int]]) -> bool:
+    """Python's own errors give only the name of the operand's class."""
+    from perdure.engine.op import Op  # It is built on this module.
+
+    if isinstance(error, AttributeError):
+        return isinstance(error.obj, Op)
+    if type(error) is not TypeError or not frames or _package(frames[-1][0]) == "perdure":
+        return False
+    family: list[type] = [Op]
+    for cls in family:
+        family += cls.__subclasses__()
+    names = {cls.__name__ for cls in family} - frames[-1][0].f_globals.keys()
+    return any(f"'{name}'" in str(error) or f" {name} object" in str(error) for name in names)
 
 
 def _foreign(frames: list[tuple[FrameType, int]], call: tuple[str, str]) -> UsageError:
@@ -123,7 +153,7 @@ def _host_call(frames: list[tuple[FrameType, int]]) -> tuple[str, str] | None:
     for frame, _ in frames:
         if (package := _package(frame)) in _HOSTS:
             function = frame.f_code.co_qualname.partition(".")[0]
-            function = "open_nursery" if function == "NurseryManager" else function
+            function = _PUBLIC_NAMES.get(function, function)
             return f"{package}.{function}", function
     return None
 

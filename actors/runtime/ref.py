@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar, overload
 
 from perdure.definitions import Raises, exception_classes
@@ -131,7 +132,10 @@ class Ref(Generic[R_co]):
                 send = writes.Send(self.id, QUEUE + queue, [(1, payload)], key, ticket)
                 if not self._accepted(await self._deliver(send)):
                     host.watchers.check(self.id, ticket)
-                answer: Answered | None = await host.watchers.wait(waiter)
+                # An entity can be found missing just before the write that creates it.
+                answer: Answered | None = await host.watchers.wait(waiter) or (
+                    await self._look_for(ticket)
+                )
             finally:
                 if key is None:
                     with suppress(RuntimeClosed):
@@ -141,6 +145,12 @@ class Ref(Generic[R_co]):
         if (error := error or reply_error(self.id, outcome, body)) is not None:
             raise error
         return body
+
+    async def _look_for(self, ticket: str) -> Any:
+        watchers = self._host.watchers
+        with watchers.watch(self.id, ticket) as waiter:
+            watchers.check(self.id, ticket)
+            return await watchers.wait(waiter)
 
     def _payload(self, action: str, name: str, value: Any) -> bytes:
         host = self._host
@@ -215,8 +225,9 @@ class Ref(Generic[R_co]):
         host = self._host
         host.limits.check_name(key, "a KV key")
         async for row in self._rows():
-            for entry in await host.read(lambda row=row: host.store.kv(row.uid, key=key)):  # type: ignore[misc]
-                return codec.decode(entry.value or b"", type)
+            for entry in await host.read(partial(host.store.kv, row.uid, start=key, limit=1)):
+                if entry.key == key:
+                    return codec.decode(entry.value or b"", type)
             if row.status == "stalled":
                 raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(row.result))
         raise ActorEnded(f"actor {self.id!r} ended without setting {key!r}")
