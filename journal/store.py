@@ -38,11 +38,13 @@ class Store(Protocol):
 
     def actors(self, filter: Filter) -> list[ActorRow]: ...
 
-    def journal(self, uid: int, incarnation: int) -> list[Chunk]:
-        """The incarnation's chunks in order; none if it was pruned."""
+    def journal(self, uid: int, incarnation: int, first: int = 0) -> list[Chunk]:
+        """The incarnation's chunks in order, from turn `first`; none if it was pruned."""
 
-    def kv(self, uid: int, *, key: str | None = None, base: bool = False) -> list[KvEntry]:
-        """The current entries, or those of the base, in key order."""
+    def kv(
+        self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False
+    ) -> list[KvEntry]:
+        """The current entries, or those of the base, in key order from `start`."""
 
     def unread(self, uid: int) -> dict[str, int]:
         """The number of unread messages in each queue and signal channel that has any."""

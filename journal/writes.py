@@ -104,6 +104,7 @@ class Delete:
     """Remove an ended actor and the children it called, at any depth, with all their rows.
 
     Answers with the number of actors, NOT_FOUND, or RUNNING if any of them has not ended.
+    A dry run answers with their uids in place of their number, as two of them may overlap.
     """
 
     id: str
@@ -379,4 +380,6 @@ ClientWrite: TypeAlias = (
 )
 WorkerWrite: TypeAlias = Turn | Finish | Reschedule | Release | Fetch | Poll | Join | Beat | Reset
 Write: TypeAlias = ClientWrite | WorkerWrite
-Outcome: TypeAlias = str | int | tuple[str, str] | list[Envelope] | list[WorkerRow] | None
+Outcome: TypeAlias = (
+    str | int | list[int] | tuple[str, str] | list[Envelope] | list[WorkerRow] | None
+)

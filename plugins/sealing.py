@@ -113,11 +113,13 @@ class SealedStore:
     def actors(self, filter: Filter) -> list[ActorRow]:
         return self._unseal(self._store.actors(filter))
 
-    def journal(self, uid: int, incarnation: int) -> list[Chunk]:
-        return self._unseal(self._store.journal(uid, incarnation))
+    def journal(self, uid: int, incarnation: int, first: int = 0) -> list[Chunk]:
+        return self._unseal(self._store.journal(uid, incarnation, first))
 
-    def kv(self, uid: int, *, key: str | None = None, base: bool = False) -> list[KvEntry]:
-        return self._unseal(self._store.kv(uid, key=key, base=base))
+    def kv(
+        self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False
+    ) -> list[KvEntry]:
+        return self._unseal(self._store.kv(uid, start=start, limit=limit, base=base))
 
     def unread(self, uid: int) -> dict[str, int]:
         return self._store.unread(uid)

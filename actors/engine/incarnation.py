@@ -168,7 +168,8 @@ class Incarnation:
             self.root._waiter = self
             self.root._open()
         elif event.kind == events.CANCEL_REQUESTED and not self.dead:
-            self.root.cancel(codec.plain(event.payload), False)
+            reason = codec.plain(event.payload) if event.payload else "its parent cancelled it"
+            self.root.cancel(reason, False)
         elif event.kind == events.DEAD_LETTER:
             if event.detail["ticket"]:
                 outcome = writes.NO_REPLY + event.detail["reason"]

@@ -202,18 +202,21 @@ class Client:
             removed = await self._host.pump.write(writes.Delete(id, dry_run=dry_run))
             if isinstance(removed, str):
                 raise write_error(id, removed) or AssertionError(removed)
-            return int(removed)
+            return len(removed) if dry_run else int(removed)
         filter = self._filter(name, version, status, prefix, older_than)
         if filter == Filter():
             raise UsageError("say what to delete: an id, or a filter such as older_than=0")
         filter.statuses = tuple(each for each in filter.statuses or _ENDED if each in _ENDED)
         total = 0
+        doomed: set[int] = set()  # In a dry run, a child may come with its parent and by itself.
         async for page in self._pages(filter):
-            counts = await self._write_all(
-                writes.Delete(row.id, row.uid, dry_run=dry_run) for row in page
-            )
-            total += sum(count for count in counts if isinstance(count, int))
-        return total
+            deletes = (writes.Delete(row.id, row.uid, dry_run=dry_run) for row in page)
+            for removed in await self._write_all(deletes):
+                if isinstance(removed, int):
+                    total += removed
+                elif not isinstance(removed, str):
+                    doomed.update(removed)
+        return total + len(doomed)
 
     async def prune(
         self,

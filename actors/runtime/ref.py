@@ -290,8 +290,9 @@ class Ref(Generic[R_co]):
 
     async def kv(self, *, start: str = "", limit: int | None = None) -> dict[str, Any]:
         """The actor's KV as plain JSON, in key order: up to `limit` entries from `start` on."""
-        entries = await self._read(lambda row: self._host.store.kv(row.uid))
-        entries = [entry for entry in entries if entry.key >= start][:limit]
+        entries = await self._read(
+            lambda row: self._host.store.kv(row.uid, start=start, limit=limit)
+        )
         return {entry.key: codec.plain(entry.value or b"") for entry in entries}
 
     async def history(self, incarnation: int | None = None, *, with_kv: bool = True) -> list[Event]:
@@ -351,7 +352,7 @@ class Ref(Generic[R_co]):
         """The actor's row, and the arguments with which its function last started."""
 
         def read(row: ActorRow) -> tuple[ActorRow, list[bytes]]:
-            while not (chunks := self._host.store.journal(row.uid, row.incarnation)):
+            while not (chunks := self._host.store.journal(row.uid, row.incarnation, row.base)):
                 if row == (row := self._find()):  # Or else it was pruned or deleted meanwhile.
                     raise CorruptJournal(f"the journal of actor {self.id!r} is missing")
             opening, _ = latest_run(read_chunks(chunks, chunks[0].turn, chunks[-1].turn))

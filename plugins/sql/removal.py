@@ -25,7 +25,7 @@ _CHUNKS: Final = """
     ORDER BY incarnation, turn LIMIT ?"""
 
 
-def delete(ledger: Ledger, write: Delete) -> int | str:
+def delete(ledger: Ledger, write: Delete) -> int | list[int] | str:
     root = ledger.actor(write.id)
     if root is None or write.uid not in (None, root.uid):
         return NOT_FOUND
@@ -44,12 +44,13 @@ def delete(ledger: Ledger, write: Delete) -> int | str:
         generation = list(ledger.db.query(_CHILDREN, rows=parents))
     if dead and write.keep_dead_letters:
         return 0
-    if not write.dry_run:
-        for erasure in _ERASURES:
-            ledger.db.change(erasure, uids)
-        ledger.db.execute(_RETIRE_UID, *max(uids))
-        for (uid,) in uids:
-            ledger.drop_actor(uid)
+    if write.dry_run:
+        return [uid for (uid,) in uids]
+    for erasure in _ERASURES:
+        ledger.db.change(erasure, uids)
+    ledger.db.execute(_RETIRE_UID, *max(uids))
+    for (uid,) in uids:
+        ledger.drop_actor(uid)
     return len(uids)
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from operator import itemgetter
-from typing import Any, TypeVar, get_args
+from typing import Any, Final, TypeVar, get_args
 
 from perdure.journal.errors import StoreError
 from perdure.journal.notices import Answered
@@ -32,6 +32,14 @@ from perdure.plugins.sql.session import Presence, Row, Session, scalar
 
 T = TypeVar("T")
 
+_ALL: Final = 2**31 - 1
+_KV: Final = "SELECT key, value, updated FROM @kv AS t WHERE uid = ? AND key >= ? AND layer = "
+_BASE_KV: Final = f"{_KV}{BASE} ORDER BY key LIMIT ?"
+_CHANGED_KV: Final = f"{_KV}{CHANGES} AND value IS NOT NULL ORDER BY key LIMIT ?"
+_UNCHANGED_KV: Final = f"""{_KV}{BASE}
+    AND (SELECT 1 FROM @kv WHERE uid = t.uid AND layer = {CHANGES} AND key = t.key) IS NULL
+    ORDER BY key LIMIT ?"""
+
 
 class SqlStore(ABC):
     """A database adds `commit`, `changed`, `load`, `close`, and these two ways to get a session."""
@@ -57,20 +65,20 @@ class SqlStore(ABC):
         rows.sort(key=itemgetter(1))  # The order of code points is that of their UTF-8.
         return [read_actor(row).public() for row in rows[: filter.limit]]
 
-    def journal(self, uid: int, incarnation: int) -> list[Chunk]:
-        sql = """SELECT turn, incarnation, body FROM @journal WHERE uid = ? AND incarnation = ?
-            ORDER BY turn"""
-        return [Chunk(*row) for row in self._rows(sql, uid, incarnation)]
+    def journal(self, uid: int, incarnation: int, first: int = 0) -> list[Chunk]:
+        sql = """SELECT turn, incarnation, body FROM @journal
+            WHERE uid = ? AND incarnation = ? AND turn >= ? ORDER BY turn"""
+        return [Chunk(*row) for row in self._rows(sql, uid, incarnation, first)]
 
-    def kv(self, uid: int, *, key: str | None = None, base: bool = False) -> list[KvEntry]:
-        layers = f"{BASE}" if base else f"{BASE}, {CHANGES}"
-        sql = f"SELECT key, value, updated FROM @kv WHERE uid = ? AND layer IN ({layers})"
-        if key is None:
-            rows = self._rows(f"{sql} ORDER BY layer", uid)
-        else:
-            rows = self._rows(f"{sql} AND key = ? ORDER BY layer", uid, key)
-        newest = {row[0]: row for row in rows}
-        return [KvEntry(*row) for row in sorted(newest.values()) if row[1] is not None]
+    def kv(
+        self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False
+    ) -> list[KvEntry]:
+        def read(db: Session) -> list[Row]:
+            parts = [_BASE_KV] if base else [_UNCHANGED_KV, _CHANGED_KV]
+            pages = [db.query(sql, uid, start, _ALL if limit is None else limit) for sql in parts]
+            return sorted(row for page in pages for row in page)
+
+        return [KvEntry(*row) for row in self._read(read)[:limit]]
 
     def unread(self, uid: int) -> dict[str, int]:
         sql = f"""SELECT channel, CAST(sum(count) AS bigint) FROM @mail

@@ -160,7 +160,7 @@ def use_everything(rig):
         each(lambda id: w.Prune(worker.row(id).uid, 2**62))
         each(lambda id: w.Forget(id, "c1"))
         uid = worker.row(ids[0]).uid
-        store.journal(uid, 2), store.kv(uid), store.kv(uid, key="a"), store.unread(uid)
+        store.journal(uid, 2), store.kv(uid), store.kv(uid, start="a", limit=1), store.unread(uid)
         store.mail(uid, INBOX, 9), store.dead_letters(uid, 0, 9), store.jobs(uid, 9)
         store.replies([(asked, "c1") for asked in ids])
         for filter in (Filter(prefix="x"), Filter(statuses=("stalled",)), Filter(parent=uid)):

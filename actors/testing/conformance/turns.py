@@ -93,8 +93,9 @@ class Turns:
         rig.a.turn("x", changes=entries(a=b"2", b=None, d=b"2"))
         assert rig.store.kv(uid) == entries(a=b"2", c=b"1", d=b"2")
         assert rig.store.kv(uid, base=True) == base
-        assert [rig.store.kv(uid, key=key) for key in "abz"] == [entries(a=b"2"), [], []]
-        assert rig.store.kv(uid, key="b", base=True) == entries(b=b"1")
+        assert rig.store.kv(uid, start="a", limit=1) == entries(a=b"2")
+        assert "b" not in [entry.key for entry in rig.store.kv(uid, start="b")]
+        assert rig.store.kv(uid, start="b", limit=1, base=True) == entries(b=b"1")
         rig.a.do(w.Release(uid))
         rig.client.do(message("x"))
         rig.b.poll()
@@ -110,7 +111,7 @@ class Turns:
             rig.a.turn_of("x", after=3, settled=entries(d=None, c=b"4"), changes=entries(a=b"5")),
         )
         assert rig.store.kv(uid, base=True) == entries(a=b"2", c=b"4", e=b"3", f=b"3")
-        assert rig.store.kv(uid, key="a") == entries(a=b"5")
+        assert rig.store.kv(uid, start="a", limit=1) == entries(a=b"5")
         assert rig.row("x").base == 4
 
     def test_g7_continuing_keeps_what_is_unread(self, rig: Rig) -> None:

@@ -89,7 +89,12 @@ class Upkeep:
             w.Delete("x", uid=uid + 1),
             w.Delete("x", keep_dead_letters=True),
             w.Delete("x", dry_run=True),
-        ) == [w.NOT_FOUND, w.NOT_FOUND, 0, 3]
+        ) == [
+            w.NOT_FOUND,
+            w.NOT_FOUND,
+            0,
+            [uid, *(rig.row(id).uid for id in ("child", "grandchild"))],
+        ]
         assert len(ids(rig)) == 4
         assert rig.client.do(w.Delete("x", uid=uid)) == 3
         assert ids(rig) == ["free"]
