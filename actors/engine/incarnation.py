@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import blake2b
 from heapq import heapify, heappop, heappush
-from traceback import walk_stack
 from typing import Any, NoReturn
 
 from perdure.catalog import Catalog
@@ -206,9 +205,9 @@ class Incarnation:
             self.recording.expect(command)
         except JournalMismatch as mismatch:
             coroutine: Any = self.current.coroutine
-            stack = reversed(list(walk_stack(None)))
-            frames = stack if coroutine.cr_running else mistakes.suspended(coroutine)
-            self.halt(self.recording.explain(str(mismatch), mistakes.where(frames)))
+            blocked = mistakes.suspended(coroutine)
+            place = mistakes.here() if coroutine.cr_running else mistakes.where(blocked)
+            self.halt(self.recording.explain(str(mismatch), place))
 
     def decide(self, kind: str, name: str, live: Callable[[], bool]) -> bool:
         """A yes or no that replay takes from the journal. Only a yes is recorded."""

@@ -127,8 +127,8 @@ class Effect(Op[T_co]):
 
     def __del__(self) -> None:
         if not self._used:
-            self._discard()
             file, line, raised = self._origin
             # An exception since then may be why the code never reached its await.
             if raised == self._engine.raised:
                 self._engine.forgotten = (file, line)
+            self._discard()
