@@ -1,0 +1,214 @@
+"""Running one small program on the engine and on the model, and comparing the two."""
+
+from typing import NamedTuple
+
+from engine.model import BATCH, CANCELLED, EMPTY, PATIENCE, TIMED_OUT, Mail, Model
+from engine.rig import NO_ROOM, Rig, rules, seconds, work
+
+from perdure import Cancelled, Request
+from perdure.journal import events
+
+GAP, LAG = 100, 10  # Seconds between inputs, and from an input to the worker that follows it.
+FINISHES = {"finish oldest": 0, "finish newest": -1}
+
+# Ways to run an actor. None may change what it does.
+MODES = {
+    "resident": {},
+    "paged": {"remote": True, "page": 1, "room": NO_ROOM},
+    "evicted": {},
+    "fragile": {"hurried": True, "fragile": True},
+    "direct": {},  # Results come straight from the worker's own activities, when it runs.
+}
+
+
+class Schedule(NamedTuple):
+    inputs: tuple[str, ...]
+    turns: tuple[bool, ...]  # Whether a worker runs before each input.
+
+
+class Player:
+    """The actor that plays a program, and notes the outcome of each await."""
+
+    def __init__(self):
+        self.program, self.runs = (), []
+
+        async def actor(ctx, first=0):
+            log = []
+            self.runs.append((ctx.incarnation, log))
+            await _play(ctx, self.program, log, [], first)
+
+        self.rules = rules(actor)
+
+
+async def _play(ctx, steps, log, tasks, first=None):
+    outcome = None
+    for index in range(first or 0, len(steps)):
+        step = steps[index]
+        if step[0] == "hold":
+            tasks.append(ctx.task(_branch(ctx, step[1], log, tasks)))
+        elif step[0] == "drop":
+            tasks[-1].cancel()
+        elif step[0] == "continue":
+            ctx.continue_as_new(index + 1)
+        else:
+            try:
+                if step[0] == "timeout":
+                    async with ctx.timeout(PATIENCE):
+                        outcome = _plain(await _branch(ctx, step[1], log, tasks))
+                else:
+                    outcome = _plain(await _branch(ctx, step, log, tasks))
+            except TimeoutError:
+                outcome = TIMED_OUT
+            except Cancelled:
+                outcome = CANCELLED
+            log.append((outcome, seconds(ctx)))
+            if outcome == CANCELLED and first is None:
+                raise Cancelled
+    return outcome if first is None else None
+
+
+def _branch(ctx, branch, log, tasks):
+    match branch:
+        case "receive", queue:
+            return ctx.receive(queue, int)
+        case "many", queue:
+            return ctx.receive_many(queue, int, limit=BATCH)
+        case "try", queue:
+            return ctx.try_receive(queue, int, default=EMPTY)
+        case "request", queue:
+            return ctx.receive_request(queue)
+        case "signal", name:
+            return ctx.wait_signal(name)
+        case "sleep", duration:
+            return ctx.sleep(duration)
+        case ("run",):
+            return ctx.run(work)
+        case ("held",):
+            return tasks[-1]
+        case "then", *steps:
+            return _play(ctx, steps, log, tasks)
+    combine = ctx.race if branch[0] == "race" else ctx.gather
+    return combine(*[_branch(ctx, inner, log, tasks) for inner in branch[1:]])
+
+
+def _plain(value):
+    if isinstance(value, tuple | list):
+        return type(value)(map(_plain, value))
+    return value.value if isinstance(value, Request) else value
+
+
+_PLAYER = Player()
+
+
+def predict(program, schedule, direct):
+    """The model after the schedule, and its timeline: (time, input or "work", value) triples.
+
+    The timeline goes on until no timer or activity is left. It is None if the schedule finishes an
+    activity that is not running, since that would only repeat another case.
+    """
+    model, timeline, time = Model(program), [], 0
+
+    def happen(what, at):
+        value = f"junk {at}" if what == "junk" else at
+        timeline.append((at, what, value))
+        if what == "work":
+            model.work(at)
+        elif what in FINISHES:
+            model.mail.append(Mail(at, model.jobs.pop(FINISHES[what]), value))
+        elif what == "cancel":
+            model.cancels += 1
+        elif what != "idle":
+            model.mail.append(Mail(at, "a" if what == "junk" else what, value))
+
+    for what, turn in zip(*schedule, strict=True):
+        if turn:
+            happen("work", time + LAG)
+        elif direct and timeline and timeline[-1][1] in FINISHES:
+            return model, None
+        time += GAP
+        if what in FINISHES and (model.ended or len(model.jobs) < 1 - FINISHES[what]):
+            return model, None
+        happen(what, time + LAG * (direct and what in FINISHES))
+    happen("work", time + LAG)
+    while not model.ended and (model.jobs or any(w.branch[0] == "sleep" for w in model.waits)):
+        time += 2 * GAP
+        if model.jobs:
+            happen("finish oldest", time + LAG * direct)
+        happen("work", time + LAG)
+    return model, timeline
+
+
+def perform(program, timeline, mode):
+    _PLAYER.program, _PLAYER.runs = program, []
+    rig = Rig(_PLAYER.rules)
+    vars(rig).update(MODES[mode])
+    for time, what, value in timeline:
+        rig.at(time)
+        if what == "work":
+            rig.work()
+            if mode == "evicted":
+                rig.evict()
+        elif what in FINISHES:
+            rig.finish(value, op=list(rig.stored.jobs)[FINISHES[what]], direct=mode == "direct")
+        elif what == "cancel":
+            rig.cancel()
+        elif what == "s":
+            rig.signal(what, value)
+        elif what != "idle":
+            rig.send("a" if what == "junk" else what, value)
+    return rig.crash()
+
+
+def check(program, model, timeline, mode):
+    try:
+        _compare(perform(program, timeline, mode), model)
+    except Exception as error:
+        error.add_note(f"program {program}\ntimeline {timeline}\nmode {mode}")
+        raise
+
+
+def _compare(rig, model):
+    if rig.fault is not None:
+        raise rig.fault
+    live = dict(_PLAYER.runs)
+    for incarnation in live:
+        rig.replay(incarnation)
+    replayed = dict(_PLAYER.runs)
+    _same("replay", replayed, live)
+    for incarnation, log in _PLAYER.runs:
+        _same("an earlier activation", log, live[incarnation][: len(log)])
+    _same("outcomes", [entry for log in live.values() for entry in log], model.log)
+    _same("unread", rig.unread, model.unread)
+    _same("dead letters", rig.dead, model.dead)
+    _same("status", rig.status, "completed" if model.ended else "running")
+    if model.carried:
+        _same("carried", [event.detail for event in rig.events(events.CONTINUED)], model.carried)
+
+
+def require_no_loss(model, timeline):
+    """Apart from the model's logic: each message was returned, or is unread, or is dead.
+
+    Every engine run must agree with the model, so this holds for them too.
+    """
+    returned = dict.fromkeys(_leaves([outcome for outcome, _ in model.log]))
+    for queue in (("a", "junk"), ("b",)):
+        sent = [value for _, what, value in timeline if what in queue]
+        left = [value for value in model.unread if value in sent]
+        gone = sent[: len(sent) - len(left)]
+        _same("what is unread of a queue", left, sent[len(gone) :])
+        _same("lost", [v for v in gone if (v in returned) == (v in model.dead)], [])
+
+
+def _leaves(outcome):
+    if isinstance(outcome, tuple):
+        yield from _leaves(outcome[1])
+    elif isinstance(outcome, list):
+        for inner in outcome:
+            yield from _leaves(inner)
+    else:
+        yield outcome
+
+
+def _same(what, actual, expected):
+    if actual != expected:
+        raise AssertionError(f"{what}: got {actual}, expected {expected}")
