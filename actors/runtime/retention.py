@@ -1,26 +1,39 @@
-"""Removing history that is older than its retention, a little at a time."""
+"""Removing history that is older than its retention, a little at a time.
+
+A sweep walks every actor a page at a time, so that no read or commit is long, and rests in
+proportion to the time that it spent finding nothing. On a large store that takes minutes, so the
+actors that write fastest are revisited meanwhile.
+"""
 
 import logging
+from collections.abc import Iterator
 from functools import partial
-from typing import Final
-
-import anyio
+from typing import Final, NamedTuple
 
 from perdure.journal.errors import RuntimeClosed, StoreError
 from perdure.journal.rows import LIVE, ActorRow, Filter
 from perdure.journal.store import Store
 from perdure.journal.time import SECOND, micros
-from perdure.journal.writes import ClientWrite, Delete, Prune
+from perdure.journal.writes import Delete, Prune
 from perdure.plugins.manager import Plugins
 from perdure.runtime.pump import Pump
 from perdure.runtime.world import World
 
 log = logging.getLogger("perdure")
 
-_PAGE: Final = 100
-_CHUNKS: Final = 200
+_PAGE: Final = 250  # Actors to a read.
+_COMMIT_ROWS: Final = 2000  # About the most that one commit removes.
+_PRUNE_ROWS: Final = 100  # An actor with this many to remove at once is hot.
+_ACTOR_ROWS: Final = 20  # Deleting an actor costs about as much as so many journal rows.
+_REST_PER_SEARCH: Final = 49  # Searching in vain takes a fiftieth of the time.
+_RICH: Final = 0.1  # No rest follows a page on which this share had something to remove.
 _SHORTEST_REST: Final = SECOND // 10
 _LONGEST_REST: Final = 60 * SECOND
+
+
+class _Due(NamedTuple):
+    row: ActorRow
+    cutoff: int  # What ended before this has expired.
 
 
 class Retention:
@@ -29,65 +42,128 @@ class Retention:
         self._pump = pump
         self._plugins = plugins
         self._world = world
+        self._began = world.now()
         self._shortest: int | None = None  # Of the retentions seen so far.
+        self._hot: set[str] = set()
+        self._revisit_at = 0
 
     async def run(self) -> None:
-        world = self._world
         while True:
-            began = world.now()
             try:
                 await self._sweep()
             except StoreError as error:
                 log.warning("retention will try again: %s", error)
+                await self._world.rest(max(self._period(), SECOND))
             except RuntimeClosed:
                 return
-            # However large the store, sweeping takes at most a tenth of the time.
-            usual = SECOND if self._shortest is None else self._shortest // 10
-            rest = min(max(usual, _SHORTEST_REST), _LONGEST_REST)
-            rested = anyio.Event()
-            world.at(world.now() + max(rest, 9 * (world.now() - began)), rested.set)
-            await rested.wait()
+
+    # When
 
     async def _sweep(self) -> None:
-        after: str | None = ""
-        while after is not None:
-            removals, after = await self._world.read(partial(self._plan, after))
-            while removals:
-                counts = await self._pump.write_all(removals)
-                removals = [
-                    removal
-                    for removal, count in zip(removals, counts, strict=True)
-                    if isinstance(removal, Prune) and isinstance(count, int) and count >= _CHUNKS
-                ]
+        world, after = self._world, ""
+        began = world.now()
+        while True:
+            asked = world.now()
+            rows, removed = await self._visit(Filter(after=after, limit=_PAGE))
+            if len(rows) < _PAGE:
+                return await self._rest(self._period(10 * (world.now() - began)))
+            in_vain = max(0, 1 - removed / (_RICH * _PAGE))
+            earned = int((world.now() - asked) * in_vain * _REST_PER_SEARCH)
+            await self._rest(min(earned, _LONGEST_REST))
+            after = rows[-1].id
 
-    def _plan(self, after: str) -> tuple[list[ClientWrite], str | None]:
-        rows = self._store.actors(Filter(prunable=True, after=after, limit=_PAGE))
-        removals: list[ClientWrite] = []
-        for row in rows:
-            if (cutoff := self._cutoff(row)) is None:
-                continue
-            # Dead letters are messages that nobody has read, so they keep their actor.
-            if not row.dead and self._expired(row, cutoff):
-                removals.append(Delete(row.id, row.uid, keep_dead_letters=True))
-            elif row.incarnation > 1:
-                removals.append(Prune(row.uid, cutoff, _CHUNKS))
-        return removals, rows[-1].id if len(rows) == _PAGE else None
+    def _period(self, longest: int = 0) -> int:
+        """A tenth of the shortest retention; until one is known, of the time spent running."""
+        span = self._world.now() - self._began if self._shortest is None else self._shortest
+        return min(max(span // 10, _SHORTEST_REST), max(longest, _LONGEST_REST))
 
-    def _cutoff(self, row: ActorRow) -> int | None:
-        if (keep := self._plugins.retention(row)) is None:
+    async def _rest(self, length: int) -> None:
+        until = self._world.now() + length
+        while self._hot and self._revisit_at <= until:
+            await self._sleep_until(self._revisit_at)
+            await self._revisit()
+        await self._sleep_until(until)
+
+    async def _revisit(self) -> None:
+        rows, _ = await self._visit(Filter(ids=sorted(self._hot), limit=_PAGE))
+        now = self._world.now()
+        cooled = now - max(self._shortest or 0, _LONGEST_REST)
+        self._hot = {row.id for row in rows if row.status in LIVE and row.updated > cooled}
+        self._revisit_at = now + self._period()
+
+    async def _sleep_until(self, moment: int) -> None:
+        if (length := moment - self._world.now()) > 0:
+            await self._world.rest(length)
+
+    # What
+
+    async def _visit(self, filter: Filter) -> tuple[list[ActorRow], int]:
+        """The page, and how many of its actors had something to remove."""
+        rows, prunable, deletable = await self._world.read(partial(self._plan, filter))
+        pruned = await self._prune(prunable)  # First, so that no deletion is large.
+        return rows, pruned + await self._delete(deletable)
+
+    def _plan(self, filter: Filter) -> tuple[list[ActorRow], list[_Due], list[ActorRow]]:
+        rows = self._store.actors(filter)
+        candidates = (row for row in rows if row.incarnation > 1 or row.status not in LIVE)
+        due = [each for each in map(self._due, candidates) if each is not None]
+        ids = [row.id for row, _ in due if row.incarnation > 1]
+        holders = self._store.actors(Filter(ids=ids, prunable=True)) if ids else []
+        uids = {row.uid for row in holders}
+        prunable = [each for each in due if each.row.uid in uids]
+        return rows, prunable, [each.row for each in due if self._is_deletable(*each)]
+
+    def _due(self, row: ActorRow) -> _Due | None:
+        """None if the actor is too young for anything of it to have expired."""
+        if (seconds := self._plugins.retention(row)) is None:
             return None
-        self._shortest = (
-            micros(keep) if self._shortest is None else min(self._shortest, micros(keep))
-        )
-        return self._world.now() - micros(keep) + 1
+        keep = micros(seconds)
+        self._shortest = keep if self._shortest is None else min(self._shortest, keep)
+        cutoff = self._world.now() - keep + 1
+        return _Due(row, cutoff) if row.created < cutoff else None
 
-    def _expired(self, row: ActorRow, cutoff: int | None) -> bool:
-        """Deleting an actor takes the children that it called, so theirs must have expired too."""
-        family = [(row, cutoff)]
-        while family:
-            row, cutoff = family.pop()
-            if cutoff is None or row.status in LIVE or row.updated >= cutoff:
-                return False
-            children = self._store.actors(Filter(parent=row.uid, limit=2**31 - 1))
-            family += [(child, self._cutoff(child)) for child in children]
-        return True
+    def _is_deletable(self, row: ActorRow, cutoff: int) -> bool:
+        # Dead letters are messages that nobody has read, so they keep their actor.
+        if row.status in LIVE or row.updated >= cutoff or row.dead:
+            return False
+        # Deleting it would take the children that it called, so each goes first, in its own time.
+        return not self._store.actors(Filter(parent=row.uid, limit=1))
+
+    # How
+
+    async def _prune(self, due: list[_Due]) -> int:
+        pruned: set[int] = set()
+        while due:
+            unfinished = []
+            for batch in _batches([_prune_cost(row) for row, _ in due]):
+                prunes = [Prune(row.uid, cutoff, _PRUNE_ROWS) for row, cutoff in due[batch]]
+                counts = await self._pump.write_all([*prunes])
+                for each, count in zip(due[batch], counts, strict=True):
+                    if count:
+                        pruned.add(each.row.uid)
+                    if count >= _PRUNE_ROWS:
+                        unfinished.append(each)
+            due = unfinished
+            self._hot.update(row.id for row, _ in due[: _PAGE - len(self._hot)])
+        return len(pruned)
+
+    async def _delete(self, rows: list[ActorRow]) -> int:
+        deleted = 0
+        for batch in _batches([_ACTOR_ROWS + row.turn // row.incarnation for row in rows]):
+            deletes = [Delete(row.id, row.uid, keep_dead_letters=True) for row in rows[batch]]
+            deleted += (await self._pump.write_all([*deletes])).count(1)
+        return deleted
+
+
+def _prune_cost(row: ActorRow) -> int:
+    """An incarnation goes as a whole, so a prune can overshoot its limit by one."""
+    return _ACTOR_ROWS + min(row.base, _PRUNE_ROWS + row.base // (row.incarnation - 1))
+
+
+def _batches(costs: list[int]) -> Iterator[slice]:
+    first = total = 0
+    for end, cost in enumerate(costs, 1):
+        total += cost
+        if total >= _COMMIT_ROWS or end == len(costs):
+            yield slice(first, end)
+            first, total = end, 0
