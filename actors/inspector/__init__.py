@@ -1,0 +1,5 @@
+"""A read-only web view of a store: `serve` runs it alone, and `create_app` mounts in any app."""
+
+from perdure.inspector.server import create_app, serve
+
+__all__ = ["create_app", "serve"]
