@@ -57,7 +57,7 @@ def _json(word: str) -> Any:
             data = Path(os.path.expanduser(source)).read_bytes()
         else:
             data = os.fsencode(word)
-        return json.loads(data, object_pairs_hook=_object)
+        return json.loads(data, object_pairs_hook=_object, parse_float=_float)
     except OSError as error:
         raise ValueError(f"cannot read {source}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -66,6 +66,13 @@ def _json(word: str) -> Any:
         raise ValueError(f"{source} is not one JSON value: {error}{hint}") from None
     except RecursionError:
         raise ValueError(f"{source} is nested too deep") from None
+
+
+def _float(literal: str) -> float:
+    whole = re.fullmatch(r"(-?\d+)\.0+", literal)
+    if whole and int(whole[1]) != float(literal):
+        raise ValueError(f"{literal} would lose digits as a float; write it as {whole[1]}")
+    return float(literal)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

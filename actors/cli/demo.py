@@ -21,7 +21,8 @@ from perdure.cli.output import print_json, print_table
 from perdure.cli.program import json_option, run
 
 _KILLS: Final = 3
-_BURST: Final = 20
+_TRICKLE: Final = 20  # Messages to a send.
+_FLOOD: Final = 1010
 _PATIENCE: Final = 100  # Seconds.
 
 
@@ -105,14 +106,15 @@ class _Demo:
         kills = 0
         for _ in range(_KILLS):
             with self._worker() as worker:
-                await self._stream_to(ref, worker)
+                await self._stream_to(ref, worker, _TRICKLE)
+                await self._stream_to(ref, worker, _FLOOD)  # So that it dies with work in hand.
             kills += worker.returncode == -signal.SIGKILL
             self._narrate(
                 f"  Killed worker {worker.pid} with SIGKILL: {len(self._sent):,} acknowledged, "
                 f"{(await ref.info()).unread:,} of them unread. Starting another."
             )
         with self._worker() as worker:
-            await self._stream_to(ref, worker)
+            await self._stream_to(ref, worker, _TRICKLE)
             await ref.send("numbers", None)
             await ref.result()
         read = [number for numbers in (await ref.kv()).values() for number in numbers]
@@ -120,7 +122,9 @@ class _Demo:
         carries = [(await ref.history(incarnation))[-1].detail for incarnation in past]
         return tally(kills, self._sent, read, carries)
 
-    async def _stream_to(self, ref: perdure.Ref[Any], worker: subprocess.Popen[bytes]) -> None:
+    async def _stream_to(
+        self, ref: perdure.Ref[Any], worker: subprocess.Popen[bytes], size: int
+    ) -> None:
         """Send, also while the worker is starting, until it has twice continued as new."""
         import anyio
 
@@ -128,7 +132,7 @@ class _Demo:
         while (await ref.info()).incarnation < goal:
             if worker.poll() is not None:
                 raise click.ClickException(f"the worker exited with status {worker.returncode}")
-            burst = range(len(self._sent), len(self._sent) + _BURST)
+            burst = range(len(self._sent), len(self._sent) + size)
             await ref.send_many("numbers", burst)
             self._sent += burst
             await anyio.sleep(0.01)

@@ -46,6 +46,7 @@ def test_a_negative_number_and_a_pasted_byte_order_mark_are_json(filled):
         (str(2**64), None, "does not fit in 64 bits"),
         (f'{{"n": [{-(2**63) - 1}]}}', None, "does not fit in 64 bits"),
         ("9" * 5000, None, "digits"),
+        ("9007199254740993.0", None, "would lose digits"),
         ("NaN", None, "JSON has no nan"),
         ("1e999", None, "JSON has no inf"),
         ('"\\ud800"', None, "lone surrogate"),
