@@ -24,6 +24,7 @@ T = TypeVar("T")
 Timeout: TypeAlias = Duration | None
 
 _CLOSED: Final = "the client or runtime has been closed"
+_WHICH_LOOP: Final = "current_async_library_cvar"  # Of sniffio. The caller's loop is not ours.
 _PATIENCE: Final = 0.5  # Seconds between checks that the loop is still there to answer.
 
 
@@ -135,8 +136,8 @@ class _Call(Generic[T]):
         self._error: BaseException | None = None
 
     def start(self, group: TaskGroup) -> None:
+        group.start_soon(self._run)
         self.started = True
-        self._context.run(group.start_soon, self._run)
 
     def cancel(self) -> None:
         self._wanted = False
@@ -146,6 +147,9 @@ class _Call(Generic[T]):
     async def _run(self) -> None:
         self._error = RuntimeClosed(_CLOSED)  # Unless it gets to the end.
         try:
+            for variable, value in self._context.items():
+                if variable.name != _WHICH_LOOP:
+                    variable.set(value)
             if self._wanted:
                 with anyio.CancelScope() as self._scope:
                     self._value, self._error = await self._work(self._client), None

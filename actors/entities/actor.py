@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from perdure.definitions import Actor
 from perdure.engine import mistakes
 from perdure.engine.context import Context
+from perdure.engine.incarnation import Incarnation
 from perdure.engine.kv import KV
 from perdure.engine.reads import Request
 from perdure.entities.alarms import Alarms
@@ -111,6 +112,7 @@ class _Call:
         return state, alarms[0]
 
     def _roll_back(self, raised: BaseException) -> BaseException:
+        self.ctx._engine.raised += 1  # Operations that it left unstarted were not forgotten.
         self.kv.undo()
         error = mistakes.diagnose(raised)
         if not isinstance(error, (Cancelled, Fail, *self.interface.raises)):
@@ -133,7 +135,7 @@ class _UndoableKV(KV):
 
     __slots__ = ("_before",)
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Incarnation) -> None:
         super().__init__(engine)
         self._before: dict[str, bytes | None] = {}
 

@@ -90,7 +90,8 @@ class Client:
         ref: Ref[Any] = Ref(host, id, (name, signature) if signature else None)
         if delay is not None:
             detail["start"] = host.world.now() + micros(delay)
-        spawn = spawn_write(host, id, name, arguments, detail)
+        trace = host.plugins.trace("spawn", id) if host.plugins.traces else ""
+        spawn = spawn_write(host, id, name, arguments, detail, trace)
         spawn.exist_ok = exist_ok
         if send is not None:
             queue, value = first_message(send)

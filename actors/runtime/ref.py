@@ -407,8 +407,7 @@ class Ref(Generic[R_co]):
 
 
 def spawn_write(
-    host: Host, id: str, name: str, arguments: bytes, detail: dict[str, Any]
+    host: Host, id: str, name: str, arguments: bytes, detail: dict[str, Any], trace: str = ""
 ) -> writes.Spawn:
-    trace = host.plugins.trace("spawn", id) if host.plugins.traces else ""
     chunk = opening_chunk(name, host.world.now(), host.world.token(), trace, detail, arguments)
     return writes.Spawn(id, name, chunk, detail.get("start"))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import anyio
 import pytest
 from anyio.from_thread import start_blocking_portal
 
@@ -174,7 +175,18 @@ def test_hooks_see_the_context_of_the_calling_thread(store):
     with perdure.connect_sync(store, plugins=[Tracer()]) as client:
         request.set("mine")
         client.spawn(adder)
-    assert seen == ["mine"]
+        client.entity(Counter, "a").tell(Counter.add, 1)
+    assert seen == ["mine", "mine"]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_it_can_be_called_under_another_event_loop(store, backend):
+    async def main():
+        assert client.spawn(adder).info().status == "running"
+        assert (await anyio.to_thread.run_sync(client.stats)).actors["running"] == 1
+
+    with perdure.connect_sync(store) as client:
+        anyio.run(main, backend=backend)
 
 
 @pytest.mark.anyio

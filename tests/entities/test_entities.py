@@ -179,6 +179,9 @@ class Clumsy:
                 task = ctx.task(ctx.sleep(60))
                 task.cancel()
                 await task
+            case "unawaited":
+                answer = ctx.ask("other", "q", 1)
+                return answer + 1
             case "bug":
                 raise KeyError(how)
         return 0
@@ -191,6 +194,7 @@ class Clumsy:
     ("how", "complaint"),
     [
         ("bug", "KeyError"),
+        ("unawaited", "Put `await` before"),
         ("result", "the result of slip: expected int"),
         ("state", "'state' of Clumsy.*count"),
         ("self", "cannot ask itself"),

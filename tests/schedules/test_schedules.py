@@ -245,3 +245,13 @@ async def test_clients_that_start_together_leave_one_schedule(store_url):
                     group.start_soon(lambda c=client, a=label: c.schedule("s", "x", a, cron=HOURLY))
             assert [each.args async for each in one.schedules()] == [[label]]
         assert await one.check() == []
+
+
+def test_each_tick_runs_once_whatever_the_crashes():
+    async def scenario(rt):
+        for label in "aab":
+            await rt.schedule("s", report, label, cron=HOURLY)
+            await rt.advance(HOUR)
+        assert [result[0] for result in await results(rt)] == ["a", "a", "b"]
+
+    perdure.testing.explore(app, scenario, runs=10, start=START)
