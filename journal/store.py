@@ -1,5 +1,6 @@
 """The store contract: one atomic `commit`, and reads."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
@@ -78,3 +79,11 @@ class Store(Protocol):
         """Fill an empty store from a `dump`, all or nothing."""
 
     def close(self) -> None: ...
+
+
+class LocalStore(ABC):
+    """A store on this machine may also derive from this, to be spared a thread hop."""
+
+    @abstractmethod
+    def commit_now(self, worker: str | None, writes: Sequence[Write]) -> Receipt | None:
+        """`commit`, on the event loop. If another writer would make it wait, do nothing."""

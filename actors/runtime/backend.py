@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any, NoReturn, Protocol, Self
 
@@ -17,14 +17,30 @@ class Scope(Protocol):
     def cancel(self) -> None: ...
 
 
+class Flag(Protocol):
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+    def wait(self) -> Awaitable[object]: ...
+
+
 class Backend:
     """The event loop on which it was made."""
 
     def __init__(self) -> None:
         self._native: Any = anyio.lowlevel.current_token().native_token
         self.is_trio = not isinstance(self._native, asyncio.AbstractEventLoop)
+        # anyio's event looks up the backend each time, which costs more than the event itself.
+        self.event: Callable[[], Flag] = (sys.modules["trio"] if self.is_trio else asyncio).Event
         self._blank = Context()
         self._tasks: set[asyncio.Task[None]] = set()
+
+    async def let_others_run(self) -> None:
+        """Return once every task that is runnable now has had a turn."""
+        if self.is_trio:
+            for _ in range(2):  # It runs each batch of tasks in any order.
+                await sys.modules["trio"].lowlevel.checkpoint()
+        else:
+            await asyncio.sleep(0)
 
     def post(self, callback: Callable[[], object]) -> None:
         """Call back on the loop, from any thread, without waiting as `anyio.from_thread` does."""

@@ -11,7 +11,7 @@ from contextlib import suppress
 from perdure.engine.mistakes import Interrupt
 from perdure.journal.errors import StoreError
 from perdure.journal.notices import Receipt
-from perdure.journal.store import Store
+from perdure.journal.store import LocalStore, Store
 from perdure.journal.time import SECOND
 from perdure.journal.writes import Beat, Write
 
@@ -32,6 +32,7 @@ class Lease:
         self.beats_before = 0
         self.step: object = None  # Changes whenever the actors make progress; None between steps.
         self.stepping = threading.Lock()  # Held to end a round of steps, or to interrupt one.
+        self._beating = threading.Lock()
         self._store = store
         self._load = load
         self._period = min(length / SECOND / 4, 1)
@@ -44,6 +45,16 @@ class Lease:
         self.beats_before = len(self.beats)
         return self._store.commit(self.id or None, writes)
 
+    def commit_now(self, store: LocalStore, writes: Sequence[Write]) -> Receipt | None:
+        """On the event loop, where it must not overlap a beat or their order would be lost."""
+        if not self._beating.acquire(blocking=False):
+            return None
+        try:
+            self.beats_before = len(self.beats)
+            return store.commit_now(self.id or None, writes)
+        finally:
+            self._beating.release()
+
     def beat_if_due(self, now: float) -> bool:
         if now < self._due:
             return False
@@ -54,7 +65,7 @@ class Lease:
         id = self.id
         if self.held:
             # An outage shows in the worker's own commits, and the next beat tries again.
-            with suppress(StoreError):
+            with self._beating, suppress(StoreError):
                 self.beats.append((id, self._store.commit(id, [Beat(self.length, self._load())])))
                 return True
         return False

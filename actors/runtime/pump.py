@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import logging
 import threading
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final
-
-import anyio
-import anyio.lowlevel
 
 from perdure.definitions import refuse_client_in_actor
 from perdure.journal import writes
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
 from perdure.journal.notices import Receipt
-from perdure.journal.store import Store
+from perdure.journal.store import LocalStore, Store
 from perdure.journal.writes import ClientWrite, Send, Spawn, Write
+from perdure.runtime.backend import Flag
+from perdure.runtime.shortcut import Shortcut
 from perdure.runtime.watchers import Watchers
 from perdure.runtime.world import World
 
@@ -44,11 +44,11 @@ class Batch:
 
     __slots__ = ("writes", "parcels", "latest", "done", "outcomes", "error")
 
-    def __init__(self) -> None:
+    def __init__(self, done: Flag) -> None:
         self.writes: list[ClientWrite] = []
         self.parcels: list[Parcel] = []
         self.latest: dict[str, Parcel] = {}  # By actor, while nothing else has been written to it.
-        self.done = anyio.Event()
+        self.done = done
         self.outcomes: list[Any] = []
         self.error: StoreError | RuntimeClosed | None = None
 
@@ -69,10 +69,12 @@ class Pump:
         self.idle = False
         self._world = world
         self._watchers = watchers
+        self._local = store if isinstance(store, LocalStore) else None
+        self._shortcut = Shortcut()
         self._limit = ENVELOPE_MESSAGES if coalesce else 1
         self._batch: Batch | None = None
         self._in_flight: Batch | None = None
-        self._wakeup: anyio.Event | None = None
+        self._wakeup: Flag | None = None
         self._thread = threading.get_ident()
 
     # For callers
@@ -139,7 +141,7 @@ class Pump:
         return outcome
 
     def _open_batch(self) -> Batch:
-        self._batch = batch = Batch()
+        self._batch = batch = Batch(self._world.backend.event())
         self.wake()
         return batch
 
@@ -163,16 +165,14 @@ class Pump:
     # The loop
 
     async def run(self) -> None:
-        worker = self.worker
+        worker, backend = self.worker, self._world.backend
         while True:
             if self._batch is not None or (worker is not None and worker.has_work()):
-                # Let those whom the last commit woke have their say. Trio runs them in any order.
-                for _ in range(1 + self._world.backend.is_trio):
-                    await anyio.lowlevel.cancel_shielded_checkpoint()
+                await backend.let_others_run()  # Those whom the last commit woke.
             elif self.closed is not None:
                 return
             else:
-                self._wakeup, self.idle = anyio.Event(), True
+                self._wakeup, self.idle = backend.event(), True
                 await self._wakeup.wait()
             await self._cycle(worker)
 
@@ -191,7 +191,8 @@ class Pump:
             return
         asked = self._world.now()
         try:
-            receipt = await self._world.write(lambda: self._commit(everything))
+            receipt = self._commit_now(everything, asked)
+            receipt = receipt or await self._world.write(partial(self._commit, everything))
         except StoreError as error:
             if batch is not None:
                 batch.error = error
@@ -208,6 +209,19 @@ class Pump:
         if worker is not None:
             worker.absorb(receipt, asked)
         self._watchers.notice(receipt.notices)
+
+    def _commit_now(self, everything: list[Write], now: int) -> Receipt | None:
+        store, worker = self._local, self.worker
+        if store is None or not self._shortcut.allows(everything, now):
+            return None
+        if worker is None:
+            receipt = store.commit_now(None, everything)
+        elif worker.residents.weighty:
+            return None
+        else:
+            receipt = worker.lease.commit_now(store, everything)
+        self._shortcut.took(now, self._world.now())
+        return receipt
 
     def _commit(self, everything: list[Write]) -> Receipt:
         if self.worker is None:

@@ -22,6 +22,7 @@ log = logging.getLogger("perdure")
 
 _ROUND: Final = 6000  # Microseconds of stepping before a commit gives the host's loop a turn.
 _SLICE: Final = 500  # The least that an actor gets of a round.
+_MANY: Final = 200
 _BUFFERS: Final = 32 << 20  # Bytes of unread mail to keep in memory, over all actors.
 
 
@@ -43,6 +44,7 @@ class Residents:
         self.settling: dict[Resident, int] = {}  # With their crashes.
         self.active: dict[Resident, None] = {}  # Those that have run since the last beat.
         self.surplus: list[Resident] = []  # To be left to other workers.
+        self.weighty = False  # A turn in flight makes the store move many rows.
         self.capacity = capacity
         self.current: Resident | None = None
         self.turns: list[tuple[Resident, Turn, int]] = []  # In flight, with their index.
@@ -84,7 +86,10 @@ class Residents:
         if turn is not None:
             self.turns.append((actor, turn, len(out)))
             out.append(turn)
-            if isinstance(turn.ending, End):
+            if turn.settled is not None and len(actor.kv.by_key) > _MANY:
+                self.weighty = True
+            if type(turn.ending) is End:
+                self.weighty |= actor.unread - turn.read > _MANY
                 return self.drop(actor, out)
             if turn.stamp is not None and not turn.stamp[1]:  # It is for newer code.
                 return self.evict(actor, out)
@@ -211,7 +216,7 @@ class Residents:
             actor.committed(turn, receipt.now)
             if self.by_uid.get(actor.uid) is actor:
                 self._schedule(actor, now)
-        self.turns = []
+        self.turns, self.weighty = [], False
 
     def _schedule(self, actor: Resident, now: int) -> None:
         wake = actor.chooser.wake

@@ -5,10 +5,9 @@ This process's own commits tell them at once. Those of others are found by readi
 
 import logging
 import time
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, Self
 
 import anyio
 
@@ -16,6 +15,7 @@ from perdure.journal.errors import RuntimeClosed, StoreError
 from perdure.journal.notices import Answered, Notice, Settled
 from perdure.journal.rows import Filter
 from perdure.journal.store import Store
+from perdure.runtime.backend import Flag
 from perdure.runtime.world import World
 
 log = logging.getLogger("perdure")
@@ -26,12 +26,20 @@ CHANGE: Final = "*"
 
 
 class Waiter:
-    __slots__ = ("event", "found")
+    __slots__ = ("_watchers", "_key", "event", "found")
 
-    def __init__(self) -> None:
-        self.event = anyio.Event()
+    def __init__(self, watchers: "Watchers", key: tuple[str, str], event: Flag) -> None:
+        self._watchers = watchers
+        self._key = key
+        self.event = event
         # A `Settled`, an `Answered`, or the row that it last saw. None if there is no such actor.
         self.found: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._watchers.forget(self._key, self)
 
 
 class Watchers:
@@ -47,18 +55,19 @@ class Watchers:
         self._wakeup = anyio.Event()
         self._closed: RuntimeClosed | None = None
 
-    @contextmanager
-    def watch(self, id: str, ticket: str) -> Iterator[Waiter]:
-        waiter, key = Waiter(), (id, ticket)
+    def watch(self, id: str, ticket: str) -> Waiter:
+        """For `with`, around the write or check that may bring the answer, and the wait."""
+        key = (id, ticket)
+        waiter = Waiter(self, key, self._world.backend.event())
         self._waiters.setdefault(key, {})[waiter] = None
         self._watched += ticket == CHANGE
-        try:
-            yield waiter
-        finally:
-            self._watched -= ticket == CHANGE
-            del self._waiters[key][waiter]
-            if not self._waiters[key]:
-                del self._waiters[key]
+        return waiter
+
+    def forget(self, key: tuple[str, str], waiter: Waiter) -> None:
+        self._watched -= key[1] == CHANGE
+        del self._waiters[key][waiter]
+        if not self._waiters[key]:
+            del self._waiters[key]
 
     async def wait(self, waiter: Waiter) -> Any:
         if self._closed is None:

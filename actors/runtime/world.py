@@ -15,7 +15,7 @@ import anyio
 import anyio.to_thread
 
 from perdure.journal.time import SECOND
-from perdure.runtime.backend import Backend
+from perdure.runtime.backend import Backend, Flag
 
 T = TypeVar("T")
 Alarm: TypeAlias = list[Any]  # Time, tie-breaker, and the callback or None once it is spent.
@@ -97,7 +97,7 @@ class World:
         self.at(self.now() + duration, rested.set)
         await rested.wait()
 
-    def wait(self, answer: anyio.Event) -> Awaitable[None]:
+    def wait(self, answer: Flag) -> Awaitable[object]:
         """A caller waits for an actor. Virtual time skips ahead meanwhile."""
         return answer.wait()
 
@@ -113,9 +113,11 @@ class World:
         )
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        return await anyio.to_thread.run_sync(
-            function, abandon_on_cancel=True, limiter=self._threads
+        # In a list, because trio refuses a function that returns a coroutine.
+        [value] = await anyio.to_thread.run_sync(
+            lambda: [function()], abandon_on_cancel=True, limiter=self._threads
         )
+        return value
 
     def start_lane(self, between_writes: Callable[[], float]) -> None:
         """Start the one thread that writes. `between_writes` says how soon to call it again."""
@@ -127,7 +129,7 @@ class World:
 
     async def write(self, function: Callable[[], T]) -> T:
         """Run it on the lane, at half the cost of a pooled thread. It runs even if cancelled."""
-        done = anyio.Event()
+        done = self.backend.event()
         value: list[T] = []
         error: list[BaseException] = []
 

@@ -3,12 +3,13 @@
 from typing import Final
 
 from perdure.plugins.sql import schema
-from perdure.plugins.sql.records import COLD, HOT, JOB_STATE
+from perdure.plugins.sql.records import COLD, HOT, JOB_STATE, STAMP
 from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE
 from perdure.plugins.sql.session import Delete, Insert, Script, Update
 
 ADD_ACTOR: Final = Insert(schema.ACTORS)
 SAVE_HOT: Final = Update(schema.ACTORS, HOT)
+SAVE_STAMP: Final = Update(schema.ACTORS, COLD[:STAMP] + HOT)
 SAVE_ACTOR: Final = Update(schema.ACTORS, COLD + HOT)
 ADD_CHUNK: Final = Insert(schema.JOURNAL)
 ADD_LOST: Final = Insert(schema.LOST)

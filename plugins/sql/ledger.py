@@ -12,6 +12,7 @@ from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import (
     ACTOR_COLUMNS,
     JOB_STATE_COLUMNS,
+    STAMP,
     Actor,
     JobState,
     cold_row,
@@ -153,10 +154,13 @@ class Ledger:
             if not actor.stored_hot:
                 continue
             hot, cold = hot_row(actor), cold_row(actor)
-            if cold != actor.stored_cold:
+            if cold == actor.stored_cold:
+                if hot != actor.stored_hot:
+                    self.pending[changes.SAVE_HOT][actor.uid] = hot
+            elif cold[STAMP:] == actor.stored_cold[STAMP:]:
+                self.pending[changes.SAVE_STAMP][actor.uid] = cold[:STAMP] + hot
+            else:
                 self.pending[changes.SAVE_ACTOR][actor.uid] = cold + hot
-            elif hot != actor.stored_hot:
-                self.pending[changes.SAVE_HOT][actor.uid] = hot
             actor.stored_hot, actor.stored_cold = hot, cold
         self.flush()
 

@@ -41,6 +41,7 @@ COLD: Final = (
     *("route", "version", "status", "incarnation", "oldest", "owner", "crashes", "due", "start"),
     *("custom_status", "result"),
 )
+STAMP: Final = 2  # Starting changes only the first so many, and leaves most indexes alone.
 hot_row: Final = attrgetter(*HOT, "uid")
 cold_row: Final = attrgetter(*COLD)
 whole_row: Final = attrgetter(*ACTORS.columns)

@@ -56,11 +56,11 @@ class WriteLock:
         self._woken = threading.Event()
         self._interrupted = False
 
-    def acquire(self) -> bool:
-        """Returns False if interrupted."""
+    def acquire(self, wait: bool = True) -> bool:
+        """Returns False if interrupted, or if it would have to wait and may not."""
         while not _try_lock(self._file, fcntl.LOCK_EX):
             self._woken.clear()
-            if self._interrupted:
+            if self._interrupted or not wait:
                 return False
             # Nothing can interrupt flock, so a thread that can be left behind does the waiting.
             twin = _track(os.dup(self._file.fileno()))

@@ -10,7 +10,7 @@ from typing import Final, TypeVar
 
 from perdure.journal.errors import StoreError
 from perdure.journal.notices import Receipt
-from perdure.journal.store import StoreOptions, Table
+from perdure.journal.store import LocalStore, StoreOptions, Table
 from perdure.journal.writes import Write
 from perdure.plugins.sql import commit, transfer
 from perdure.plugins.sql.ledger import Ledger
@@ -31,7 +31,11 @@ _WAL_BYTES_KEPT: Final = 16 << 20
 _CACHE_KIB: Final = 16 << 10
 
 
-class SqliteStore(SqlStore):
+class _Busy(Exception):
+    """Another writer has the database, and the caller will not wait."""
+
+
+class SqliteStore(SqlStore, LocalStore):
     def __init__(self, path: str, options: StoreOptions) -> None:
         if not path or "\0" in path:
             raise StoreError(f"A store is a path, {MEMORY!r} or a URL, not {path!r}.")
@@ -84,6 +88,7 @@ class SqliteStore(SqlStore):
             f"synchronous = {synchronous}",
             "fullfsync = ON",
             f"journal_size_limit = {_WAL_BYTES_KEPT}",
+            "busy_timeout = 0",  # `_patiently` does the waiting, when there may be any.
             f"cache_size = -{_CACHE_KIB}",
             "secure_delete = FAST",  # Some builds would otherwise rewrite every page that is freed.
         ):
@@ -97,6 +102,13 @@ class SqliteStore(SqlStore):
         self._require_writable()
         return self._write(lambda: commit.apply(self._ledger, worker, writes))
 
+    def commit_now(self, worker: str | None, writes: Sequence[Write]) -> Receipt | None:
+        self._require_writable()
+        try:
+            return self._write(lambda: commit.apply(self._ledger, worker, writes), wait=False)
+        except _Busy:
+            return None
+
     def load(self, tables: Iterable[Table]) -> None:
         self._require_writable()
         self._write(lambda: transfer.load(self._writer, tables))
@@ -105,27 +117,33 @@ class SqliteStore(SqlStore):
         if files.stored_format(self._writer.connection, self._path) < FORMAT:
             files.migrate(self._writer.connection)
 
-    def _write(self, action: Callable[[], T]) -> T:
+    def _write(self, action: Callable[[], T], wait: bool = True) -> T:
         file_lock = self._file_lock
-        with self._writing:
+        if not self._writing.acquire(wait):
+            raise _Busy
+        try:
             self._require_open()
+            if file_lock is not None and not file_lock.acquire(wait):
+                self._require_open()
+                raise _Busy
             try:
-                if file_lock is not None and not file_lock.acquire():
-                    self._require_open()
-                self._patiently(self._begin)
+                self._patiently(self._begin, wait)
                 if file_lock is not None:
                     self._notice_others()
                 result = action()
                 self._end()
-            except BaseException as error:
+                return result
+            except BaseException:
                 self._ledger.abandon()
-                with self._explained():
-                    self._writer.connection.rollback()
-                    raise error
+                self._writer.connection.rollback()
+                raise
             finally:
                 if file_lock is not None:
                     file_lock.release()
-            return result
+        except _FAILURES as error:
+            raise files.explain(self._path, error) from error
+        finally:
+            self._writing.release()
 
     def _begin(self) -> None:
         self._writer.run("BEGIN IMMEDIATE")
@@ -193,7 +211,7 @@ class SqliteStore(SqlStore):
 
     # Both
 
-    def _patiently(self, action: Callable[[], T]) -> T:
+    def _patiently(self, action: Callable[[], T], wait: bool = True) -> T:
         """Wait for as long as another program holds the database, or until `close`."""
         while True:
             try:
@@ -201,8 +219,10 @@ class SqliteStore(SqlStore):
             except sqlite3.OperationalError as error:
                 if not files.is_busy(error):
                     raise
+            if not wait:
+                raise _Busy
             self._require_open()
-            time.sleep(0.001)  # Some refusals come at once, without SQLite's own wait.
+            time.sleep(0.001)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

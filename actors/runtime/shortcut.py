@@ -1,0 +1,53 @@
+"""When a commit may skip the hop to the store's thread.
+
+On a fast local disk the hop takes a quarter of a small commit's time, and far more while the event
+loop is busy, because the thread has to win the GIL back after every statement.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Final
+
+from perdure.journal.time import SECOND
+from perdure.journal.writes import Finish, Forget, Release, Send, Spawn, Turn, Write
+
+_MOST_WRITES: Final = 16
+_MOST_BYTES: Final = 128 << 10
+_SLOW: Final = 1500  # Microseconds. A few in a row mean a slow disk; one is just a checkpoint.
+_VERY_SLOW: Final = 20_000
+_STRIKES: Final = 3
+
+
+class Shortcut:
+    """Open to small commits, for as long as they hold up the event loop only briefly."""
+
+    __slots__ = ("_strikes", "_closed_until")
+
+    def __init__(self) -> None:
+        self._strikes = self._closed_until = 0
+
+    def allows(self, writes: Sequence[Write], now: int) -> bool:
+        if now < self._closed_until or len(writes) > _MOST_WRITES:
+            return False
+        size = 0.0
+        for write in writes:
+            size += _size(write)
+        return size <= _MOST_BYTES
+
+    def took(self, began: int, now: int) -> None:
+        took = now - began
+        self._strikes = self._strikes + 1 if took > _SLOW else 0
+        if self._strikes >= _STRIKES or took > _VERY_SLOW:
+            self._closed_until = now + max(SECOND, 100 * took)
+
+
+def _size(write: Write) -> float:
+    if type(write) is Turn:
+        return len(write.chunk)
+    if type(write) is Send:
+        return sum([len(body) for _, body in write.parts])
+    if type(write) is Spawn:
+        return len(write.chunk) + (0 if write.send is None else _size(write.send))
+    if type(write) is Finish:
+        return len(write.body)
+    return 0 if type(write) is Forget or type(write) is Release else math.inf
