@@ -1,10 +1,12 @@
 """Each likely mistake gets a message that names its line and the remedy, and harms nobody else."""
 
 import asyncio
+import gc
 import inspect
 import subprocess
 import sys
 import threading
+import warnings
 from dataclasses import dataclass
 
 import anyio
@@ -18,6 +20,14 @@ pytestmark = [
     pytest.mark.anyio,
     pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_the_coroutines_that_mistakes_leave():
+    yield
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        gc.collect()
+
 
 app = perdure.App()
 
