@@ -114,6 +114,16 @@ class Delete:
 
 
 @dataclass(slots=True)
+class Expire:
+    """`Delete` those of these actors that have ended, with no dead letter and no called child left.
+
+    Answers with their number.
+    """
+
+    uids: list[int]
+
+
+@dataclass(slots=True)
 class Prune:
     """Remove history that replay no longer needs, oldest first. Answers with the chunks removed.
 
@@ -376,7 +386,7 @@ class Reset:
 
 
 ClientWrite: TypeAlias = (
-    Send | Spawn | Cancel | Terminate | Resume | Redrive | Delete | Prune | Forget
+    Send | Spawn | Cancel | Terminate | Resume | Redrive | Delete | Expire | Prune | Forget
 )
 WorkerWrite: TypeAlias = Turn | Finish | Reschedule | Release | Fetch | Poll | Join | Beat | Reset
 Write: TypeAlias = ClientWrite | WorkerWrite

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Generator
+from opcode import opname
+from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar
 
 from perdure.engine.mistakes import forgotten_await, used_unawaited
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
+_LETTING_GO = ("POP_", "STORE_", "DELETE_", "RETURN_", "SEND", "END_", "JUMP")  # Instructions.
 _REUSED = (
     "this operation was already awaited or given to race, gather or task. Make a new one each "
     "time, or keep it in ctx.task(...) to await it more than once"
@@ -129,6 +132,13 @@ class Effect(Op[T_co]):
         if not self._used:
             file, line, raised = self._origin
             # An exception since then may be why the code never reached its await.
-            if raised == self._engine.raised:
+            if raised == self._engine.raised and not _unwinding(sys._getframe().f_back):
                 self._engine.forgotten = (file, line)
             self._discard()
+
+
+def _unwinding(frame: FrameType | None) -> bool:
+    """Whether user code let go of a value because it raised, as in `[ctx.run(f, x[i]) for ...]`."""
+    if frame is None or frame.f_globals.get("__package__") == __package__:
+        return False
+    return not opname[frame.f_code.co_code[frame.f_lasti]].startswith(_LETTING_GO)

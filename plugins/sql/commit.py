@@ -21,6 +21,7 @@ _FOR_ANYONE: Final[dict[type, _Handler]] = {
     w.Redrive: clients.redrive,
     w.Forget: clients.forget,
     w.Delete: removal.delete,
+    w.Expire: removal.expire,
     w.Prune: removal.prune,
 }
 _FOR_LEASEHOLDERS: Final[dict[type, _Handler]] = {
@@ -104,6 +105,8 @@ class _Needs:
             self.jobs.append(write.address)
         elif isinstance(write, w.Poll):
             self.polls = True
+        elif isinstance(write, w.Expire):
+            self.actors += write.uids
         elif isinstance(write, w.Release | w.Prune):
             self.actors.append(write.uid)
         elif not isinstance(write, w.Fetch | w.Join | w.Beat | w.Reset):

@@ -1,14 +1,16 @@
-"""The only two writes that remove what an actor has recorded."""
+"""The only writes that remove what an actor has recorded."""
 
 from typing import Final
 
 from perdure.journal.rows import LIVE
-from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Prune
+from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Expire, Prune
 from perdure.plugins.sql import schema, session
 from perdure.plugins.sql.ledger import Ledger
 
 _CHILDREN: Final = """
     SELECT t.uid, status, dead FROM [uid] JOIN @actors AS t ON <<t.parent_uid = v.uid>> {lock}"""
+_PARENTS: Final = """SELECT v.uid FROM [uid]
+    WHERE (SELECT 1 FROM @actors WHERE parent_uid = v.uid ORDER BY id LIMIT 1) IS NOT NULL"""
 # Not jobs: the only ones left are stopped, and their owners have yet to hear so or to finish.
 _ERASURES: Final = [
     session.Delete(table, ("uid =",))
@@ -46,6 +48,19 @@ def delete(ledger: Ledger, write: Delete) -> int | list[int] | str:
         return 0
     if write.dry_run:
         return [uid for (uid,) in uids]
+    return _erase(ledger, uids)
+
+
+def expire(ledger: Ledger, write: Expire) -> int:
+    ledger.save()
+    actors = [ledger.actor(uid) for uid in dict.fromkeys(write.uids)]
+    ended = [(a.uid,) for a in actors if a is not None and a.status not in LIVE and not a.dead]
+    parents = set(ledger.db.query(_PARENTS, rows=ended)) if ended else ()
+    childless = [uid for uid in ended if uid not in parents]
+    return _erase(ledger, childless) if childless else 0
+
+
+def _erase(ledger: Ledger, uids: list[tuple[int]]) -> int:
     for erasure in _ERASURES:
         ledger.db.change(erasure, uids)
     ledger.db.execute(_RETIRE_UID, *max(uids))

@@ -101,6 +101,17 @@ class Upkeep:
         assert (rig.store.journal(uid, 1), rig.store.kv(uid)) == ([], [])
         assert (rig.store.dead_letters(uid, 0, 9), rig.store.replies([("x", "c1")])) == ([], [])
 
+    def test_expire_spares_the_live_and_those_with_dead_letters_or_children(self, rig: Rig) -> None:
+        uids = [rig.a.spawn(id) for id in ("done", "live", "parent")]
+        uids.append(rig.a.spawn("unread", send=message("unread")))
+        rig.a.turn("parent", w.Launch(1, w.Spawn("child", "actor", b"0", claim=True), child=True))
+        for id in ("done", "child", "parent", "unread"):
+            rig.a.end(id)
+        assert rig.client.do(w.Expire([*uids, uids[0], max(uids) + 99])) == 1
+        assert ids(rig) == ["child", "live", "parent", "unread"]
+        assert rig.store.journal(uids[0], 1) == []
+        assert rig.client.commit(w.Expire([rig.row("child").uid]), w.Expire(uids)) == [1, 1]
+
     def test_a_namesake_inherits_nothing(self, rig: Rig) -> None:
         uid = rig.a.spawn("x", send=message("x", key="k"))
         rig.a.turn("x", w.Schedule(1, "job", b"", claim=True))
