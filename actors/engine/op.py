@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
-_LETTING_GO = ("POP_", "STORE_", "DELETE_", "RETURN_", "SEND", "END_", "JUMP")  # Instructions.
+# Instructions that let go of a value and do not raise.
+_LETTING_GO = ("POP_", "STORE_", "DELETE_", "RETURN_", "SEND", "END_", "JUMP", "IS_")
 _REUSED = (
     "this operation was already awaited or given to race, gather or task. Make a new one each "
     "time, or keep it in ctx.task(...) to await it more than once"
@@ -141,4 +142,8 @@ def _unwinding(frame: FrameType | None) -> bool:
     """Whether user code let go of a value because it raised, as in `[ctx.run(f, x[i]) for ...]`."""
     if frame is None or frame.f_globals.get("__package__") == __package__:
         return False
-    return not opname[frame.f_code.co_code[frame.f_lasti]].startswith(_LETTING_GO)
+    return not instruction(frame).startswith(_LETTING_GO)
+
+
+def instruction(frame: FrameType) -> str:
+    return opname[frame.f_code.co_code[frame.f_lasti]]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
-from perdure.engine.op import Op, T_co
+from perdure.engine.mistakes import forgotten_await
+from perdure.engine.op import Op, T_co, instruction
 from perdure.journal import codec, events, writes
 from perdure.journal.errors import JournalMismatch, PayloadError, UsageError
 from perdure.journal.events import Event
@@ -15,6 +18,8 @@ from perdure.mailbox.waits import Group
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
+
+_log = logging.getLogger("perdure")
 
 
 class Listener(Op[T_co]):
@@ -29,6 +34,17 @@ class Listener(Op[T_co]):
         self.channel = channel
         self.decode = decode
         self._fitted: bytes | None = None
+
+    def __del__(self) -> None:
+        # Dropping a read is harmless, so this is no stall. But as a whole statement it is a slip.
+        if not self._used and self._engine.running and self._engine.recording is None:
+            frame = sys._getframe().f_back
+            if frame is not None and instruction(frame) == "POP_TOP":
+                slip, id = (
+                    forgotten_await(frame.f_code.co_filename, frame.f_lineno),
+                    self._engine.id,
+                )
+                _log.warning("actor %r: %s", id, slip, extra={"actor_id": id})
 
     def fits(self, payload: bytes) -> bool:
         """It keeps the value, so that choosing a message and applying it decode it once."""

@@ -389,6 +389,9 @@ class Ref(Generic[R_co]):
             )
         store = self._host.store
         chunks = store.journal(row.uid, number)
+        short = not chunks or chunks[-1].turn < row.turn
+        if short and number == row.incarnation == self._find().incarnation:
+            raise CorruptJournal(f"the journal lacks some of its rows up to {row.turn}")
         if not chunks:
             return []
         history, now = read_chunks(chunks, chunks[0].turn, chunks[-1].turn), 0
