@@ -124,7 +124,7 @@ class Host:
 
         world.observe(world.now(), await world.write(open_store))
         self.watchers = Watchers(self.store, world)
-        self.pump = Pump(self.store, world, self.watchers, coalesce=not self.plugins.admits)
+        self.pump = Pump(self.store, world, self.watchers, self.plugins.admits)
         if options.work is not None:
             parts = self.store, world, self.plugins, self.limits, self.pump.wake
             self.worker = self.pump.worker = worker = Worker(options.work, *parts)
@@ -217,11 +217,13 @@ class Host:
     async def _close_store(self) -> None:
         def close() -> None:
             self._live = False
-            if self.worker is not None and self.worker.lease.held:
-                with suppress(StoreError):  # Then the lease runs out instead.
-                    self.worker.lease.commit([Reset([], leave=True)])
-            if hasattr(self, "store"):
-                self.store.close()
+            try:
+                if self.worker is not None and self.worker.lease.held:
+                    with suppress(StoreError):  # Then the lease runs out instead.
+                        self.worker.lease.commit([Reset([], leave=True)])
+            finally:
+                if hasattr(self, "store"):
+                    self.store.close()
 
         try:
             await self.world.write(close)

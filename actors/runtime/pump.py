@@ -61,7 +61,8 @@ class Batch:
 
 
 class Pump:
-    def __init__(self, store: Store, world: World, watchers: Watchers, coalesce: bool) -> None:
+    def __init__(self, store: Store, world: World, watchers: Watchers, vetted: bool) -> None:
+        """If a plugin vets sends, it sees each by itself, and never on the event loop."""
         self.store = store
         self.worker: Worker | None = None
         self.commits = 0
@@ -69,9 +70,9 @@ class Pump:
         self.idle = False
         self._world = world
         self._watchers = watchers
-        self._local = store if isinstance(store, LocalStore) else None
+        self._local = store if isinstance(store, LocalStore) and not vetted else None
         self._shortcut = Shortcut()
-        self._limit = ENVELOPE_MESSAGES if coalesce else 1
+        self._limit = 1 if vetted else ENVELOPE_MESSAGES
         self._batch: Batch | None = None
         self._in_flight: Batch | None = None
         self._wakeup: Flag | None = None
