@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from random import Random
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 from perdure.testing.conductor import Delay
 
@@ -21,8 +22,8 @@ class Calm:
         """How long to hold something up, if at all."""
         return None
 
-    def strike(self, worker: Node, side: Side) -> None:
-        """Called on each side of a worker's commit."""
+    def strike(self, node: Node, side: Side) -> None:
+        """Called on each side of a commit."""
 
 
 class Chaos(Calm):
@@ -37,7 +38,7 @@ class Chaos(Calm):
         self._latency = latency
         self._slow_odds = random.choice([0, 0.3, 1])
         self._hold_odds = random.choice([0.1, 0.5, 1])
-        self._steps = random.choice([1, 4, 16, 64])
+        self._steps = {stage: random.choice([1, 1, 4, 16, 64]) for stage in get_args(Stage)}
 
     def delay(self, stage: Stage) -> Delay | None:
         random = self.random
@@ -46,18 +47,19 @@ class Chaos(Calm):
             return None
         slow = stage in ("activity", "downtime") and random.random() < self._slow_odds
         time = int(random.random() * self._latency / 2) if slow else 0
-        return Delay(time, int(random.expovariate(1) * self._steps))
+        # Heavy-tailed, so that now and then one step waits for a whole chain of others.
+        return Delay(time, int((random.paretovariate(1) - 1) * self._steps[stage]))
 
-    def strike(self, worker: Node, side: Side) -> None:
+    def strike(self, node: Node, side: Side) -> None:
         self.commits += side == "before"
-        if self.faults and self.random.random() < self.fault_odds:
+        if self.faults and self.random.random() < self.fault_odds and (menu := self.menu(node)):
             self.faults -= 1
-            fault = self.choose_fault()
+            fault = self.random.choice(list(menu))
             self.struck.append(f"{fault} {side} commit {self.commits}")
-            self.inflict(fault, worker, side)
+            menu[fault]()
 
-    def choose_fault(self) -> str:
-        return self.random.choice(["crash", "crash", "restart", "eviction"])
-
-    def inflict(self, fault: str, worker: Node, side: Side) -> None:
-        {"crash": worker.crash, "restart": worker.stop, "eviction": worker.evict}[fault]()
+    def menu(self, node: Node) -> dict[str, Callable[[], object]]:
+        """What could befall it."""
+        if node.host.worker is None:
+            return {}
+        return {"crash": node.crash, "restart": node.stop, "eviction": node.evict}

@@ -180,10 +180,13 @@ class Cluster:
         changes = self.store.changes
         receipt = self.store.commit(worker, writes)
         if self.store.changes != changes:
-            for node in (self.client, self._inner_client, *self.workers):
-                if node is not origin:
-                    node.hint()
+            self.hint_others(origin)
         return receipt
+
+    def hint_others(self, origin: Node) -> None:
+        for node in (self.client, self._inner_client, *self.workers):
+            if node is not origin:
+                node.hint()
 
     def stalls(self) -> str:
         return self.describe(("stalled",))

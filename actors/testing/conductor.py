@@ -23,6 +23,7 @@ T = TypeVar("T")
 # No event loop says portably whether a task is runnable, so passes without motion stand for that.
 _PASSES: Final = 3
 _PASSES_BEFORE_SKIPPING: Final = 12
+_STEPS_IN_AN_INSTANT: Final = 200
 _NEVER: Final = 1000 * 365 * 86_400 * SECOND  # As `ctx.sleep(math.inf)` means it.
 MOST_SKIPS: Final = 10_000
 
@@ -191,13 +192,21 @@ class Conductor:
             for member in self.members:
                 member.ring()
         elif held is not None:
-            self._released += 1
-            heappop(self._held)[-1]()
+            self._release()
         elif not any([member.ring_idle() for member in self.members]):  # noqa: C419
             caller = next(caller for caller in self._callers if caller.until == goal)
             del self._callers[caller]
             caller.done.set()
         return True
+
+    def _release(self) -> None:
+        self._released += 1
+        heappop(self._held)[-1]()
+        # A test that polls has always another step to take, which must not stop the clock for good.
+        if self._released % _STEPS_IN_AN_INSTANT == 0:
+            goals = (caller.until for caller in self._callers)
+            if later := [time for time, *_ in self._held if time > self.now]:
+                self.now = max(self.now, _earliest(*later, *goals, self._next_alarm()) or 0)
 
     async def _idle(self) -> None:
         """Nothing is due. Skip to the next alarm for those who wait, or tell them there is none."""

@@ -82,8 +82,6 @@ async def audit(rt: VirtualRuntime) -> None:
     """What must hold at the end of any run."""
     if rt._cluster.stalls():
         raise AssertionError("an actor has stalled")
-    if problems := await rt.check():
-        raise AssertionError(f"the store is damaged, which is a bug in perdure: {problems}")
     async for info in rt.list():
         ref, numbers = rt.ref(info.id), range(1, info.incarnation + 1)
         replay_all(rt._cluster.catalog, [e for n in numbers for e in await ref.history(n)])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import anyio
@@ -18,7 +17,7 @@ from perdure.plugins.hookspecs import hookimpl
 from perdure.runtime.host import Host, Options
 from perdure.runtime.worker import Worker
 from perdure.runtime.world import World
-from perdure.testing.chaos import Calm, Side, Stage
+from perdure.testing.chaos import Calm, Stage
 
 if TYPE_CHECKING:
     from perdure.testing.cluster import Cluster
@@ -66,8 +65,7 @@ class Node(World):
                 self.host.hint()
                 await self.host.stopping.wait()
         except Exception as error:
-            if not self.crashed:
-                self._conductor.fail(error)
+            self._conductor.fail(error)
         finally:
             del self._conductor.members[self]
             self.opened.set()
@@ -82,8 +80,9 @@ class Node(World):
         lease = self.worker.lease
         if noticed:
             self.cluster.store.gone.add(lease.id)
-        self.crashed, lease.held, self.host.failure = True, False, Died()
+        self.crashed, lease.held = True, False
         self.worker.activities.abandon_all()
+        self.host.group.cancel_scope.cancel()
         self.stop()
         raise Died
 
@@ -205,13 +204,11 @@ class _Connection:
         node = self._node
         if node.crashed:
             raise Died
-        strike: Callable[[Side], None] = partial(node.chaos.strike, node)
-        exposed = worker is not None and node.serving
-        if exposed:
-            strike("before")
+        if node.serving:
+            node.chaos.strike(node, "before")
         receipt = node.cluster.commit(node, worker, writes)
-        if exposed:
-            strike("after")
+        if node.serving:
+            node.chaos.strike(node, "after")
         return receipt
 
     def close(self) -> None:
