@@ -129,6 +129,7 @@ class Host:
             parts = self.store, world, self.plugins, self.limits, self.pump.wake
             self.worker = self.pump.worker = worker = Worker(options.work, *parts)
             self.watchers.local = worker.residents.ids
+            worker.on_loss = self.watchers.hint
             await world.write(partial(worker.lease.commit, [worker.join()]))
             worker.lease.held = True
         self._live = True

@@ -94,6 +94,7 @@ class Worker:
         self.residents = Residents(rules, world, self.lease, settings.max_resident, wake)
         self.activities = Activities(catalog, world, plugins, limits, settings.deps, self._report)
         self.draining = False
+        self.on_loss: Callable[[], None]  # Someone else may have ended an actor that was here.
         self._world = world
         self._plugins = plugins
         self._wake = wake
@@ -277,6 +278,7 @@ class Worker:
             self._acquit(self._suspect)
         if writes.FENCED in receipt.outcomes:  # A poll tells whether the lease itself is gone.
             self._poll_at = 0
+            self.on_loss()
         self._poll_by(receipt.due if poll is None else receipt.outcomes[-1])
 
     def _notice(self, notices: list[Notice]) -> None:
@@ -298,6 +300,7 @@ class Worker:
                 self.activities.stop(notice.address)
             elif type(notice) is Lost and notice.uid in residents.by_uid:
                 residents.drop(residents.by_uid[notice.uid], self._outbox)
+                self.on_loss()
 
     def _try(self, job: Job) -> None:
         """A long job must not hold up other suspects, but the more suspect, the longer it may."""
@@ -369,6 +372,7 @@ class Worker:
             self._outbox[:0] = kept
             self.residents.drop_all(self._outbox)
             self._must_reset = True
+            self.on_loss()
         self._suspect = self._suspect if isinstance(self._suspect, Job) else None
         self._resting = True
         pause = min(SECOND, 10_000 << min(self._failures, 10))
@@ -385,3 +389,4 @@ class Worker:
         self.residents.drop_all([])
         self.activities.abandon_all()
         self._outbox, self._suspect = [], None
+        self.on_loss()
