@@ -1,0 +1,86 @@
+"""The real runtime under seeded faults. To repeat a failure, call `simulate(seed)`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from simulation.runner import reached_by, simulate
+from simulation.storm import FAULTS
+
+from perdure.plugins.sql import mail
+from perdure.runtime.worker import Worker
+from perdure.testing import ScenarioFailed
+
+SLICE = range(1, 37)
+BATCH = 500
+
+# What the seeds must reach, or they prove little. The slice is held to the likelier half.
+UNCOMMON = {
+    *(f"{fault} {side} a commit" for fault in FAULTS for side in ("before", "after")),
+    *(f"error after: {what}" for what in ("Send", "Poll", "Fetch", "Finish", "Post")),
+    *("duplicate Send", "fenced Poll", "fenced Turn", "Reset that keeps jobs", "suspect job"),
+    *("News", "Lost", "JobStopped", "StopChild", "Bury", "Continue", "checkpoint", "probe"),
+    *("result applied at once", "Reschedule", "Release", "signal in time", "signal too late"),
+}
+RARE = {
+    *(
+        f"{fault} after: {what}"
+        for fault in ("error", "crash")
+        for what in ("Continue", "checkpoint", "End", "Reply", "Launch", "Schedule", "StopJob")
+    ),
+    *("error after: Reset", "error after: Beat", "error after: Reschedule", "error after: Join"),
+    *("error after: result applied at once", "crash after: result applied at once"),
+    *("fenced Beat", "fenced Finish", "fenced Reschedule", "fenced Fetch", "fenced Release"),
+    *("suspect actor", "poisoned job"),
+}
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level("CRITICAL", "perdure")
+
+
+def test_every_actor_finishes_right_once_the_faults_stop():
+    assert UNCOMMON - set(reached_by(SLICE)) == set()
+
+
+@pytest.mark.deep
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("first", range(1000, 3000, BATCH))
+def test_every_actor_finishes_right_for_many_more_seeds(first):
+    assert (UNCOMMON | RARE) - set(reached_by(range(first, first + BATCH))) == set()
+
+
+def forget_keys(monkeypatch):
+    monkeypatch.setattr(mail, "_is_repeat", lambda ledger, uid, key: False)
+
+
+def trust_a_failed_commit(monkeypatch):
+    monkeypatch.setattr(Worker, "commit_failed", lambda worker, error: None)
+
+
+@pytest.mark.parametrize("sabotage", [forget_keys, trust_a_failed_commit])
+def test_a_broken_runtime_fails_with_a_seed_that_repeats_the_failure(sabotage, monkeypatch):
+    sabotage(monkeypatch)
+    with pytest.raises(ScenarioFailed) as first:
+        reached_by(SLICE)
+    assert f"seed={first.value.seed} " in str(first.value)
+    with pytest.raises(ScenarioFailed) as again:
+        simulate(first.value.seed)
+    assert str(again.value) == str(first.value)
+
+
+def test_a_seed_gives_the_same_journals_in_another_process():
+    code = (
+        "from simulation.runner import simulate as run; print([run(n).histories for n in (3, 4)])"
+    )
+    tests = Path(__file__).parents[1]
+    environment = os.environ | {"PYTHONHASHSEED": "1234", "PYTHONPATH": str(tests)}
+    child = subprocess.run(
+        [sys.executable, "-P", "-c", code], env=environment, capture_output=True, text=True
+    )
+    ours = [simulate(seed).histories for seed in (3, 4)]
+    assert all(ours)
+    assert child.stdout == f"{ours}\n", child.stderr

@@ -1,0 +1,214 @@
+"""Actors that between them use every feature, and say enough to be checked exactly."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import perdure
+from perdure import Context
+
+app = perdure.App()
+STOP = "stop"
+
+
+@dataclass
+class Outside:
+    """What activities act on."""
+
+    pause: Any
+    kill_worker: Any
+    keys: dict = field(default_factory=lambda: defaultdict(set))  # Idempotency keys, by task.
+    inside: list = field(default_factory=list)
+    most_inside: int = 0
+    kills: int = 0
+
+
+def note(task):
+    activity = perdure.current_activity()
+    activity.deps.keys[task].add(activity.idempotency_key)
+    return activity
+
+
+@app.activity(retry=perdure.Retry(4, delay=0.2))
+async def flaky(task: str, failures: int) -> int:
+    if (attempt := note(task).attempt) <= failures:
+        raise ConnectionError(task)
+    return attempt
+
+
+@app.activity
+def threaded(task: str) -> int:
+    return note(task).attempt
+
+
+@app.activity
+async def slow(task: str, seconds: float) -> str:
+    await note(task).deps.pause(seconds)
+    return task
+
+
+@app.activity(concurrency=2)
+async def narrow(task: str) -> int:
+    activity = note(task)
+    outside = activity.deps
+    outside.inside.append(activity)
+    outside.most_inside = max(outside.most_inside, sum(not a.cancelled for a in outside.inside))
+    try:
+        await outside.pause(0.2)
+    finally:
+        outside.inside = [other for other in outside.inside if other is not activity]
+    return activity.attempt
+
+
+@app.activity
+async def killer() -> None:
+    outside = perdure.current_activity().deps
+    outside.kills += 1
+    outside.kill_worker()
+
+
+async def read_somehow(ctx):
+    """Some messages of the queue, by one of the ways that must never lose one."""
+    match ctx.random.randrange(8):
+        case 0:
+            return await ctx.receive_many("in", str, limit=3)
+        case 1:
+            if (message := await ctx.try_receive("in", str)) is not None:
+                return [message]
+            await ctx.sleep(0.3)
+        case 2:
+            index, message = await ctx.race(ctx.sleep(0.2), ctx.receive("in", str))
+            return [message] * index
+        case 3:
+            try:
+                async with ctx.timeout(0.2):
+                    return [await ctx.receive("in", str)]
+            except TimeoutError:
+                pass
+        case 4:
+            held = ctx.task(ctx.receive("in", str))
+            await ctx.race(held, ctx.sleep(0.1))
+            return [await held]
+        case 5:
+            work = ctx.run(slow, str(ctx.uuid()), 0.2)
+            index, message = await ctx.race(work, ctx.receive("in", str))
+            return [message] * index
+        case _:
+            return [await ctx.receive("in", str)]
+    return []
+
+
+@app.actor
+async def reader(ctx: Context, mirror: str | None, count: int = 0) -> list[str]:
+    """It keeps what it reads, and passes it on."""
+    assert len(ctx.kv) == count
+    while True:
+        for message in await read_somehow(ctx):
+            if mirror is not None:
+                await ctx.send(mirror, "in", message)
+            if message == STOP:
+                return list(ctx.kv.values())
+            ctx.kv[f"{count:04}"] = message
+            count += 1
+        if (luck := ctx.random.random()) < 0.3:
+            (ctx.continue_as_new if luck < 0.15 else ctx.checkpoint)(mirror, count)
+
+
+@app.actor
+async def counter(ctx: Context, issued: int = 0) -> int:
+    while True:
+        index, request = await ctx.race(ctx.wait_signal(STOP), ctx.receive_request("next"))
+        if index == 0:
+            return issued
+        if issued % 2:
+            await ctx.run(flaky, f"{ctx.id} {issued}", 0)
+        issued += 1
+        request.reply(issued)
+        if issued % 3 == 0:
+            ctx.continue_as_new(issued)
+
+
+@app.actor
+async def asker(ctx: Context, id: str, times: int) -> list[int]:
+    return await ctx.gather(*(ctx.ask(id, "next", None) for _ in range(times)))
+
+
+@app.entity
+@dataclass
+class Account:
+    balance: int = 0
+
+    async def deposit(self, ctx: Context, amount: int) -> int:
+        self.balance += amount
+        return self.balance
+
+
+@app.actor
+async def tree(ctx: Context, path: str, depth: int, collector: str) -> list[int]:
+    """Its leaves give the attempt on which each of their activities succeeded."""
+    if depth:
+        halves = (ctx.call(tree, path + side, depth - 1, collector) for side in "lr")
+        return [attempt for half in await ctx.gather(*halves) for attempt in half]
+    await ctx.spawn(reporter, collector, path, delay=0.5 if path.endswith("l") else None)
+    return await ctx.gather(
+        ctx.run(flaky, f"flaky {path}", path.count("r")),
+        ctx.run(narrow, f"narrow {path}"),
+        ctx.run(flaky.options(affinity="shelf"), f"pinned {path}", 0),
+    )
+
+
+@app.actor
+async def reporter(ctx: Context, collector: str, path: str) -> list[bool]:
+    return [await ctx.send(collector, "in", path, key=path) for _ in range(2)]
+
+
+@app.actor
+async def approval(ctx: Context, patience: float) -> bool:
+    index, _ = await ctx.race(ctx.sleep(patience), ctx.wait_signal("approve"))
+    await ctx.receive("go")
+    return bool(index)
+
+
+@app.actor
+async def saga(ctx: Context) -> None:
+    ctx.task(ctx.call(idler, id=f"{ctx.id}/child"))
+    await ctx.sleep(0)
+    ctx.kv["begun"] = True
+    try:
+        for step in range(3):
+            await ctx.run(slow, f"{ctx.id} charge {step}", 1)
+        await ctx.receive("never")
+    except perdure.Cancelled:
+        await ctx.run(flaky, f"{ctx.id} refund", 1)
+        ctx.kv["refunds"] = ctx.kv.get("refunds", 0) + 1
+        raise
+
+
+@app.actor
+async def idler(ctx: Context) -> None:
+    await ctx.receive("never")
+
+
+@app.actor
+async def odds_and_ends(ctx: Context) -> list[Any]:
+    began = ctx.now()
+    await ctx.sleep(1.5)
+    ctx.kv["slept"] = (ctx.now() - began).total_seconds() >= 1.5
+    found = [await ctx.kv_of(ctx.id), await ctx.run(threaded, "threaded")]
+    failures = await ctx.gather(
+        ctx.run(flaky, "hopeless", 9),
+        ctx.run(slow.options(timeout=0.3), "too slow", 5),
+        ctx.call(idler, id=ctx.id),
+        ctx.send("nobody", "in", 1),
+        return_exceptions=True,
+    )
+    return found + [getattr(error, "type", type(error).__name__) for error in failures]
+
+
+@app.actor
+async def host_of_killer(ctx: Context) -> str:
+    try:
+        await ctx.run(killer)
+    except perdure.ActivityFailed as error:
+        return error.type
+    return "survived"
