@@ -107,13 +107,9 @@ class Activation:
         except BaseException as error:
             del fresh[mark[0] :], taken[mark[1] :]
             self.bounced[:0], applied[mark[2] :] = applied[mark[2] :], ()
-            self.stall(error)
+            self.fault, self.ending = error, End("stalled", encode_error(error))
         finally:
             results.reverse()
-
-    def stall(self, error: BaseException) -> None:
-        self.fault, self.ending = error, End("stalled", encode_error(error))
-        self.mailbox.missing.clear()
 
     def _load(self, claimed: Claimed) -> None:
         row, self.claimed = claimed.actor, None

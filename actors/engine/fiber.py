@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Fiber(Op[T_co]):
     """One coroutine of an actor: its root, a task, or a branch."""
 
-    __slots__ = ("coroutine", "context", "blocked_on", "cancelled", "timeouts", "_pending")
+    __slots__ = ("coroutine", "context", "blocked_on", "cancelled", "_pending")
 
     def __init__(
         self, engine: Incarnation, coroutine: Coroutine[Any, Any, T_co], context: Context
@@ -29,7 +29,6 @@ class Fiber(Op[T_co]):
         self.context = context
         self.blocked_on: Op[Any] | None = None
         self.cancelled = False
-        self.timeouts = 0  # How many `timeout` blocks it is inside.
         self._pending: tuple[int, Cancelled] | None = None
         engine.fibers[self] = None
 
@@ -75,7 +74,7 @@ class Fiber(Op[T_co]):
     def interrupt(self, cancelled: Cancelled, depth: int, timed_out: bool) -> None:
         """Raise `cancelled` at the await that it is blocked on, or else at its next one.
 
-        `depth` is that of the timeout that asks, or 0. Of two that are pending, the outer wins.
+        `depth` is the number of the timeout's timer, or 0. Of two pending, the outer one wins.
         """
         if self._pending is not None:
             if depth < self._pending[0]:
@@ -119,7 +118,7 @@ class Fiber(Op[T_co]):
 class Timeout:
     """`async with ctx.timeout(...)`: cancels its block, then raises `TimeoutError`."""
 
-    __slots__ = ("_engine", "_delay", "_fiber", "_depth", "_timer", "_cancelled")
+    __slots__ = ("_engine", "_delay", "_fiber", "_timer", "_cancelled")
 
     def __init__(self, engine: Incarnation, delay: int) -> None:
         self._engine = engine
@@ -131,14 +130,13 @@ class Timeout:
         engine.require_running()
         self._cancelled = None
         self._fiber = engine.current
-        self._fiber.timeouts = self._depth = self._fiber.timeouts + 1
         self._timer = Timer(engine, self._delay, None)
         self._timer._waiter = self
         self._timer._open()
 
     def _resume(self, op: Op[Any], value: Any, error: BaseException | None) -> None:
         self._cancelled = Cancelled("timed out")
-        self._fiber.interrupt(self._cancelled, self._depth, timed_out=True)
+        self._fiber.interrupt(self._cancelled, op._number, timed_out=True)
 
     async def __aexit__(
         self,
@@ -146,7 +144,6 @@ class Timeout:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._fiber.timeouts -= 1
         if self._cancelled is None:
             if self._engine.running:
                 self._timer._cancel(False)
