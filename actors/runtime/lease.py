@@ -6,7 +6,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from perdure.engine.mistakes import Interrupt
 from perdure.journal.errors import StoreError
@@ -27,8 +26,8 @@ class Lease:
         self.length = length
         self.id = ""  # Under which commits are made.
         self.held = False
-        # Receipts of beats, and how many of them came before the latest commit.
-        self.beats: deque[tuple[str, Receipt]] = deque()
+        # Receipts of beats, None for one that was lost, and how many of them came before the latest commit.
+        self.beats: deque[tuple[str, Receipt | None]] = deque()
         self.beats_before = 0
         self.step: object = None  # Changes whenever the actors make progress; None between steps.
         self.stepping = threading.Lock()  # Held to end a round of steps, or to interrupt one.
@@ -43,7 +42,10 @@ class Lease:
 
     def commit(self, writes: Sequence[Write]) -> Receipt:
         self.beats_before = len(self.beats)
-        return self._store.commit(self.id or None, writes)
+        receipt = self._store.commit(self.id or None, writes)
+        if not self.held:  # Joining has looked at the others' leases, as a beat does.
+            self._due = time.monotonic() + self._period
+        return receipt
 
     def commit_now(self, store: LocalStore, writes: Sequence[Write]) -> Receipt | None:
         """On the event loop, where it must not overlap a beat or their order would be lost."""
@@ -58,17 +60,25 @@ class Lease:
     def beat_if_due(self, now: float) -> bool:
         if now < self._due:
             return False
-        self._due = now + self._period
-        return not self._is_stuck() and self.beat()
+        try:
+            return not self._is_stuck() and self.beat()
+        finally:  # From its end: after an outage the others need a whole period in which to renew.
+            self._due = time.monotonic() + self._period
 
     def beat(self) -> bool:
+        """Whether the worker has something to hear."""
         id = self.id
-        if self.held:
-            # An outage shows in the worker's own commits, and the next beat tries again.
-            with self._beating, suppress(StoreError):
-                self.beats.append((id, self._store.commit(id, [Beat(self.length, self._load())])))
-                return True
-        return False
+        if not self.held:
+            return False
+        with self._beating:
+            try:
+                receipt = self._store.commit(id, [Beat(self.length, self._load())])
+            except StoreError as error:  # An outage shows in the worker's own commits.
+                if not error.uncertain:
+                    return False
+                receipt = None
+            self.beats.append((id, receipt))
+        return True
 
     def _is_stuck(self) -> bool:
         """A stuck step is interrupted. If it cannot be, the lease lapses and others take over."""

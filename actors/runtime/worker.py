@@ -337,12 +337,14 @@ class Worker:
             id, receipt = self.lease.beats.popleft()
             if id != self.lease.id or not self.lease.held:
                 continue
-            if receipt.outcomes[0] == writes.FENCED:
+            if receipt is None:  # It may have had news of our actors.
+                self._must_reset = True
+            elif receipt.outcomes[0] == writes.FENCED:
                 self._lose_lease()
-                continue
-            self._notice(receipt.notices)
-            self._poll_by(receipt.due)
-            self._balance(receipt.outcomes[0])
+            else:
+                self._notice(receipt.notices)
+                self._poll_by(receipt.due)
+                self._balance(receipt.outcomes[0])
 
     def _balance(self, workers: list[WorkerRow]) -> None:
         """Give up active actors if peers that can run them have clearly fewer."""
