@@ -97,6 +97,9 @@ class Chooser:
                 return None
             return Event(events.FIRED, number, "", max(now, time), time)
         if isinstance(op, TryRead) and (channel := self.mailbox.unread(op.channel)):
+            if not channel.count:
+                self.mailbox.missing[channel] = None
+                return None
             return self._take(channel, engine.waits.readers[op.channel], now)
         if time > max(self.horizon, self.synced):
             self.wake = 0

@@ -26,7 +26,7 @@ class Lease:
         self.length = length
         self.id = ""  # Under which commits are made.
         self.held = False
-        # Receipts of beats, None for one that was lost, and how many of them came before the latest commit.
+        # Receipts of beats (None if lost), and how many of them came before the latest commit.
         self.beats: deque[tuple[str, Receipt | None]] = deque()
         self.beats_before = 0
         self.step: object = None  # Changes whenever the actors make progress; None between steps.
