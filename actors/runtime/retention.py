@@ -14,17 +14,17 @@ from perdure.journal.errors import RuntimeClosed, StoreError
 from perdure.journal.rows import LIVE, ActorRow, Filter
 from perdure.journal.store import Store
 from perdure.journal.time import SECOND, micros
-from perdure.journal.writes import Delete, Prune
+from perdure.journal.writes import Expire, Prune
 from perdure.plugins.manager import Plugins
 from perdure.runtime.pump import Pump
 from perdure.runtime.world import World
 
 log = logging.getLogger("perdure")
 
-_PAGE: Final = 250  # Actors to a read.
+_PAGE: Final = 500  # Actors to a read.
 _COMMIT_ROWS: Final = 2000  # About the most that one commit removes.
 _PRUNE_ROWS: Final = 100  # An actor with this many to remove at once is hot.
-_ACTOR_ROWS: Final = 20  # Deleting an actor costs about as much as so many journal rows.
+_ACTOR_ROWS: Final = 4  # What an actor costs, beyond its journal.
 _REST_PER_SEARCH: Final = 49  # Searching in vain takes a fiftieth of the time.
 _RICH: Final = 0.1  # No rest follows a page on which this share had something to remove.
 _SHORTEST_REST: Final = SECOND // 10
@@ -99,9 +99,9 @@ class Retention:
 
     async def _visit(self, filter: Filter) -> tuple[list[ActorRow], int]:
         """The page, and how many of its actors had something to remove."""
-        rows, prunable, deletable = await self._world.read(partial(self._plan, filter))
+        rows, prunable, expired = await self._world.read(partial(self._plan, filter))
         pruned = await self._prune(prunable)  # First, so that no deletion is large.
-        return rows, pruned + await self._delete(deletable)
+        return rows, pruned + await self._expire(expired)
 
     def _plan(self, filter: Filter) -> tuple[list[ActorRow], list[_Due], list[ActorRow]]:
         rows = self._store.actors(filter)
@@ -111,7 +111,8 @@ class Retention:
         holders = self._store.actors(Filter(ids=ids, prunable=True)) if ids else []
         uids = {row.uid for row in holders}
         prunable = [each for each in due if each.row.uid in uids]
-        return rows, prunable, [each.row for each in due if self._is_deletable(*each)]
+        expired = [row for row, cutoff in due if row.status not in LIVE and row.updated < cutoff]
+        return rows, prunable, expired
 
     def _due(self, row: ActorRow) -> _Due | None:
         """None if the actor is too young for anything of it to have expired."""
@@ -121,13 +122,6 @@ class Retention:
         self._shortest = keep if self._shortest is None else min(self._shortest, keep)
         cutoff = self._world.now() - keep + 1
         return _Due(row, cutoff) if row.created < cutoff else None
-
-    def _is_deletable(self, row: ActorRow, cutoff: int) -> bool:
-        # Dead letters are messages that nobody has read, so they keep their actor.
-        if row.status in LIVE or row.updated >= cutoff or row.dead:
-            return False
-        # Deleting it would take the children that it called, so each goes first, in its own time.
-        return not self._store.actors(Filter(parent=row.uid, limit=1))
 
     # How
 
@@ -147,17 +141,17 @@ class Retention:
             self._hot.update(row.id for row, _ in due[: _PAGE - len(self._hot)])
         return len(pruned)
 
-    async def _delete(self, rows: list[ActorRow]) -> int:
-        deleted = 0
+    async def _expire(self, rows: list[ActorRow]) -> int:
+        """The store spares those with dead letters, and parents until their children have gone."""
+        removed = 0
         for batch in _batches([_ACTOR_ROWS + row.turn // row.incarnation for row in rows]):
-            deletes = [Delete(row.id, row.uid, keep_dead_letters=True) for row in rows[batch]]
-            deleted += (await self._pump.write_all([*deletes])).count(1)
-        return deleted
+            removed += await self._pump.write(Expire([row.uid for row in rows[batch]]))
+        return removed
 
 
 def _prune_cost(row: ActorRow) -> int:
     """An incarnation goes as a whole, so a prune can overshoot its limit by one."""
-    return _ACTOR_ROWS + min(row.base, _PRUNE_ROWS + row.base // (row.incarnation - 1))
+    return _PRUNE_ROWS + row.base // (row.incarnation - 1)
 
 
 def _batches(costs: list[int]) -> Iterator[slice]:

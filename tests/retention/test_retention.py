@@ -12,7 +12,7 @@ from store_tools import open_store
 
 import perdure
 from perdure import Context
-from perdure.journal.writes import Delete, Prune
+from perdure.journal.writes import Expire, Prune
 
 pytestmark = pytest.mark.anyio
 app = perdure.App()
@@ -85,7 +85,7 @@ class Watched:
         commit = store.commit
 
         def watched(worker, writes):
-            if any(isinstance(write, Delete | Prune) for write in writes):
+            if any(isinstance(write, Expire | Prune) for write in writes):
                 return self.around(writes, lambda: commit(worker, writes))
             return commit(worker, writes)
 
@@ -252,13 +252,13 @@ async def test_it_goes_on_after_a_failed_commit(tmp_path, caplog):
 async def test_a_large_family_and_a_long_history_go_in_small_commits(store_url):
     async with app.open(store_url, durability="process") as rt:
         long = [await rt.spawn(busy, 15, 8) for _ in range(40)]
-        for ref in (*long, await rt.spawn(family, "brief", 300, id="parent")):
+        for ref in (*long, await rt.spawn(family, "brief", 700, id="parent")):
             await ref.result()
     deleted, rows = [], []
 
     def count(writes, commit):
         receipt = commit()
-        for kind, totals in ((Delete, deleted), (Prune, rows)):
+        for kind, totals in ((Expire, deleted), (Prune, rows)):
             pairs = zip(writes, receipt.outcomes, strict=True)
             totals.append(sum(number for write, number in pairs if isinstance(write, kind)))
         return receipt
@@ -266,7 +266,7 @@ async def test_a_large_family_and_a_long_history_go_in_small_commits(store_url):
     async with app.open(store_url, retention=0, plugins=[Watched(count)]) as rt:
         await gone(rt, "parent")
         assert await ids(rt) == []
-    assert sum(deleted) == 341 and max(deleted) <= 100
+    assert sum(deleted) == 741 and max(deleted) <= 400
     assert sum(rows) > 4000 and max(rows) <= 2200
 
 
@@ -276,7 +276,7 @@ async def test_a_hot_actor_is_pruned_while_the_sweep_is_elsewhere(tmp_path):
         ref = await rt.spawn(cycling, id="hot")
         await ref.send_many("in", [1] * 100)
         await reaches(ref, lambda info: info.incarnation > 100)
-        await (await rt.spawn(family, "brief", 250, id="many")).result()
+        await (await rt.spawn(family, "brief", 500, id="many")).result()
 
     def rule(actor):
         reached.append(actor.id)
