@@ -7,6 +7,7 @@ connection of its own. A hint that gets lost costs only the time until the next 
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Final
@@ -16,6 +17,7 @@ import psycopg
 from perdure.plugins.postgres.session import PostgresSession
 
 _GAP_SECONDS: Final = 0.004  # Commits that come faster than this share a hint.
+_GUESS_SECONDS: Final = 0.1
 _RECONNECT_SECONDS: Final = 0.5
 
 
@@ -32,6 +34,8 @@ class Hints:
         self._client = client
         self._closed = closed
         self._heard = False
+        self._deaf = False  # Behind a pooler, LISTEN hears nothing.
+        self._guessed = 0.0
         self._owed = False
         self._bell, self._ear = socket.socketpair()
         self._thread = threading.Thread(
@@ -46,6 +50,8 @@ class Hints:
                 self._bell.send(b"!")
 
     def heard(self) -> bool:
+        if self._deaf and (now := time.monotonic()) > self._guessed + _GUESS_SECONDS:
+            self._guessed, self._heard = now, True
         if not self._heard:
             return False
         self._heard = False
@@ -62,6 +68,7 @@ class Hints:
         db = None
         try:
             db = self._connect()
+            self._deaf = not db.direct
             if db.direct:
                 db.query(f'LISTEN "{self._channel}"')
                 db.sync()

@@ -195,6 +195,7 @@ class _JobLanes:
             if job.affinity is None or holder[job.affinity] == ledger.me:
                 job.quota = self.allowances.spend(route)
                 job.owner, job.due, job.pin, job.claim = ledger.me, None, "", job.claim + 1
+                jobs.use_affinity(ledger, job)
                 taken.append(job.address)
             else:
                 self.allowances.refund(route)

@@ -76,6 +76,10 @@ def free(ledger: Ledger, job: JobState, due: int) -> None:
 def _end_claim(ledger: Ledger, job: JobState) -> None:
     if job.quota is not None:
         ledger.note_due(ledger.now)  # Another job may have been waiting for its place.
+    use_affinity(ledger, job)
+
+
+def use_affinity(ledger: Ledger, job: JobState) -> None:
     if job.affinity is not None and job.owner is not None:
         ledger.pending[changes.USE_AFFINITY][job.affinity] = (ledger.now, job.affinity)
 

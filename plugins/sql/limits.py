@@ -17,23 +17,23 @@ _BURST: Final = 20_000
 _NEW_QUOTA: Final = "INSERT INTO @quotas (name, next_claim) VALUES (?, 0) ON CONFLICT DO NOTHING"
 _QUOTA: Final = "SELECT next_claim FROM @quotas WHERE name = ? {lock}"
 _RUNNING: Final = "SELECT count(*) FROM @jobs WHERE quota = ?"
-# Writes even to a key that is another's, which locks it against that worker's dismissal.
-_TAKE_KEYS: Final = """
-    INSERT INTO @affinities AS t (affinity, worker, used) SELECT v.affinity, ?, ? FROM [affinity]
-    WHERE true ON CONFLICT (affinity) DO UPDATE
-    SET used = CASE WHEN t.worker = excluded.worker THEN excluded.used ELSE t.used END"""
+# Sharing a key's row keeps its worker from being dismissed, and still lets that worker use it.
 _HOLDERS: Final = """
-    SELECT t.affinity, worker FROM [affinity] JOIN @affinities AS t
-    ON <<t.affinity = v.affinity>>"""
+    SELECT affinity, worker FROM @affinities
+    WHERE affinity IN <<SELECT v.affinity FROM [affinity]>> {share}"""
+_TAKE_KEYS: Final = """
+    INSERT INTO @affinities (affinity, worker, used) SELECT v.affinity, ?, ? FROM [affinity]
+    WHERE true ON CONFLICT DO NOTHING"""
 
 
 def holders(ledger: Ledger, keys: set[str]) -> dict[str, str]:
     """The worker that has each affinity key. This one gets those that were free."""
-    if not keys:
-        return {}
-    rows = [(key,) for key in sorted(keys)]
-    ledger.db.execute(_TAKE_KEYS, ledger.me, ledger.now, rows=rows)
-    return dict(ledger.db.query(_HOLDERS, rows=rows))
+    held: dict[str, str] = {}
+    while missing := [(key,) for key in sorted(keys - held.keys())]:
+        held.update(ledger.db.query(_HOLDERS, rows=missing))
+        if free := [row for row in missing if row[0] not in held]:
+            ledger.db.execute(_TAKE_KEYS, ledger.me, ledger.now, rows=free)
+    return held
 
 
 @dataclass
