@@ -138,65 +138,95 @@ def predict(program, schedule, direct):
     return model, timeline
 
 
-def perform(program, timeline, mode):
-    _PLAYER.program, _PLAYER.runs = program, []
-    rig = Rig(_PLAYER.rules)
-    vars(rig).update(MODES[mode])
-    for time, what, value in timeline:
-        rig.at(time)
-        if what == "work":
-            rig.work()
-            if mode == "evicted":
-                rig.evict()
-        elif what in FINISHES:
-            rig.finish(value, op=list(rig.stored.jobs)[FINISHES[what]], direct=mode == "direct")
-        elif what == "cancel":
-            rig.cancel()
-        elif what == "s":
-            rig.signal(what, value)
-        elif what != "idle":
-            rig.send("a" if what == "junk" else what, value)
-    return rig.crash()
-
-
 def check(program, model, timeline, mode):
+    """Run the timeline on the engine, and require exactly what the model did."""
+    rig = _rig(program, MODES[mode])
     try:
-        _compare(perform(program, timeline, mode), model)
+        for time, what, value in timeline:
+            rig.at(time)
+            if what != "work":
+                _give(rig, what, value, mode == "direct")
+            elif mode == "evicted":
+                rig.work().evict()
+            else:
+                rig.work()
+        _same("outcomes", _replayed_log(rig), model.log)
+        _same("unread", rig.unread, model.unread)
+        _same("dead letters", rig.dead, model.dead)
+        _same("status", rig.status, "completed" if model.ended else "running")
+        if model.carried:
+            _same("carried", [end.detail for end in rig.events(events.CONTINUED)], model.carried)
     except Exception as error:
         error.add_note(f"program {program}\ntimeline {timeline}\nmode {mode}")
         raise
 
 
-def _compare(rig, model):
-    if rig.fault is not None:
+def check_interleaved(program, inputs, random):
+    """Let inputs and crashes fall between any two turns, and at equal times.
+
+    The model cannot say who wins then, but nothing may be lost, reordered or replayed differently.
+    """
+    settings = {name: random.random() < 0.5 for name in ("remote", "hurried", "fragile")}
+    settings |= random.choice(({}, {"page": 1, "room": NO_ROOM}))
+    rig, timeline, time = _rig(program, settings), [], 0
+    try:
+        for number, what in enumerate(inputs, 1000):
+            time += random.choice((0, 0, GAP))
+            rig.at(time).work(turns=random.randrange(4))
+            if random.random() < 0.2:
+                rig.crash()
+            if what not in FINISHES or rig.running:
+                timeline.append((time, what, f"junk {number}" if what == "junk" else number))
+                _give(rig, *timeline[-1][1:], direct=random.random() < 0.5)
+        while rig.work().status == "running" and (rig.running or rig.stored.row.wake):
+            time += 2 * GAP
+            _give(rig.at(time).evict(), "finish oldest" if rig.running else "idle", 0, False)
+        require_no_loss(_replayed_log(rig), rig.unread, rig.dead, timeline)
+    except Exception as error:
+        error.add_note(f"program {program}\ntimeline {timeline}\nsettings {settings}")
+        raise
+
+
+def _rig(program, settings):
+    _PLAYER.program, _PLAYER.runs = program, []
+    rig = Rig(_PLAYER.rules)
+    vars(rig).update(settings)
+    return rig
+
+
+def _give(rig, what, value, direct):
+    if what in FINISHES:
+        rig.finish(value, op=rig.running[FINISHES[what]], direct=direct)
+    elif what == "cancel":
+        rig.cancel()
+    elif what == "s":
+        rig.signal(what, value)
+    elif what != "idle":
+        rig.send("a" if what == "junk" else what, value)
+
+
+def _replayed_log(rig):
+    """What the actor saw, having checked that every activation and a last replay saw the same."""
+    if rig.crash().fault is not None:
         raise rig.fault
     live = dict(_PLAYER.runs)
     for incarnation in live:
         rig.replay(incarnation)
-    replayed = dict(_PLAYER.runs)
-    _same("replay", replayed, live)
+    _same("replay", dict(_PLAYER.runs), live)
     for incarnation, log in _PLAYER.runs:
         _same("an earlier activation", log, live[incarnation][: len(log)])
-    _same("outcomes", [entry for log in live.values() for entry in log], model.log)
-    _same("unread", rig.unread, model.unread)
-    _same("dead letters", rig.dead, model.dead)
-    _same("status", rig.status, "completed" if model.ended else "running")
-    if model.carried:
-        _same("carried", [event.detail for event in rig.events(events.CONTINUED)], model.carried)
+    return [entry for log in live.values() for entry in log]
 
 
-def require_no_loss(model, timeline):
-    """Apart from the model's logic: each message was returned, or is unread, or is dead.
-
-    Every engine run must agree with the model, so this holds for them too.
-    """
-    returned = dict.fromkeys(_leaves([outcome for outcome, _ in model.log]))
+def require_no_loss(log, unread, dead, timeline):
+    """Each queue's unread messages are its last, and each other one was returned or else buried."""
+    returned = set(_leaves([outcome for outcome, _ in log]))
     for queue in (("a", "junk"), ("b",)):
         sent = [value for _, what, value in timeline if what in queue]
-        left = [value for value in model.unread if value in sent]
+        left = [value for value in unread if value in sent]
         gone = sent[: len(sent) - len(left)]
         _same("what is unread of a queue", left, sent[len(gone) :])
-        _same("lost", [v for v in gone if (v in returned) == (v in model.dead)], [])
+        _same("lost", [value for value in gone if (value in returned) == (value in dead)], [])
 
 
 def _leaves(outcome):

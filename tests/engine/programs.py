@@ -143,7 +143,7 @@ def check_schedule(program, schedule, ways):
         model, timeline = predict(program, schedule, direct)
         if timeline is None:
             continue
-        require_no_loss(model, timeline)
+        require_no_loss(model.log, model.unread, model.dead, timeline)
         for mode in ways:
             if (mode == "direct") == direct:
                 check(program, model, timeline, mode)

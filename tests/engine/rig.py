@@ -177,7 +177,7 @@ class Rig:
 
     def finish(self, value=None, *, op=None, outcome=writes.OK, direct=False, incarnation=None):
         """End an operation, by default the oldest activity. A `direct` result is not yet stored."""
-        op = op or next(iter(self.stored.jobs))
+        op = op or self.running[0]
         address = Address(UID, incarnation or self.stored.row.incarnation, op)
         body = value if isinstance(value, bytes) else codec.encode(value)
         result = writes.Finish(address, 1, outcome, body)
@@ -214,10 +214,10 @@ class Rig:
 
     # The worker
 
-    def work(self):
-        """Take turns until nothing is due at the present time."""
-        for _ in range(2000):
-            if not (self._due() or self._hear(self.stored.row.last)):
+    def work(self, turns=None):
+        """Take turns until nothing is due at the present time, or so many at most."""
+        for taken in range(2000):
+            if taken == turns or not (self._due() or self._hear(self.stored.row.last)):
                 return self
             self.turn()
         raise AssertionError("the actor never comes to rest")
@@ -310,6 +310,13 @@ class Rig:
         assert not activation.tape.fresh, "replay added to the journal"
 
     # What became of it
+
+    @property
+    def running(self):
+        """The operations of the activities that have no result yet, oldest first."""
+        results = self._activation.results if self._activation else ()
+        ended = [result.address.op for result in results]
+        return [op for op in self.stored.jobs if op not in ended]
 
     @property
     def status(self):

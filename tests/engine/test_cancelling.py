@@ -5,7 +5,7 @@ import inspect
 from contextlib import suppress
 
 import pytest
-from engine.rig import Rig, seconds, start, work
+from engine.rig import seconds, start, work
 
 from perdure import Cancelled, Fail, UsageError
 from perdure.journal import events, writes
@@ -340,8 +340,9 @@ def test_a_failure_that_nothing_awaits_is_logged_once(caplog):
     rig = start(actor)
     for time in range(1, 7):
         rig.at(time).work()
+    live = list(caplog.records)
     rig.replay()
-    assert rig.error.message == "task"
+    assert (rig.error.message, caplog.records) == ("task", live)
     logged = [record.getMessage().rpartition(": ")[2] for record in caplog.records]
     assert logged == [f"Fail('{name}')" for name in ("task", "loser", "gather", "held")]
 
@@ -375,19 +376,3 @@ def test_only_the_root_can_start_afresh():
             await ctx.gather(branch())
 
     assert start(actor).status == "completed"
-
-
-def test_nothing_piles_up_in_an_actor_that_goes_on_and_on():
-    async def actor(ctx):
-        while True:
-            task = ctx.task(ctx.gather(ctx.sleep(0)))
-            await task
-            await ctx.race(task, ctx.wait_signal("s"), tidy(ctx, "loser", 0))
-            request, _ = await ctx.gather(ctx.receive_request("a"), ctx.try_receive("b"))
-            request.reply()
-
-    rig = Rig(actor).send("a", 0, ticket="t").work()
-    first = rig.sizes()
-    for _ in range(5):
-        rig.send("a", 0, ticket="t").work()
-    assert rig.sizes() == first

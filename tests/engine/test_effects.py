@@ -168,6 +168,30 @@ def test_a_message_for_an_entity_makes_it_if_need_be():
     )
 
 
+def test_an_entity_s_method_can_set_an_alarm_and_cannot_start_afresh():
+    app = perdure.App()
+
+    @app.entity
+    @dataclass
+    class Clock:
+        async def wind(self, ctx):
+            with pytest.raises(LimitError):
+                ctx.alarm("x" * 600, 1, Clock.ring)
+            with pytest.raises(perdure.UsageError, match="starts afresh by itself"):
+                ctx.continue_as_new()
+            ctx.alarm("bell", 5, Clock.ring)
+
+        async def ring(self, ctx):
+            ctx.kv["rang"] = seconds(ctx)
+
+    async def actor(ctx):
+        await ctx.entity(Clock, "one").tell(Clock.wind)
+
+    send = start(actor).effects(writes.Post)[0].write.send
+    rig = start(app._catalog.newest("Clock")).post(send.channel, [send.parts[0][1]]).work()
+    assert rig.at(5).work().kv == {"rang": 5}
+
+
 def test_effects_carry_the_trace_of_the_latest_message_or_else_the_spawn_s():
     async def actor(ctx):
         while True:

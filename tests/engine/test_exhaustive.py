@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 from engine import model
+from engine.cases import check_interleaved
 from engine.programs import check_schedule, modes, programs, random_case, schedules
 
 
@@ -69,4 +70,6 @@ def check_program(entry):
 def check_random_cases(seed, programs):
     random = Random(seed)
     cases = [random_case(random) for _ in range(programs)]
+    for program, schedule in cases:
+        check_interleaved(program, schedule.inputs, random)
     return sum(check_schedule(program, schedule, modes(program)) for program, schedule in cases)

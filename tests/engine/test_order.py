@@ -106,25 +106,27 @@ def test_a_timer_fires_at_its_deadline_even_if_the_worker_s_clock_has_gone_back(
 
 def test_timers_that_lose_do_not_pile_up_or_disturb_the_others():
     async def actor(ctx):
-        tasks = [ctx.task(ctx.sleep(duration)) for duration in (7, 3, 9, 1, 8, 2, 6, 4, 5)]
-        for number in range(200):
-            await ctx.race(ctx.sleep(1.5 + number * 7 % 11), ctx.receive("a"))
-        await ctx.gather(*tasks)
+        for number in range(400):
+            task = ctx.task(ctx.sleep(1 + ctx.random.random()))
+            if number % 20:
+                task.cancel()
+        await ctx.receive("never")
 
-    rig = start(actor).send("a", *range(200)).work()
-    assert rig.sizes() < 100
-    fired = [(event.arrived - EPOCH) / 1e6 for event in rig.at(9).work().events(events.FIRED)]
-    assert fired == list(range(1, 10))
+    rig = start(actor)
+    assert rig.sizes() < 140
+    fired = [event.arrived for event in rig.at(2).work().events(events.FIRED)]
+    assert (len(fired), fired) == (20, sorted(fired))
 
 
 def test_an_uncontested_result_of_this_worker_s_costs_one_commit_and_no_mail():
     async def actor(ctx):
-        await ctx.race(ctx.receive("a"), ctx.sleep(1))
+        await ctx.race(ctx.receive("a"), ctx.sleep(1), ctx.run(work.options(on_cancel="abandon")))
         async with ctx.timeout(60):
             _, first = await ctx.race(ctx.run(work), ctx.sleep(30))
             return first, await ctx.gather(ctx.run(work), ctx.run(work)), seconds(ctx)
 
     rig = start(actor).at(1).work()
+    del rig.stored.jobs[4]
     turns = len(rig.stored.turns)
     rig.finish(1, direct=True).work().at(0.5)
     second, third = rig.stored.jobs
@@ -132,6 +134,16 @@ def test_an_uncontested_result_of_this_worker_s_costs_one_commit_and_no_mail():
     assert (rig.result, rig.stored.row.last, rig.stored.jobs) == ([1, [2, 3], 1], 0, {})
     assert len(rig.stored.turns) == turns + 2
     assert [event.value for event in rig.events(events.RESULT)] == [1, 3, 2]
+
+
+def test_a_stored_result_that_has_been_applied_contests_nothing():
+    async def actor(ctx):
+        await ctx.gather(ctx.run(work), ctx.run(work))
+
+    rig = start(actor).finish()
+    rig.hurried = True
+    rig.turn()
+    assert (rig.finish(direct=True).work().status, rig.stored.row.last) == ("completed", 1)
 
 
 def test_results_that_wait_for_a_later_turn_keep_their_order():

@@ -108,6 +108,15 @@ def test_try_receive_takes_a_message_that_came_while_it_asked_the_store():
     assert rig.at(1).send("a", 1).work().result == 1
 
 
+def test_try_receive_fetches_a_message_that_is_still_in_the_store():
+    async def actor(ctx):
+        return await ctx.race(ctx.try_receive("a"), ctx.receive("b"))
+
+    rig = Rig(actor)
+    rig.hurried = rig.remote = True
+    assert rig.send("b", 1).work(turns=1).send("a", 2).work().result == [0, 2]
+
+
 def test_empty_reads_at_one_time_share_one_word_from_the_store():
     async def actor(ctx):
         await ctx.receive("go")
@@ -219,6 +228,20 @@ def test_nesting_that_could_lose_a_message_is_refused(make):
         return await ctx.receive("a")
 
     assert Rig(actor).send("a", 1).work().result == 1
+
+
+def test_refused_nesting_closes_the_coroutines_in_it():
+    async def actor(ctx):
+        async def branch(): ...
+
+        first, second = branch(), branch()
+        with pytest.raises(UsageError):
+            ctx.task(ctx.race(first, ctx.receive("a")))
+        with pytest.raises(UsageError):
+            ctx.gather(second, ctx.race(ctx.receive("a")))
+        return first.cr_frame, second.cr_frame
+
+    assert start(actor).result == [None, None]
 
 
 def test_a_signal_wakes_every_open_wait_that_it_fits():

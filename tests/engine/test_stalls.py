@@ -210,8 +210,20 @@ def test_an_operation_that_an_error_kept_from_starting_is_not_forgotten(mistake)
     async def actor(ctx):
         with suppress(PayloadError, UsageError):
             await ctx.gather(ctx.sleep(1), mistake(ctx))
+        with suppress(PayloadError, UsageError):
+            await ctx.gather(mistake(ctx), ctx.sleep(1))
 
     assert start(actor, limits=Limits(payload=100)).status == "completed"
+
+
+def test_nor_is_one_that_a_failing_actor_leaves_behind():
+    async def actor(ctx):
+        timer = ctx.sleep(1)
+        if await ctx.receive("a"):
+            raise Fail("no")
+        await timer
+
+    assert start(actor).send("a", 1).work().status == "failed"
 
 
 def test_nor_is_one_that_was_made_before_a_cancel_or_given_to_a_branch_that_never_ran():
@@ -291,7 +303,8 @@ def test_a_misuse_names_the_remedy_and_the_line_once(mistake, words):
 
     error = start(actor).error
     assert error.type == "UsageError"
-    assert words in error.message
+    problem, _, line = error.message.partition("(`")
+    assert words in problem + line.rpartition("`)")[2]
     assert error.message.count("(`(lambda ctx: ") == 1
 
 

@@ -210,6 +210,34 @@ def test_many_queues_that_are_read_in_turn_are_fetched_many_at_a_time():
     assert (rounds, owner.fetches) == (4, 100)
 
 
+def test_reading_ahead_passes_over_what_is_loaded_and_stops_when_there_is_no_room():
+    for room, ahead in ((PLENTY, ["q:b", "q:c"]), (NO_ROOM, [])):
+        owner = Owner()
+        for queue in ("q:a", "q:a", "q:b", "q:c"):
+            owner.store(queue)
+        owner.announce()
+        owner.mailbox.fill(owner.mailbox.unread("q:a"), 2, owner.envelopes[:1])
+        owner.mailbox.read_ahead(room)
+        assert [channel.name for channel in owner.mailbox.missing] == ahead
+
+
+def test_a_very_wide_group_fetches_a_bounded_number_of_queues_at_once():
+    owner, group = Owner(), Group(1)
+    for number in range(1100):
+        owner.store(f"q:{number}")
+        group.add(Reader(f"q:{number}"), 0)
+    owner.announce()
+    assert (group.completed_at(owner.mailbox), len(owner.mailbox.missing)) == (None, 1000)
+
+
+def test_a_timeout_that_is_carried_over_finds_the_signals_that_are_already_there():
+    owner = Owner()
+    owner.deliver("s:go")
+    assert owner.read() is None
+    Waits(owner.mailbox, ["s:go"])
+    assert owner.read() == 1
+
+
 def test_old_news_does_not_bring_back_what_was_read():
     owner = Owner()
     owner.deliver(RESULTS)

@@ -1,0 +1,100 @@
+"""What an actor costs, counted in lines run and objects kept rather than timed."""
+
+import gc
+import sys
+
+import pytest
+from engine.rig import Rig, start, work
+
+
+def lines_run(function):
+    count, outer = 0, sys.gettrace()
+
+    def trace(frame, event, arg):
+        nonlocal count
+        count += 1
+        return trace
+
+    function()  # The first call fills caches.
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(outer)
+    return count
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda ctx, number: ctx.sleep(1 + number / 1000),
+        lambda ctx, number: ctx.receive("a"),
+        lambda ctx, number: ctx.receive(f"q{number}"),
+        lambda ctx, number: ctx.wait_signal("s"),
+        lambda ctx, number: ctx.task(ctx.run(work)),
+    ],
+)
+def test_a_gather_costs_in_proportion_to_its_width(branch):
+    async def actor(ctx, width: int):
+        await ctx.gather(*[branch(ctx, number) for number in range(width)])
+
+    def run(width):
+        rig = start(actor, width)
+        for number in range(width):
+            rig.send("a", 0).send(f"q{number}", 0)
+            (rig.finish() if rig.stored.jobs else rig).work()
+        assert rig.signal("s").at(2).work().status == "completed"
+
+    assert lines_run(lambda: run(120)) < 3.2 * lines_run(lambda: run(40))
+
+
+def test_continuing_as_new_costs_the_same_whatever_the_backlog():
+    async def actor(ctx):
+        await ctx.receive("go")
+        ctx.continue_as_new()
+
+    def cost(backlog):
+        rig = start(actor)
+        for _ in range(backlog):
+            rig.send("a", 0)
+        lines = lines_run(lambda: rig.send("go", 0).work())
+        assert (rig.stored.row.incarnation, len(rig.unread)) == (3, backlog)
+        return lines
+
+    assert cost(1) == cost(500)
+
+
+def test_an_actor_that_has_ended_is_freed_without_a_collection():
+    async def actor(ctx):
+        async def at_once(): ...
+
+        await ctx.gather(at_once())
+        await ctx.gather(ctx.sleep(0), ctx.receive("a"))
+        await ctx.race(ctx.sleep(0), ctx.receive("b"))
+
+    rig = Rig(actor).send("a", 0)
+    gc.disable()
+    try:
+        gc.collect(0)
+        assert (rig.work().status, gc.collect(0)) == ("completed", 0)
+    finally:
+        gc.enable()
+
+
+def test_nothing_piles_up_in_an_actor_that_goes_on_and_on():
+    async def actor(ctx):
+        async def loser():
+            await ctx.receive("never")
+
+        while True:
+            task = ctx.task(ctx.gather(ctx.sleep(0)))
+            await task
+            await ctx.race(task, ctx.wait_signal("s"), loser())
+            request, _ = await ctx.gather(ctx.receive_request("a"), ctx.try_receive("b"))
+            request.reply()
+
+    rig = Rig(actor).send("a", 0, ticket="t").work()
+    first = rig.sizes()
+    for _ in range(5):
+        rig.send("a", 0, ticket="t").work()
+    assert rig.sizes() == first
