@@ -78,7 +78,8 @@ class Feed:
 
 @app.actor
 async def conversation(ctx: Context, count: int = 0) -> None:
-    feed, text = Feed(ctx, count), None
+    feed = Feed(ctx, count)
+    text: str | None = None  # A message that has been read, but not yet answered.
     while text is not None or not ctx.should_continue:
         text = text or await ctx.receive("inbox", str)
         feed.add("user", text)

@@ -20,21 +20,23 @@ import perdure
 HERE = Path(__file__).parent
 
 
+@pytest.mark.parametrize("moment", ["any", "after a commit"])
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop", "trio"])
-def test_ctrl_c_ends_a_host_whose_work_never_would(store, loop):
-    command = [sys.executable, "-W", "error", HERE / "stubborn_host.py", store, loop]
+def test_ctrl_c_ends_a_host_whose_work_never_would(store, loop, moment):
+    command = [sys.executable, "-W", "error", HERE / "stubborn_host.py", store, loop, moment]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as host:
         try:
             assert host.stdout.readline() == "ready\n"
-            host.send_signal(signal.SIGINT)
-            assert host.communicate(timeout=PATIENCE) == ("interrupted\n", "")
+            if moment == "any":
+                host.send_signal(signal.SIGINT)
+            _, complaints = host.communicate(timeout=PATIENCE)
         finally:
             host.kill()
-    assert host.returncode == 0
+    assert (host.returncode, complaints) == (130, ""), complaints
     with perdure.connect_sync(store) as client:
         stats = client.stats()
-    assert (stats.workers, stats.activities, stats.actors["running"]) == (0, 2, 3)
+    assert (stats.workers, stats.activities, stats.actors["stalled"]) == (0, 2, 0)
 
 
 @pytest.mark.anyio
