@@ -109,7 +109,6 @@ class Delete:
 
     id: str
     uid: int | None = None  # NOT_FOUND unless the id still belongs to this uid.
-    keep_dead_letters: bool = False  # Answer 0 if any of them has one.
     dry_run: bool = False
 
 

@@ -107,6 +107,7 @@ class Bridge(Link):
     async def _dispatch(self) -> None:
         """Only a task may start tasks. Calls that arrive together share a commit."""
         host = self._client._host
+        host.world.backend.protect(_Call._run)
         while True:
             await self._wakeup.wait()
             calls, self._arrived, self._wakeup = self._arrived, [], anyio.Event()

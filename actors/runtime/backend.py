@@ -65,6 +65,11 @@ class Backend:
             task = self._native.create_task(main(*args), context=Context())
             self._tasks.add(task)  # The loop's own reference is weak.
 
+    def protect(self, task: Callable[..., object]) -> None:
+        """Have Ctrl-C go to the host's main task. Trio raises it in whichever task is running."""
+        if self.is_trio:
+            sys.modules["trio"].lowlevel.enable_ki_protection(task)
+
     def leave(self) -> None:
         """The last thing that a detached task does."""
         if not self.is_trio:

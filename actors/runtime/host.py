@@ -64,6 +64,7 @@ class Host:
             raise UsageError(f"limits takes perdure.Limits(...), not {options.limits!r}")
         self.options = options
         self.world = world
+        world.backend.protect(Host._guard)
         self.limits = options.limits or Limits()
         defaults = Defaults(self.limits, options.retention, world.random)
         self.plugins = Plugins(options.plugins, defaults)

@@ -8,7 +8,7 @@ from perdure.plugins.sql import schema, session
 from perdure.plugins.sql.ledger import Ledger
 
 _CHILDREN: Final = """
-    SELECT t.uid, status, dead FROM [uid] JOIN @actors AS t ON <<t.parent_uid = v.uid>> {lock}"""
+    SELECT t.uid, status FROM [uid] JOIN @actors AS t ON <<t.parent_uid = v.uid>> {lock}"""
 _PARENTS: Final = """SELECT v.uid FROM [uid]
     WHERE (SELECT 1 FROM @actors WHERE parent_uid = v.uid ORDER BY id LIMIT 1) IS NOT NULL"""
 # Not jobs: the only ones left are stopped, and their owners have yet to hear so or to finish.
@@ -35,17 +35,13 @@ def delete(ledger: Ledger, write: Delete) -> int | list[int] | str:
         return RUNNING
     ledger.save()
     uids: list[tuple[int]] = []
-    dead = 0
-    generation = [(root.uid, root.status, root.dead)]
+    generation = [(root.uid, root.status)]
     while generation:
-        if any(status in LIVE for _, status, _ in generation):
+        if any(status in LIVE for _, status in generation):
             return RUNNING
-        dead += sum(letters for _, _, letters in generation)
-        parents = [(uid,) for uid, _, _ in generation]
+        parents = [(uid,) for uid, _ in generation]
         uids += parents
         generation = list(ledger.db.query(_CHILDREN, rows=parents))
-    if dead and write.keep_dead_letters:
-        return 0
     if write.dry_run:
         return [uid for (uid,) in uids]
     return _erase(ledger, uids)

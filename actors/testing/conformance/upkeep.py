@@ -87,12 +87,10 @@ class Upkeep:
         assert rig.client.commit(
             w.Delete("nobody"),
             w.Delete("x", uid=uid + 1),
-            w.Delete("x", keep_dead_letters=True),
             w.Delete("x", dry_run=True),
         ) == [
             w.NOT_FOUND,
             w.NOT_FOUND,
-            0,
             [uid, *(rig.row(id).uid for id in ("child", "grandchild"))],
         ]
         assert len(ids(rig)) == 4
