@@ -4,14 +4,16 @@ Each worker signs all that it writes with the id of its lease. Triggers in the d
 in one sequence, each signature that is stored and each lease that ends.
 """
 
-import os
 import signal
+from functools import partial
 
 from postgres_server import schema_of
 from workers import inside
 
 import perdure
 from perdure.journal import writes
+from perdure.journal.store import LocalStore
+from perdure.plugins.sealing import Sealer
 
 _ID = 32  # The length of a lease's id.
 _SIGNATURE = f"substr(NEW.body, 3, {_ID})"  # After the two bytes that mark a payload as encoded.
@@ -68,40 +70,37 @@ class Signatures:
         return data[_ID:]
 
 
-class Witness(Signatures):
-    """A worker's plugin, which also stands between it and its store."""
-
-    lease = "-" * _ID
-
-    @perdure.hookimpl
-    def perdure_encode_payload(self, data):
-        return self.lease.encode() + data
+class Witness:
+    """A worker's plugin, which stands between it and its store."""
 
     @perdure.hookimpl(wrapper=True)
     def perdure_open_store(self):
         store = yield
-        commit = store.commit
-        store.commit = lambda worker, batch: self._commit(commit, worker, batch)
+        store.commit = partial(_witness, store.commit)
+        if isinstance(store, LocalStore):
+            store.commit_now = partial(_witness, store.commit_now)
         return store
 
-    def _commit(self, commit, worker, batch):
-        if any(isinstance(write, writes.Join) for write in batch):
-            self.lease = worker
-            inside.note("joining", lease=worker)
-        turns = [i for i, write in enumerate(batch) if getattr(write, "chunk", None)]
-        ambush = inside.folder / "gate-ambush"
-        if turns and ambush.exists() and self._wins(ambush):
-            # The worst moment: its turns are made, and it is sure of its lease.
-            inside.note("ambushed", lease=worker)
-            os.kill(os.getpid(), signal.SIGSTOP)
-        receipt = commit(worker, batch)
-        if fenced := sum(receipt.outcomes[i] == writes.FENCED for i in turns):
-            inside.note("fenced", lease=worker, turns=fenced)
-        return receipt
 
-    def _wins(self, ambush):
-        try:
-            ambush.unlink()
-        except FileNotFoundError:
-            return False
-        return True
+def _witness(commit, lease, batch):
+    if any(isinstance(write, writes.Join) for write in batch):
+        inside.note("joining", lease=lease)
+    turns = [i for i, write in enumerate(batch) if isinstance(write, writes.Turn) and write.chunk]
+    if turns and _walks_into_ambush():
+        # The worst moment: its turns are made, and it is sure of its lease.
+        inside.note("ambushed", lease=lease)
+        signal.raise_signal(signal.SIGSTOP)
+    sealer = Sealer([lambda data: lease.encode() + data], [Signatures().perdure_decode_payload])
+    receipt = sealer.unseal(commit(lease, sealer.seal(list(batch))))
+    if receipt and (fenced := sum(receipt.outcomes[i] == writes.FENCED for i in turns)):
+        inside.note("fenced", turns=fenced)
+    return receipt
+
+
+def _walks_into_ambush():
+    """True for one worker, each time that the test opens this gate."""
+    try:
+        (inside.folder / "gate-ambush").unlink()
+    except FileNotFoundError:
+        return False
+    return True

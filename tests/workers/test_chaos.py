@@ -93,8 +93,8 @@ async def sender(url, number, acknowledged):
 
 
 class Chaos:
-    def __init__(self, fleet, server):
-        self.fleet, self.server = fleet, server
+    def __init__(self, fleet, server, longest_stop):
+        self.fleet, self.server, self.longest_stop = fleet, server, longest_stop
         self.chance = random.Random(SEED)
         self.faults = Counter()
         self.client = fleet.client = perdure.connect_sync(fleet.url, plugins=[audit.Signatures()])
@@ -123,7 +123,7 @@ class Chaos:
             deck += [self.server_restart, self.cut_connections]
         while (
             sum(self.acknowledged) < messages
-            or self.faults.total() < faults
+            or self.faults.total() - self.faults["sigstop_holding_locks"] < faults
             # A cut connection can fail a late commit before the fence gets to.
             or (not self.fleet.notes("fenced") and self.faults.total() < faults + 25)
         ):
@@ -168,11 +168,11 @@ class Chaos:
         fleet.until(lambda: ambushed["lease"] not in fleet.leases(), "it loses its lease")
         time.sleep(self.chance.uniform(0, LEASE / 4))  # Others may or may not have moved on.
 
-        worker.signal(signal.SIGCONT)
-        fleet.until(
-            lambda: fleet.notes("joining", by=worker.name)[-1]["lease"] != ambushed["lease"],
-            "it learns of that, and joins again",
-        )
+        def has_joined_again():
+            worker.signal(signal.SIGCONT)
+            return fleet.notes("joining", by=worker.name)[-1]["lease"] != ambushed["lease"]
+
+        fleet.until(has_joined_again, "it learns of that, and joins again")
 
     def server_restart(self):
         self.server.restart(crash=self.chance.random() < 0.5)
@@ -208,13 +208,15 @@ class Chaos:
 @pytest.mark.parametrize(
     ("messages", "faults", "longest_stop"),
     [
-        pytest.param(300, 3, LEASE, id="short"),
+        pytest.param(300, 3, 3 * LEASE, id="short"),
         pytest.param(100_001, 101, 10, id="full", marks=pytest.mark.deep),
     ],
 )
 def test_g2_g9_chaos(fleet, request, capsys, messages, faults, longest_stop):
-    chaos = Chaos(fleet, None if fleet.is_sqlite else request.getfixturevalue("postgres_server"))
-    chaos.longest_stop = 3 * LEASE if fleet.is_sqlite else longest_stop
+    if fleet.is_sqlite:
+        chaos = Chaos(fleet, None, 3 * LEASE)
+    else:
+        chaos = Chaos(fleet, request.getfixturevalue("postgres_server"), longest_stop)
     chaos.run(messages, faults)
 
     counts = {

@@ -90,7 +90,7 @@ def test_a_third_party_with_the_write_lock_causes_delay_and_no_failure(fleet):
         fleet.open("go")
         fleet.open("jobs")
         sender = fleet.start(spawn_jobs, count=10)
-        sender.process.join(0.5)  # Longer than SQLite itself is told to wait.
+        sender.process.join(0.5)
         assert sender.process.is_alive()
         assert {ref.info().status for ref in running} == {"running"}
     sender.finish()

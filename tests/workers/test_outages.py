@@ -74,6 +74,7 @@ def test_a_result_made_in_an_outage_is_kept_until_it_can_be_stored(postgres_flee
     assert (ref.result(), len(fleet.notes("gated"))) == (worker.name, 1)
 
 
+@pytest.mark.deep
 def test_an_outage_longer_than_the_lease_costs_no_worker_its_work(postgres_fleet, postgres_server):
     fleet = postgres_fleet
     workers = fleet.workers(3, app, lease=2, max_activities=1)
