@@ -187,7 +187,7 @@ class Meter:
 
     def _counted(self, worker, writes):
         receipt = self._commit(worker, writes)
-        self.work["commits"] += any(getattr(write, "chunk", None) for write in writes)
+        self.work["commits"] += 1
         for write, page in zip(writes, receipt.outcomes, strict=True):
             if type(write).__name__ == "Fetch":
                 self.work["fetched"] += sum(envelope.count for envelope in page)
@@ -195,10 +195,10 @@ class Meter:
 
 
 async def drain(url, total):
-    async with perdure.connect(url) as client:
+    async with perdure.connect(url, durability="process") as client:
         ref = await client.spawn(drainer, 0, total)
-        for first in range(0, total, 250):
-            await ref.send_many("inbox", range(first, first + 250))
+        for first in range(0, total, 50):
+            await ref.send_many("inbox", range(first, first + 50))
     async with app.open(url, plugins=[meter := Meter()]) as rt:
         await rt.ref(ref.id).result()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
