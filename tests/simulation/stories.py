@@ -1,5 +1,6 @@
 """What clients do in a simulation. Each story ends by checking its own outcome exactly."""
 
+from contextlib import suppress
 from itertools import pairwise
 
 import anyio
@@ -135,6 +136,21 @@ async def failures_arrive_as_themselves(sim):
     assert await sim.on("odds").result() == [{"slept": True}, 1, *failures]
 
 
+async def a_stall_loses_nothing(sim):
+    bugs = ["result 0", "message 0", "result 1", "message 1"]
+    workload.BUGS.update(bugs)
+    await sim.spawn(workload.fragile, id="fragile")
+    await sim.on("fragile").send_many("in", ["a", "b"], key="once")
+    while (await sim.on("fragile").info()).status != "completed":
+        with suppress(perdure.ActorStalled):
+            await sim.on("fragile").result()
+        if bugs:
+            workload.BUGS.remove(bugs.pop(0))
+        await sim.on("fragile").resume()
+    assert bugs == []
+    assert await sim.on("fragile").result() == [1, "a", 1, "b"]
+
+
 async def poison_spares_its_neighbours(sim):
     """The other stories check the neighbours."""
     await sim.spawn(workload.host_of_killer, id="poison")
@@ -153,5 +169,6 @@ STORIES = {
     cancelling_cleans_up_once: 0.5,
     terminating_runs_no_code: 0.5,
     failures_arrive_as_themselves: 0.5,
+    a_stall_loses_nothing: 0.4,
     poison_spares_its_neighbours: 0.1,
 }

@@ -30,6 +30,7 @@ class Storm(Chaos):
         self.commit_time = random.choice([0, 1000, 30_000])
         self.lost_hints = random.choice([0, 0, 0.5, 1])
         self.tick = random.choice([0, 20, 2000])  # How fast time passes while actors step.
+        self.calm_until = random.choice([0, random.randrange(150)])  # Or all faults would be early.
         self.deaths = 0
         self.down_until = 0
         self.side = "before"
@@ -54,7 +55,10 @@ class Storm(Chaos):
         self.side = side
         if side == "before" and node.now() < self.down_until:
             raise StoreError("the store is down")
-        super().strike(node, side)
+        if self.commits >= self.calm_until:
+            super().strike(node, side)
+        else:
+            self.commits += side == "before"
 
     def menu(self, node):
         menu = {"error": partial(self._error, node)}
@@ -167,7 +171,8 @@ def features(batch, receipt):
 def turn_features(turn):
     yield from (type(effect).__name__ for effect in turn.effects)
     if turn.ending is not None:
-        yield type(turn.ending).__name__
+        stalled = getattr(turn.ending, "status", None) == "stalled"
+        yield "stall" if stalled else type(turn.ending).__name__
     elif turn.settled is not None:
         yield "checkpoint"
     if turn.finished:

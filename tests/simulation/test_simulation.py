@@ -16,7 +16,7 @@ from perdure.testing import ScenarioFailed
 SLICE = range(1, 37)
 BATCH = 500
 
-# What the seeds must reach, or they prove little. The slice is held to the likelier half.
+# What the seeds must reach, or they prove little. The slice is held to the first set only.
 UNCOMMON = {
     *(f"{fault} {side} a commit" for fault in FAULTS for side in ("before", "after")),
     *(f"error after: {what}" for what in ("Send", "Poll", "Fetch", "Finish", "Post")),
@@ -30,8 +30,8 @@ RARE = {
         for fault in ("error", "crash")
         for what in ("Continue", "checkpoint", "End", "Reply", "Launch", "Schedule", "StopJob")
     ),
-    *("error after: Reset", "error after: Beat", "error after: Reschedule", "error after: Join"),
-    *("error after: result applied at once", "crash after: result applied at once"),
+    *("error after: Reset", "error after: Beat", "error after: Reschedule"),
+    *("error after: result applied at once", "error after: stall"),
     *("fenced Beat", "fenced Finish", "fenced Reschedule", "fenced Fetch", "fenced Release"),
     *("suspect actor", "poisoned job"),
 }

@@ -9,6 +9,7 @@ from perdure import Context
 
 app = perdure.App()
 STOP = "stop"
+BUGS = set()  # Stands for the code that is deployed.
 
 
 @dataclass
@@ -203,6 +204,17 @@ async def odds_and_ends(ctx: Context) -> list[Any]:
         return_exceptions=True,
     )
     return found + [getattr(error, "type", type(error).__name__) for error in failures]
+
+
+@app.actor
+async def fragile(ctx: Context) -> list[Any]:
+    found = []
+    for step in range(2):
+        found.append(await ctx.run(flaky, f"fragile {step}", 0))
+        assert f"result {step}" not in BUGS
+        found.append(await ctx.receive("in"))
+        assert f"message {step}" not in BUGS
+    return found
 
 
 @app.actor
