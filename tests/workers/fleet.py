@@ -12,12 +12,18 @@ from functools import cached_property
 from pathlib import Path
 
 import psycopg
+import pytest
 from postgres_server import schema_of, wait_until
 from workers import inside
 
 import perdure
 
 FOR_EVER = 3600  # As a lease or a grace, no test could wait it out.
+
+# For a test that waits for seconds, and is about the runtime more than the store.
+postgres_is_deep = pytest.mark.parametrize(
+    "store_url", ["sqlite", pytest.param("postgres", marks=pytest.mark.deep)], indirect=True
+)
 
 # Forking a server that has done the imports makes a process cost milliseconds.
 processes = multiprocessing.get_context("forkserver")

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 from postgres_server import find_program, schema_of
+from workers.fleet import postgres_is_deep
 from workers.inside import here, note, wait_for
 
 import perdure
@@ -54,6 +55,7 @@ def back_up_postgres(fleet, server):
     return restore
 
 
+@postgres_is_deep
 def test_a_restored_store_goes_on_from_its_snapshot(fleet, request):
     first = fleet.worker(app, lease=0.3)
     with perdure.connect_sync(fleet.url) as client:

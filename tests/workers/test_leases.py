@@ -5,6 +5,7 @@ import time
 
 import anyio
 import pytest
+from workers.fleet import postgres_is_deep
 from workers.inside import block_until, here, is_open, note, wait_for
 
 import perdure
@@ -74,6 +75,7 @@ def lost_its_lease(worker):
     return "lease ran out" in worker.log
 
 
+@postgres_is_deep
 def test_a_blocked_host_loop_keeps_its_lease(fleet):
     blocked = fleet.worker(app, lease=0.6)
     running = fleet.client.spawn(block_the_loop)
@@ -86,6 +88,7 @@ def test_a_blocked_host_loop_keeps_its_lease(fleet):
     assert not lost_its_lease(blocked)
 
 
+@postgres_is_deep
 def test_a_lease_is_not_born_expired(fleet):
     """Nor does a worker take the work of one that was only held up by the same lock."""
     holder = fleet.worker(app, lease=1)
@@ -104,6 +107,7 @@ def test_a_lease_is_not_born_expired(fleet):
     assert (running.result(), len(fleet.notes("gated"))) == (holder.name, 1)
 
 
+@postgres_is_deep
 def test_after_an_outage_a_worker_has_a_whole_beat_in_which_to_renew(fleet):
     late = fleet.worker(app, lease=1)
     [lease] = fleet.leases()
@@ -116,12 +120,13 @@ def test_after_an_outage_a_worker_has_a_whole_beat_in_which_to_renew(fleet):
     assert time.time() > released + 0.5
 
 
+@postgres_is_deep
 def test_g9_a_worker_stopped_past_its_lease_gives_way_and_starts_afresh(fleet):
     stopped = fleet.worker(app, lease=0.4)
     actor, running = fleet.client.spawn(counter), fleet.client.spawn(gated, "go")
     assert actor.ask("count", None) == 1
     fleet.await_notes("gated")
-    other = fleet.worker(app)
+    other = fleet.worker(app, lease=1)
     fleet.suspend(stopped)
     assert actor.ask("count", None) == 2
     fleet.await_notes("gated", by=other.name)
@@ -155,6 +160,7 @@ def losing_answers():
     return {"plugins": [LostAnswers()]}
 
 
+@postgres_is_deep
 def test_news_that_came_with_an_uncertain_renewal_is_not_lost(fleet):
     fleet.worker(app, losing_answers, lease=1, max_activities=0)
     ref = fleet.client.spawn(gated, "never")
@@ -177,6 +183,7 @@ def require_poisoned(fleet, ref, neighbours):
     assert [each.result() for each in neighbours] == ["spared"] * len(neighbours)
 
 
+@postgres_is_deep
 @pytest.mark.parametrize("how", ["python loop", pytest.param("slow call", marks=pytest.mark.deep)])
 def test_g11_a_step_that_always_outlives_the_lease_is_poisoned(fleet, how):
     workers = fleet.workers(2, app, lease=0.12)
@@ -186,6 +193,7 @@ def test_g11_a_step_that_always_outlives_the_lease_is_poisoned(fleet, how):
     assert any("for longer than the lease" in worker.log for worker in workers)
 
 
+@postgres_is_deep
 def test_a_step_that_cannot_be_interrupted_is_taken_over_with_its_neighbours(fleet):
     fleet.worker(app, lease=0.2)
     actor = fleet.client.spawn(counter)
@@ -216,6 +224,7 @@ def test_g11_a_step_that_hangs_every_worker_is_poisoned(fleet):
     require_poisoned(fleet, ref, neighbours)
 
 
+@pytest.mark.deep
 def test_g11_an_activity_that_kills_every_worker_is_poisoned(fleet):
     neighbours = [fleet.client.spawn(neighbour) for _ in range(3)]
     ref = fleet.client.spawn(kill_the_worker)

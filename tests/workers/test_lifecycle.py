@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 
 import pytest
-from workers.fleet import FOR_EVER
+from workers.fleet import FOR_EVER, postgres_is_deep
 from workers.inside import block_until, here, note, wait_for
 
 import perdure
@@ -82,6 +82,7 @@ def test_two_workers_on_a_new_store_run_1000_jobs_exactly_once(fleet):
     assert {run["by"] for run in runs} == {worker.name for worker in workers}
 
 
+@postgres_is_deep
 def test_a_third_party_with_the_write_lock_causes_delay_and_no_failure(fleet):
     workers = fleet.workers(2, app, lease=FOR_EVER)
     running = [fleet.client.spawn(gated, "go") for _ in range(10)]
@@ -114,6 +115,7 @@ def test_after_a_kill_a_restart_resumes(fleet):
     assert fleet.client.stats().workers == 1
 
 
+@postgres_is_deep
 def test_a_new_worker_gets_a_share_of_the_busy_actors(fleet):
     def shares():
         return sorted(Counter(fleet.sql("SELECT owner FROM actors WHERE owner <> ''")).values())
@@ -201,6 +203,7 @@ async def sleeper(ctx):
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@postgres_is_deep
 def test_sigint_ends_a_program_with_a_long_timer_and_a_stuck_thread(fleet, backend):
     with subprocess.Popen(
         [sys.executable, "-c", INTERRUPTED, fleet.url, backend],

@@ -90,6 +90,7 @@ def test_an_outage_longer_than_the_lease_costs_no_worker_its_work(postgres_fleet
     assert len(fleet.notes("gated")) == 3
 
 
+@pytest.mark.deep
 def test_a_worker_can_be_stopped_during_an_outage(postgres_fleet, postgres_server):
     fleet = postgres_fleet
     workers = fleet.workers(2, app, grace=0.05, lease=0.5)
@@ -107,6 +108,7 @@ def test_a_worker_can_be_stopped_during_an_outage(postgres_fleet, postgres_serve
     assert fleet.worker(app, lease=0.5).name == ref.result()
 
 
+@pytest.mark.deep
 def test_a_takeover_and_cut_connections_behind_pgbouncer(postgres_server, request, tmp_path):
     with pgbouncer(postgres_server) as pooler, pooler.fresh_store() as url:
         fleet = Fleet(url, tmp_path, request.module)

@@ -7,7 +7,7 @@ from itertools import accumulate
 import anyio
 import pytest
 from psycopg.errors import DeadlockDetected
-from workers.fleet import FOR_EVER
+from workers.fleet import FOR_EVER, postgres_is_deep
 from workers.inside import here, note, wait_for
 
 import perdure
@@ -85,7 +85,8 @@ def test_only_a_worker_with_the_tag_takes_any_attempt(fleet):
     assert (runners(fleet, key="gpu"), runners(fleet, key="disk")) == ({gpu.name}, {disk.name})
 
 
-@pytest.mark.parametrize("how", ["kill", "stop"])
+@pytest.mark.parametrize("how", ["kill", pytest.param("stop", marks=pytest.mark.deep)])
+@postgres_is_deep
 def test_an_affinity_key_stays_with_one_worker_until_it_goes(fleet, how):
     lease = 1 if how == "kill" and not fleet.is_sqlite else FOR_EVER
     workers = fleet.workers(3, app, max_activities=1, lease=lease)
@@ -131,6 +132,7 @@ def test_concurrency_holds_across_workers_and_retries(fleet):
     assert len(runners(fleet)) > 1
 
 
+@postgres_is_deep
 def test_a_dead_workers_share_of_the_concurrency_comes_free(fleet):
     dead = fleet.worker(app, lease=0.3)
     refs = [fleet.client.spawn(limited) for _ in range(4)]
