@@ -84,7 +84,8 @@ class _Call:
             message = self.alarms.fail(name, ctx.uuid().hex, storable(reason))
             try:
                 await ctx.send(ctx.id, CALLS, message)
-            except PerdureError:
+            except PerdureError as refusal:
+                ctx.log.error("in %r, %s, and left no dead letter: %s", ctx.id, reason, refusal)
                 self.alarms.claim_failure(message)
             saved = self._saved()
         self._restart(saved)

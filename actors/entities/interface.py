@@ -15,6 +15,8 @@ from perdure.journal.limits import require_name
 from perdure.journal.signature import Signature, encode_arguments
 
 CALLS: Final = "calls"  # The one queue that an entity reads.
+_FIELDS: Final = frozenset({"method", "args", "types", "alarm"})  # Of a message.
+_FORM: Final = 'a message to an entity has the form {"method": "name", "args": []}'
 _MARK: Final = "__perdure_entity__"
 
 
@@ -44,13 +46,17 @@ class Interface:
         if self.cls is None:
             return {"method": name, **arguments.to_plain(encode_arguments(args))}, codec.plain
         signature = self.signature(name)
+        if not isinstance(method, str) and not _defines(self.cls, name, method):
+            raise UsageError(f"{method.__qualname__} is not a method of the entity {self.name}")
         plain = arguments.to_plain(signature.encode(args, {}))
         return {"method": name, **plain}, signature.decode_result
 
     def read(self, message: Any) -> tuple[str, Signature, list[Any]]:
         """The name, signature and arguments of the method that a message calls."""
         if type(message) is not dict or type(name := message.get("method")) is not str:
-            raise UsageError('a message to an entity has the form {"method": "name", "args": []}')
+            raise UsageError(_FORM)
+        if not _FIELDS.issuperset(message):  # With "args" misspelled, the defaults would be used.
+            raise UsageError(f"{_FORM}, with no {min(message.keys() - _FIELDS)!r}")
         signature = self.signature(name)
         return name, signature, signature.decode(arguments.from_plain(message))[0]
 
@@ -106,6 +112,12 @@ def _methods_of(cls: type) -> dict[str, Signature]:
             "(self, ctx: perdure.Context, ...)"
         )
     return methods
+
+
+def _defines(cls: type, name: str, method: object) -> bool:
+    """Only the name travels, so another class's method would call its namesake here."""
+    function = getattr(method, "__func__", method)
+    return any(vars(base).get(name) is function for base in cls.__mro__)
 
 
 def _takes_ctx(member: object) -> bool:

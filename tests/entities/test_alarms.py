@@ -129,3 +129,23 @@ async def test_no_alarm_or_call_is_lost_at_a_roll_over():
             await rt.advance(10)
         assert await rung(device) == ["beat", *["call", "beat"] * 5]
         assert (await device.ref.info()).incarnation == 12
+
+
+async def test_a_failed_alarm_that_cannot_become_a_dead_letter_is_logged(caplog):
+    local = perdure.App()
+
+    @local.entity
+    @dataclass
+    class Bell:
+        def arm(self, ctx: Context) -> None:
+            ctx.alarm("a", 1, self.crack)
+
+        def crack(self, ctx: Context) -> None:
+            raise perdure.Fail("cracked")
+
+    async with perdure.testing.open(local, limits=perdure.Limits(unread=1)) as rt:
+        bell = rt.entity(Bell, "b")
+        await bell.ask(Bell.arm)
+        await bell.ref.send("elsewhere", "this fills the mailbox")
+        await rt.advance(1)
+    assert "the alarm 'a' raised Fail: cracked, and left no dead letter" in caplog.text

@@ -360,3 +360,30 @@ def test_a_class_that_cannot_be_an_entity_is_refused():
         perdure.App().entity(name="a:b")(Account)
     with pytest.raises(UsageError, match="already the entity 'Account'"):
         perdure.App().entity(name="Other")(Account)
+
+
+async def test_a_misspelled_field_of_a_message_is_refused_and_not_left_to_a_default():
+    async with app.open(":memory:") as rt:
+        account = rt.entity(Account, "ada")
+        await account.ask(Account.deposit, 5)
+        with pytest.raises(AskFailed, match="with no 'arg'"):
+            await account.ref.ask("calls", {"method": "deposit", "arg": [10]})
+        assert (await account.state()).balance == 5
+
+
+async def test_another_classs_method_does_not_call_its_namesake():
+    local = perdure.App()
+
+    class Jar:
+        def deposit(self, ctx: Context, amount: int) -> None: ...
+
+    @local.entity
+    class Savings(Account):
+        async def deposit(self, ctx: Context, amount: int = 1) -> int:
+            return await super().deposit(ctx, 2 * amount)
+
+    async with local.open(":memory:") as rt:
+        savings = rt.entity(Savings, "ada")
+        with pytest.raises(UsageError, match=r"Jar\.deposit is not a method of the entity Savings"):
+            await savings.tell(Jar.deposit, 1)
+        assert await savings.ask(Account.deposit, 5) == 10
