@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any, Final
-from zoneinfo import ZoneInfo
 
 from perdure import arguments
 from perdure.definitions import spawn_request
@@ -42,10 +41,10 @@ class Schedule:
 
 
 async def put(
-    client: Client, id: str, actor: object, args: tuple[Any, ...], cron: str, tz: str | ZoneInfo
+    client: Client, id: str, actor: object, args: tuple[Any, ...], cron: str, tz: str | tzinfo
 ) -> bool:
     host, ref = client._host, _ref(client, id)
-    tz = tz.key if isinstance(tz, ZoneInfo) else tz
+    tz = str(tz) if isinstance(tz, tzinfo) else tz
     due = Ticks(cron, tz).after(host.world.now())
     name, encoded, detail, _ = spawn_request(actor, args)
     host.limits.check_name(name, "a name")

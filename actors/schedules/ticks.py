@@ -2,10 +2,19 @@
 
 from collections.abc import Iterator
 from datetime import UTC
+from typing import Final
 from zoneinfo import ZoneInfo
 
 from perdure.journal.errors import UsageError
 from perdure.journal.time import from_datetime, to_datetime
+
+_NICKNAMES: Final = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * SUN",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
 
 
 class Ticks:
@@ -16,10 +25,9 @@ class Ticks:
             self._zone = UTC if tz == "UTC" else ZoneInfo(tz)
         except (KeyError, OSError, TypeError, ValueError):
             raise UsageError(
-                f"{tz!r} is not a time zone that this machine knows. Use a name such as "
-                '"Europe/Paris", and install tzdata if the system has no zones'
+                f'{tz!r} is not a time zone. Use a name such as "Europe/Paris" or "UTC"'
             ) from None
-        self._cron = cron
+        self._cron = _NICKNAMES.get(cron, cron)
 
     def after(self, time: int) -> int:
         # In an hour that repeats, cronsim can give a time that has passed.

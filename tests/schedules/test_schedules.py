@@ -255,3 +255,21 @@ def test_each_tick_runs_once_whatever_the_crashes():
         assert [result[0] for result in await results(rt)] == ["a", "a", "b"]
 
     perdure.testing.explore(app, scenario, runs=10, start=START)
+
+
+@pytest.mark.parametrize(
+    ("cron", "due"),
+    [
+        ("@hourly", "2030-01-01T01"),
+        ("@daily", "2030-01-02"),
+        ("@weekly", "2030-01-06"),
+        ("@monthly", "2030-02-01"),
+        ("@yearly", "2031-01-01"),
+    ],
+)
+async def test_it_takes_crons_nicknames_and_the_standard_librarys_utc(cron, due):
+    async with perdure.testing.open(app, start=START) as rt:
+        assert await rt.schedule("s", report, cron=cron, tz=UTC)
+        assert not await rt.schedule("s", report, cron=cron)
+        [schedule] = [each async for each in rt.schedules()]
+        assert schedule.due == datetime.fromisoformat(due).replace(tzinfo=UTC)
