@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import (
     TYPE_CHECKING,
     Any,
     Concatenate,
+    Final,
     Generic,
     ParamSpec,
     TypeVar,
@@ -32,6 +33,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 Ts = TypeVarTuple("Ts")
+
+_LAST_LOOK: Final = 1  # Seconds for the store to say whether a wait that timed out is over.
 
 
 class Twin:
@@ -60,18 +63,15 @@ def blocking(
 class SyncRef(Twin, Generic[R_co]):
     """A `Ref` whose methods block. Those that wait for the actor take a `timeout`."""
 
-    def __init__(
-        self, link: Link, id: str, find: Callable[[Client], Ref[R_co]], created: bool = False
-    ) -> None:
+    def __init__(self, link: Link, id: str, find: Callable[[Client], Ref[R_co]]) -> None:
         super().__init__(link, find)
         self.id = id
-        self.created = created
+        self.created = False
 
     def __repr__(self) -> str:
         return f"SyncRef({self.id!r})"
 
     send = blocking(Ref.send)
-    send_many = blocking(Ref.send_many)
     signal = blocking(Ref.signal)
     cancel = blocking(Ref.cancel)
     terminate = blocking(Ref.terminate)
@@ -84,6 +84,13 @@ class SyncRef(Twin, Generic[R_co]):
     peek = blocking(Ref.peek)
     dead_letters = blocking(Ref.dead_letters)
     activities = blocking(Ref.activities)
+
+    def send_many(self, queue: str, values: Iterable[Any], *, key: str | None = None) -> bool:
+        """Store all the messages, in order, or none of them."""
+        if isinstance(values, Iterable) and not isinstance(values, str | bytes | dict):
+            values = list(values)  # Here, as a cursor or a query set belongs to its thread.
+        new: bool = self._call(Ref.send_many, queue, values, key=key)
+        return new
 
     @overload
     def ask(
@@ -112,7 +119,12 @@ class SyncRef(Twin, Generic[R_co]):
 
     def result(self, *, timeout: Timeout = None) -> R_co:
         """Wait for the actor to end. A timeout leaves it running."""
-        value: R_co = self._call(Ref.result, timeout=timeout)
+        try:
+            value: R_co = self._call(Ref.result, timeout=timeout)
+        except TimeoutError:  # A short timeout can pass before the store has even been read.
+            if self._call(Ref.info, timeout=_LAST_LOOK).status == "running":
+                raise
+            value = self._call(Ref.result, timeout=_LAST_LOOK)
         return value
 
     @overload
@@ -121,7 +133,12 @@ class SyncRef(Twin, Generic[R_co]):
     def wait_for_kv(self, key: str, type: TypeForm[R], *, timeout: Timeout = None) -> R: ...
     def wait_for_kv(self, key: str, type: Any = Any, *, timeout: Timeout = None) -> Any:
         """The key's value, once it has one."""
-        return self._call(Ref.wait_for_kv, key, type, timeout=timeout)
+        try:
+            return self._call(Ref.wait_for_kv, key, type, timeout=timeout)
+        except TimeoutError:
+            if key not in self._call(Ref.kv, start=key, limit=1, timeout=_LAST_LOOK):
+                raise
+            return self._call(Ref.wait_for_kv, key, type, timeout=_LAST_LOOK)
 
     def watch(self, *, timeout: Timeout = None) -> Iterator[Info]:
         """Yield `info()` now and whenever it changes. `timeout` is for the whole loop."""

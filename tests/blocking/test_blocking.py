@@ -1,11 +1,12 @@
 import contextvars
 import gc
 import inspect
+import sqlite3
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import anyio
@@ -259,3 +260,26 @@ except perdure.RuntimeClosed as error:
     refusal, sent = run_script(script, store).splitlines()
     assert "forked while another thread was using the client" in refusal
     assert sent == "True"
+
+
+def test_send_many_reads_its_values_in_the_callers_thread(store):
+    with perdure.connect_sync(store) as client, closing(sqlite3.connect(":memory:")) as db:
+        ref = client.spawn(adder)
+        assert ref.send_many("add", db.execute("VALUES (1), (2)"))
+        assert ref.send_many("add", (ref.info().unread for _ in "x"))
+        assert [message.value for message in ref.peek()] == [[1], [2], 2]
+        with pytest.raises(perdure.UsageError, match="not str"):
+            ref.send_many("add", "12")
+
+
+def test_even_a_timeout_of_zero_gives_what_is_already_there(store):
+    with worker(store), perdure.connect_sync(store) as client:
+        ref = client.spawn(adder)
+        ref.ask("add", 2)
+        assert ref.wait_for_kv("total", timeout=0) == 2
+        with pytest.raises(TimeoutError):
+            ref.wait_for_kv("another", timeout=0)
+        with pytest.raises(TimeoutError):
+            ref.result(timeout=0)
+        ref.send("add", 0)
+        assert ref.result() == ref.result(timeout=0) == Total(2)
