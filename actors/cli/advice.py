@@ -14,12 +14,17 @@ from perdure.cli.text import command_line, count, label, relative
 _MOST_FOLLOWED: Final = 100
 _ON_ACTOR: Final = ("child", "reply")
 _ON_INPUT: Final = {"message": "send", "signal": "signal"}  # The command that gives it one.
+_UNFINISHED: Final = "has not finished"
 _STALLS: Final = {
     "JournalMismatch": "Its code no longer does what its journal recorded. Nothing is lost. Start "
     "a worker with the old code, or with the change behind ctx.patched(...), and it carries on.",
     "CorruptJournal": "Its journal cannot be read. Start a worker with the plugins and keys that "
     "wrote it or, if the store is damaged, restore a backup.",
 }
+_UNSTARTED: Final = (
+    "It has not started. If the arguments of its spawn are at fault, terminate it and spawn "
+    "another. Otherwise start a worker whose code takes them, and it carries on."
+)
 _BUG: Final = (
     "Its code raised the error above, and it stopped before the input that caused it. Nothing is "
     "lost. Start a worker with the bug fixed, and it carries on."
@@ -46,6 +51,7 @@ class Advisor:
         elif self._info.status == "running":
             advice += self._workers()
             advice += await self._others()
+            advice += await self._runs()
             advice += self._activities(activities)
             advice += self._inputs(backlog, idle=not advice)
         elif self._info.status == "failed":
@@ -58,7 +64,9 @@ class Advisor:
         return Advice(text, line)
 
     def _stall(self) -> Iterator[Advice]:
-        yield Advice(_STALLS.get(self._info.error.type if self._info.error else "", _BUG))
+        error = self._info.error.type if self._info.error else ""
+        misfit = self._info.version is None and error in ("PayloadError", "UsageError")
+        yield Advice(_UNSTARTED if misfit else _STALLS.get(error, _BUG))
         yield self._do("To try again with the workers that are running:", "resume")
         yield self._do("To give it up, without running its clean-up:", "terminate")
 
@@ -88,17 +96,34 @@ class Advisor:
                     with suppress(perdure.ActorNotFound):
                         queue.append(other := await self._client.ref(id).info())
                         last = id
-                        if other.status == "stalled":
-                            found[id] = "is stalled"
+                        if matter := await self._trouble(other):
+                            found[id] = matter
         if not found and last != root:
-            found[last] = "has not finished"
+            found[last] = _UNFINISHED
+        return [self._held_up("It is", id, matter) for id, matter in found.items()]
+
+    async def _runs(self) -> list[Advice]:
+        """A schedule does not await its runs, but skips its ticks while one of them lasts."""
+        if self._info.name != "perdure.schedule":
+            return []
+        runs = self._client.list(prefix=f"{self._info.id}/", status=("running", "stalled"))
         return [
-            Advice(
-                f"It is held up by {label(id)}, which {matter}:",
-                command_line("show", self._store, id),
-            )
-            for id, matter in found.items()
+            self._held_up("Its next run is", run.id, await self._trouble(run) or _UNFINISHED)
+            async for run in runs
         ]
+
+    async def _trouble(self, other: perdure.Info) -> str | None:
+        if other.status == "stalled":
+            return "is stalled"
+        kinds = {wait.kind for wait in other.waiting_for}
+        if "worker" in kinds:
+            return "waits for a worker"
+        activities = await self._client.ref(other.id).activities() if "activity" in kinds else ()
+        return "is retrying an activity" if any(each.last_error for each in activities) else None
+
+    def _held_up(self, subject: str, id: str, matter: str) -> Advice:
+        text = f"{subject} held up by {label(id)}, which {matter}:"
+        return Advice(text, command_line("show", self._store, id))
 
     def _activities(self, activities: Sequence[perdure.PendingActivity]) -> Iterator[Advice]:
         unserved = {wait.name for wait in self._info.waiting_for if wait.kind == "worker"}

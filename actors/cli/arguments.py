@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import pkgutil
 import re
 import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
@@ -118,12 +119,12 @@ def _imported(word: str) -> object:
         if not (file := Path(module).resolve()).is_file():
             raise ValueError(f"there is no file {module}")
         directory, module = file.parent, file.stem
-    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+    if not re.fullmatch(r"\w[^/:]*:\w[\w.]*", f"{module}:{name}"):
         raise ValueError(f"{word!r} is not of the form package.module:name or file.py:name")
     sys.path.insert(0, str(directory))
     try:
         with redirect_stdout(sys.stderr):  # What the module prints is not this command's output.
-            return pkgutil.resolve_name(f"{module}:{name}")
+            return attrgetter(name)(import_module(module))
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f" at {f.filename}:{f.lineno}" for f in frames if f.name == "<module>"]

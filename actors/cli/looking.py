@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from datetime import UTC, datetime, timedelta
 from typing import Any, Final, TypeVar
 
 import click
@@ -12,12 +11,11 @@ import perdure
 from perdure.cli.arguments import AGE, STATUSES, filter_options
 from perdure.cli.output import Cell, JsonArray, Table, print_json, print_table, status_cell, warn
 from perdure.cli.program import Store, store_command
-from perdure.cli.text import clip, clock, dumps, headline, label, relative
+from perdure.cli.text import clip, clock, dumps, headline, journal_time, label, relative
 
 T = TypeVar("T")
 
-_EPOCH: Final = datetime.fromtimestamp(0, UTC)
-_OPENINGS: Final = ("created", "checkpoint")
+OPENINGS: Final = ("created", "checkpoint")
 
 width_option = click.option(
     "--full",
@@ -125,12 +123,12 @@ def _particulars(event: dict[str, Any]) -> str:
     kind, detail = event["kind"], event["detail"]
     parts = [dumps(event["value"])] if "value" in event else []
     if kind == "timer":
-        parts.append(f"until {clock(_EPOCH + timedelta(microseconds=detail), 'milliseconds')}")
+        parts.append(f"until {clock(journal_time(detail), 'milliseconds')}")
     elif kind == "won":
         parts.append(f"branch {detail}")
     elif kind == "continued":
         parts.append(f"carrying {detail:,} unread")
-    elif isinstance(detail, dict) and kind not in _OPENINGS:
+    elif isinstance(detail, dict) and kind not in OPENINGS:
         parts += (f"{key}={dumps(value)}" for key, value in detail.items() if value)
     elif kind == "refused":
         parts.append(detail)

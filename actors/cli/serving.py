@@ -80,6 +80,11 @@ async def _work(store: Store, app: perdure.App, options: dict[str, Any]) -> None
 class _EscapingFormatter(logging.Formatter):
     """Further lines of a record are indented, so that a payload cannot pass for another record."""
 
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        if record.name == "perdure.actor":  # The runtime's own messages name their actor.
+            record.message = f"{getattr(record, 'actor_id', None)!r}: {record.message}"
+        return super().formatMessage(record)
+
     def format(self, record: logging.LogRecord) -> str:
         return "\n  ".join(map(escape, super().format(record).split("\n")))
 

@@ -15,6 +15,7 @@ from perdure.cli.advice import Advice, Advisor
 from perdure.cli.looking import width_option
 from perdure.cli.output import Cell, Styled, print_json, print_table, say, status_cell, warn
 from perdure.cli.program import Store, store_command
+from perdure.cli.state import Alarm, Start, last_start
 from perdure.cli.text import clip, clock, dumps, headline, label, relative
 
 T = TypeVar("T")
@@ -23,6 +24,9 @@ T = TypeVar("T")
 class _Details(NamedTuple):
     """What it shows beyond `info()`."""
 
+    arguments: list[Any] | None
+    state: dict[str, Any] | None
+    alarms: Sequence[Alarm]
     result: Any
     backlog: list[perdure.Backlog]
     messages: list[perdure.Message]
@@ -40,7 +44,7 @@ class _Details(NamedTuple):
     default=10,
     show_default=True,
     metavar="N",
-    help="How many messages, dead letters, activities and keys to list.",
+    help="How many messages, dead letters, activities, alarms and keys to list.",
 )
 @width_option
 async def show(store: Store, id: str, limit: int, width: int | None, as_json: bool) -> None:
@@ -50,6 +54,7 @@ async def show(store: Store, id: str, limit: int, width: int | None, as_json: bo
         info = await ref.info()
         backlog, activities = await ref.backlog(), await ref.activities(limit)
         details = _Details(
+            *(await _readable(last_start(ref, info)) or Start()),
             result=await _readable(ref.result()) if info.status == "completed" else None,
             backlog=backlog,
             messages=await ref.peek(limit),
@@ -66,10 +71,10 @@ async def show(store: Store, id: str, limit: int, width: int | None, as_json: bo
 
 
 async def _readable(read: Awaitable[T]) -> T | None:
-    """A value that only a plugin can decode must not hide the rest."""
+    """A value that is damaged, or that only a plugin can decode, must not hide the rest."""
     try:
         return await read
-    except perdure.PayloadError as error:
+    except (perdure.PayloadError, perdure.CorruptJournal) as error:
         warn(f"Left out a value: {error}.")
         return None
 
@@ -88,10 +93,16 @@ def _print(info: perdure.Info, details: _Details, limit: int, width: int | None)
         ("created", _when(info.created)),
         ("updated", _when(info.updated)),
     ]
-    for name, shown in (("custom status", info.custom_status), ("result", details.result)):
-        if shown is not None:
-            facts.append((name, value(shown)))
+    values = {
+        "arguments": details.arguments or None,
+        "custom status": info.custom_status,
+        "result": details.result,
+    }
+    facts += ((name, value(shown)) for name, shown in values.items() if shown is not None)
     print_table(facts, "  ")
+    _section("State", [(label(name), value(each)) for name, each in (details.state or {}).items()])
+    alarms = [(label(a.name), _when(a.due), a.method, value(a.args)) for a in details.alarms]
+    _section("Alarms", alarms[:limit], len(alarms))
     _section("Waiting for", [_wait(wait) for wait in info.waiting_for])
     _section("Activities", [_activity(activity, width) for activity in details.activities])
     _section("Unread", [(b.kind, label(b.name), f"{b.unread:,}") for b in details.backlog])

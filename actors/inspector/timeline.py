@@ -92,6 +92,7 @@ class Band:
     opening: Event | None = None  # None if it was pruned, or is unreadable.
     ending: Event | None = None
     version: int | None = None
+    checkpoint: tuple[int, Event] | None = None  # The last, with its number in the journal.
     problem: str = ""
     width: int = 0  # In columns, shown or not.
     columns: list[Column] = field(default_factory=list)
@@ -117,12 +118,15 @@ def draw(number: int, history: list[Event], info: Info, until: int | None = None
     times = [*(step.time for step in steps[first - 1 : last + 1])]
     times.append(datetime.now(UTC) if ending is None else ending.time)
     columns = zip(range(first, last + 1), pairwise(times), strict=False)
+    newest_first = zip(range(len(history), 0, -1), reversed(history), strict=True)
+    checkpoints = (each for each in newest_first if each[1].kind == "checkpoint")
     return Band(
         number,
         len(history),
         history[0],
         ending,
         steps[0].detail["version"] if steps[0].kind == "started" else None,
+        checkpoint=next(checkpoints, None),
         width=width,
         columns=[Column(n, end, end - start, n == len(steps)) for n, (start, end) in columns],
         lanes=list(_lanes(marks, first, last)),

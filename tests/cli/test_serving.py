@@ -68,3 +68,14 @@ def test_ui_serves_the_inspector(filled):
         url = read_until(ui.stdout, "http://127.0.0.1:").split()[-1]
         with build_opener(ProxyHandler({})).open(url) as page:
             assert b"stalled" in page.read()
+
+
+def test_a_worker_runs_a_file_of_any_name_and_says_which_actor_logged(tmp_path):
+    store, file = tmp_path / "store.db", tmp_path / "my-app.py"
+    file.write_text(
+        "import perdure\napp = perdure.App()\n"
+        "@app.actor\nasync def greet(ctx): ctx.log.info('%d%% here', 100)\n"
+    )
+    text("spawn", store, "greet", "--id", "%s")
+    with process("worker", store, f"{file}:app") as worker:
+        assert "perdure.actor: '%s': 100% here\n" in read_until(worker.stderr, "perdure.actor")
