@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, NoReturn
 
-from fastapi import Body, Depends, FastAPI, Header, HTTPException, Request
+from fastapi import Body, Depends, FastAPI, Header, HTTPException, Path, Request
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 import perdure
@@ -125,7 +125,10 @@ async def lifespan(api: FastAPI) -> AsyncIterator[dict[str, perdure.Runtime]]:
 api = FastAPI(lifespan=lifespan)
 
 
-async def existing_chat(request: Request, name: str) -> perdure.Ref[None]:
+Name = Annotated[str, Path(pattern=r"^[\w-]{1,64}$")]
+
+
+async def existing_chat(request: Request, name: Name) -> perdure.Ref[None]:
     chat: perdure.Ref[None] = request.state.rt.ref(name)
     try:
         await chat.info()
@@ -138,7 +141,7 @@ Chat = Annotated[perdure.Ref[None], Depends(existing_chat)]
 
 
 @api.post("/chats/{name}", status_code=202)
-async def say(request: Request, name: str, text: Annotated[str, Body(min_length=1)]) -> None:
+async def say(request: Request, name: Name, text: Annotated[str, Body(min_length=1)]) -> None:
     await request.state.rt.spawn(conversation, id=name, exist_ok=True, send=("inbox", text))
 
 

@@ -66,9 +66,13 @@ async def collect(rt: perdure.Runtime, patience: float, stream: trio.SocketStrea
         async for line in lines(stream):
             try:
                 name, value = line.decode("ascii").split()
+                if not name.isprintable():  # It will be printed.
+                    raise ValueError(name)
                 await rt.entity(Device, name).tell(Device.record, float(value), patience)
             except ValueError:
                 await stream.send_all(b"expected NAME NUMBER\n")
+            except perdure.PerdureError as error:  # Uncaught, it would stop the whole server.
+                await stream.send_all(f"not recorded: {type(error).__name__}\n".encode())
             else:
                 await stream.send_all(b"ok\n")
 

@@ -43,7 +43,8 @@ def upto(events, kind):
 def test_a_conversation_under_uvicorn_outlives_a_kill(tmp_path):
     with server(tmp_path) as (uvicorn, web):
         assert web.get("/ada/events").status_code == 404
-        assert web.post("/ada", json="").status_code == 422
+        for name, text in (("ada", ""), ("%00", "hello"), ("a" * 600, "hello")):
+            assert web.post(f"/{name}", json=text).status_code == 422
         assert web.post("/ada", json="search otters").status_code == 202
         with web.stream("GET", "/ada/events") as response:
             events = parse(response)

@@ -30,8 +30,11 @@ def collector(folder, patience):
 def test_acknowledged_readings_outlive_a_kill_and_silence_is_reported(tmp_path):
     with collector(tmp_path, patience=3600) as (server, send):
         assert [send(line) for line in ("boiler 60", "pump 3", "boiler 61")] == ["ok"] * 3
-        for line in ("", "boiler", "boiler hot", "boiler nan", "\0 1", "kjøl 4"):
+        for line in ("", "boiler", "boiler hot", "boiler nan", "\0 1", "\x1b[2J 1", "kjøl 4"):
             assert send(line) == "expected NAME NUMBER"
+        with perdure.connect_sync(tmp_path / "telemetry.db") as client:
+            client.entity(Device, "pump").ref.terminate()
+        assert send("pump 4") == "not recorded: ActorEnded"
     with collector(tmp_path, patience=0.01) as (server, send):
         assert send("boiler 62") == "ok"
         assert server.stdout.readline() == "boiler is silent (readings: 3, mean: 61.0)\n"
