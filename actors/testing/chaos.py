@@ -22,6 +22,10 @@ class Calm:
         """How long to hold something up, if at all."""
         return None
 
+    def commits_at_once(self) -> bool:
+        """Whether a small commit is made on the event loop, with no pause on either side."""
+        return False
+
     def strike(self, node: Node, side: Side) -> None:
         """Called on each side of a commit."""
 

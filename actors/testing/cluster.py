@@ -61,7 +61,7 @@ class Cluster:
         # Time stands still for an activity, so nothing that it waits for may be held up.
         self._inner_client = Node(self, replace(options, work=None), Calm())
         self._size = workers
-        self._closing = False
+        self._closing = anyio.Event()
         self._closed = anyio.Event()
 
     @property
@@ -90,7 +90,7 @@ class Cluster:
                 error.add_note(stalls)
             raise
         finally:
-            self._closing = True
+            self._closing.set()
             for worker in self.workers:
                 worker.stop()
             with anyio.CancelScope(shield=True):
@@ -115,6 +115,7 @@ class Cluster:
                             working.start_soon(self._keep_a_worker)
                     for client in clients:
                         client.stop()
+                await self._closing.wait()  # After a failure, the test may still be held.
                 background.cancel_scope.cancel()
             self.store.close()
         except Exception as error:
@@ -130,7 +131,7 @@ class Cluster:
             self._activity_clients = client, SyncClient(Bridge(client))
 
     async def _keep_a_worker(self) -> None:
-        while not self._closing and self.conductor.failure is None:
+        while not self._closing.is_set() and self.conductor.failure is None:
             assert self.options.work is not None
             catalog = Catalog(map(self._attended, self.catalog.definitions))
             work = replace(self.options.work, catalog=catalog)
@@ -177,6 +178,7 @@ class Cluster:
             self.store = SharedStore(options)
 
     def commit(self, origin: Node, worker: str | None, writes: Sequence[Write]) -> Receipt:
+        self.conductor.stir()
         changes = self.store.changes
         receipt = self.store.commit(worker, writes)
         if self.store.changes != changes:

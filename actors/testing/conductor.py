@@ -15,6 +15,7 @@ import anyio.lowlevel
 from perdure.journal.errors import PerdureError
 from perdure.journal.time import SECOND
 from perdure.runtime.activities import current_activity
+from perdure.runtime.backend import Flag
 
 log = logging.getLogger("perdure")
 
@@ -51,7 +52,7 @@ class _Caller:
     """The test, where it waits for an actor, or for the clock to reach `until`."""
 
     until: int | None
-    done: anyio.Event
+    done: Flag
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     skips: int = 0
     error: Exception | None = None
@@ -131,13 +132,14 @@ class Conductor:
             del self._attempts[attempt]
             self.stir()
 
-    async def wait(self, done: anyio.Event, until: int | None = None) -> None:
+    async def wait(self, done: Flag, until: int | None = None) -> None:
         """Wait for the event. With `until`, it is set when that time has come and all is still."""
         if self.failure is not None:
             raise self.failure
         if until is None and _ATTEMPT.get() is not None:
             with self.parked():
-                return await done.wait()
+                await done.wait()
+            return
         caller = _Caller(until, done)
         self._callers[caller] = None
         try:

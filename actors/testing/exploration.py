@@ -93,11 +93,17 @@ def run_seeded(main: Callable[[], Awaitable[None]], seed: int, chaos: Chaos, bac
         with _repeatable(seed, backend):
             anyio.run(main, backend=backend)
     except Exception as error:
-        cause = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
-        raise ScenarioFailed(f"{_advice(seed, chaos)}\n{cause}", seed) from error
+        raise ScenarioFailed("\n".join([_advice(seed, chaos), *_summary(error)]), seed) from error
     except BaseException as error:  # Such as Ctrl-C, or pytest's own failures.
         error.add_note(_advice(seed, chaos))
         raise
+
+
+def _summary(error: BaseException) -> list[str]:
+    notes = getattr(error, "__notes__", [])
+    if isinstance(error, BaseExceptionGroup):
+        return [*_summary(error.exceptions[0]), *notes]
+    return [f"{type(error).__name__}: {error}", *notes]
 
 
 def _advice(seed: int, chaos: Chaos) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
@@ -11,9 +12,10 @@ import anyio
 import anyio.lowlevel
 
 from perdure.journal.notices import Receipt
-from perdure.journal.store import Store, StoreOptions
+from perdure.journal.store import LocalStore, Store, StoreOptions
 from perdure.journal.writes import Write
 from perdure.plugins.hookspecs import hookimpl
+from perdure.runtime.backend import Flag
 from perdure.runtime.host import Host, Options
 from perdure.runtime.worker import Worker
 from perdure.runtime.world import World
@@ -139,7 +141,7 @@ class Node(World):
             rested.set()
         return bool(over)
 
-    def wait(self, answer: anyio.Event) -> Awaitable[None]:
+    def wait(self, answer: Flag) -> Awaitable[object]:
         return self._conductor.wait(answer)
 
     # Threads
@@ -186,7 +188,7 @@ class Node(World):
             await anyio.lowlevel.checkpoint()
 
 
-class _Connection:
+class _Connection(LocalStore):
     """A node's way to the shared store, and the plugin that opens it."""
 
     def __init__(self, node: Node) -> None:
@@ -210,6 +212,13 @@ class _Connection:
         if node.serving:
             node.chaos.strike(node, "after")
         return receipt
+
+    def commit_now(self, worker: str | None, writes: Sequence[Write]) -> Receipt | None:
+        """Declining sends the commit by way of `Node.write`, which also sees to a dead node."""
+        with suppress(Died):
+            if self._node.chaos.commits_at_once():
+                return self.commit(worker, writes)
+        return None
 
     def close(self) -> None:
         """The store outlives its nodes."""

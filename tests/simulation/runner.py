@@ -94,6 +94,8 @@ class Simulation:
             try:
                 return await call(self.any_client())
             except (perdure.StoreError, perdure.RuntimeClosed):
+                if self.cluster.conductor.failure is not None:
+                    raise
                 await self.pause(0.1)
 
     async def spawn(self, actor, *args, id):

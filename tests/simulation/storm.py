@@ -31,6 +31,7 @@ class Storm(Chaos):
         self.lost_hints = random.choice([0, 0, 0.5, 1])
         self.tick = random.choice([0, 20, 2000])  # How fast time passes while actors step.
         self.calm_until = random.choice([0, random.randrange(150)])  # Or all faults would be early.
+        self.at_once_odds = random.choice([0, 0.5, 0.9])
         self.deaths = 0
         self.down_until = 0
         self.side = "before"
@@ -50,6 +51,9 @@ class Storm(Chaos):
         if stage == "commit" and delay is not None:
             return delay._replace(time=self.random.randint(0, self.commit_time))
         return delay
+
+    def commits_at_once(self):
+        return self.random.random() < self.at_once_odds
 
     def strike(self, node, side):
         self.side = side
@@ -144,6 +148,8 @@ class StormyCluster(Cluster):
         assert self.chaos.commits < MOST_COMMITS, f"no end in sight\n{self.describe()}"
         receipt = super().commit(origin, worker, batch)
         self.latest = set(features(batch, receipt))
+        if not origin.writing and not isinstance(batch[0], writes.Beat):
+            self.latest.add("commit on the loop")
         self.reached.update(self.latest)
         return receipt
 

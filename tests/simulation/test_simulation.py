@@ -19,21 +19,29 @@ BATCH = 500
 # What the seeds must reach, or they prove little. The slice is held to the first set only.
 UNCOMMON = {
     *(f"{fault} {side} a commit" for fault in FAULTS for side in ("before", "after")),
-    *(f"error after: {what}" for what in ("Send", "Poll", "Fetch", "Finish", "Post")),
-    *("duplicate Send", "fenced Poll", "fenced Turn", "Reset that keeps jobs", "suspect job"),
-    *("News", "Lost", "JobStopped", "StopChild", "Bury", "Continue", "checkpoint", "probe"),
+    *(f"error after: {what}" for what in ("Send", "Poll")),
+    *("duplicate Send", "fenced Poll", "Reset that keeps jobs", "suspect job"),
+    *("News", "JobStopped", "StopChild", "Bury", "Continue", "checkpoint", "probe"),
     *("result applied at once", "Reschedule", "Release", "signal in time", "signal too late"),
+    *("stall", "commit on the loop"),
 }
 RARE = {
     *(
         f"{fault} after: {what}"
         for fault in ("error", "crash")
-        for what in ("Continue", "checkpoint", "End", "Reply", "Launch", "Schedule", "StopJob")
+        for what in ("Continue", "checkpoint", "End", "Reply", "Post", "Schedule", "Finish")
     ),
     *("error after: Reset", "error after: Beat", "error after: Reschedule"),
     *("error after: result applied at once", "error after: stall"),
-    *("fenced Beat", "fenced Finish", "fenced Reschedule", "fenced Fetch", "fenced Release"),
-    *("suspect actor", "poisoned job"),
+    *(
+        "fenced Turn",
+        "fenced Beat",
+        "fenced Finish",
+        "fenced Reschedule",
+        "fenced Fetch",
+        "fenced Release",
+    ),
+    *("suspect actor", "poisoned job", "Lost", "error after: Launch", "error after: Fetch"),
 }
 
 

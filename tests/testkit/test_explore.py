@@ -51,7 +51,8 @@ def stocktaking(careful, histories):
 
 
 @pytest.mark.anyio
-async def test_the_planted_bug_hides_from_an_ordinary_run():
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # Trio shuffles its tasks by itself.
+async def test_the_planted_bug_hides_from_an_ordinary_run(anyio_backend):
     async with app.open(":memory:") as rt:
         await stocktaking(False, [])(rt)
 

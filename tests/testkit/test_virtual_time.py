@@ -461,3 +461,18 @@ async def test_a_crash_of_the_runtime_itself_is_loud():
             [node] = rt._cluster.workers
             node.worker.prepare = lambda: 1 / 0
             await (await rt.spawn(sleeper, 1)).result()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", ("asyncio", {"use_uvloop": True}), "trio"])
+async def test_it_can_be_opened_in_one_task_and_closed_in_another_as_fixtures_are(anyio_backend):
+    opening, opened = testing.open(app, start=NEW_YEAR), []
+
+    async def set_up():
+        opened.append(await opening.__aenter__())
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(set_up)
+    [rt] = opened
+    assert await (await rt.spawn(sleeper, 60)).result() == NEW_YEAR + timedelta(minutes=1)
+    await opening.__aexit__(None, None, None)
+    assert not rt.healthy
