@@ -76,7 +76,7 @@ def _branch(ctx, branch, log, tasks):
         case "try", queue:
             return ctx.try_receive(queue, int, default=EMPTY)
         case "request", queue:
-            return ctx.receive_request(queue)
+            return ctx.receive_request(queue, int)
         case "signal", name:
             return ctx.wait_signal(name)
         case "sleep", duration:

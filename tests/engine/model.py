@@ -13,7 +13,7 @@ A program is a tuple of statements:
 
 A branch is ("race", *branches), ("gather", *branches), ("then", *statements) for a coroutine,
 ("held",) for the task, ("signal", name), ("sleep", seconds), ("run",), or a read of a queue:
-("receive", q), ("many", q) and ("try", q) take whole numbers, and ("request", q) takes anything.
+("receive", q), ("many", q), ("try", q) or ("request", q), which all take whole numbers.
 """
 
 from collections import deque
@@ -39,6 +39,7 @@ class Model:
         self.mail, self.dead = [], []
         self.carried = []  # How many were unread at each continue-as-new.
         self.stale = {}  # For each signal whose wait has timed out, when it did.
+        self.reopened = {}  # And when the next wait opened. What came before that is stale too.
         self.cancels = self.inputs = 0
         self.ready = deque()
         self.now = self.reached = 0  # The worker's time, and that of the latest input taken.
@@ -156,7 +157,8 @@ class Run(Wait):
 class Signal(Wait):
     def open(self):
         super().open()
-        self.model.stale.pop(self.branch[1], None)
+        if self.model.stale.pop(self.branch[1], None) is not None:
+            self.model.reopened[self.branch[1]] = self.model.now
         self.opened_by = self.model.inputs
 
     def stop(self, timed_out):
@@ -167,6 +169,8 @@ class Signal(Wait):
 
     def offer(self):
         if mail := self.model.first(self.branch[1]):
+            if mail.time < self.model.reopened.get(mail.to, 0):
+                return mail.time, lambda: self.model.dead.append(self.model.take(mail))
             return mail.time, lambda: self._wake_all(self.model.take(mail))
 
     def _fellows(self):
@@ -182,7 +186,7 @@ class Read(Wait):
     task = None  # That it reads for.
 
     def fits(self, mail):
-        return self.branch[0] == "request" or isinstance(mail.value, int)
+        return isinstance(mail.value, int)
 
     def offer(self):
         model = self.model
@@ -190,9 +194,7 @@ class Read(Wait):
             return (self.since, lambda: self.finish(EMPTY)) if self.branch[0] == "try" else None
         if self.fits(mail):
             return mail.time, lambda: self.finish(self.take(mail))
-        rivals = [w for w in model.waits if isinstance(w, Read) and w.branch[1] == mail.to]
-        if not any(read.fits(mail) for read in rivals):
-            return mail.time, lambda: model.dead.append(model.take(mail))
+        return mail.time, lambda: model.dead.append(model.take(mail))
 
     def take(self, mail):
         values = [self.model.take(mail)]

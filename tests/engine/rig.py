@@ -376,7 +376,7 @@ class Rig:
             engine.fibers,
             engine.requests,
         )
-        waits = (engine.waits.readers, engine.waits.groups, mailbox.channels)
+        waits = (engine.waits.readers, engine.groups.open if engine.groups else (), mailbox.channels)
         return sum(map(len, (*piles, *waits)))
 
 

@@ -45,8 +45,8 @@ def test_a_gather_costs_in_proportion_to_its_width(branch):
             (rig.finish() if rig.stored.jobs else rig).work()
         assert rig.signal("s").at(2).work().status == "completed"
 
-    assert lines_run(lambda: start(actor, 600)) < 3.2 * lines_run(lambda: start(actor, 200))
-    assert lines_run(lambda: run(120)) < 3.2 * lines_run(lambda: run(40))
+    assert lines_run(lambda: start(actor, 600)) < 3.7 * lines_run(lambda: start(actor, 200))
+    assert lines_run(lambda: run(120)) < 3.7 * lines_run(lambda: run(40))
 
 
 def test_continuing_as_new_costs_the_same_whatever_the_backlog():

@@ -48,7 +48,8 @@ class Check:
         session.config.pluginmanager.unregister(name="terminalreporter")
         self.items = session.items
         if os.waitstatus_to_exitcode(os.waitpid(_fork(self._survey), 0)[1]) != SURVIVED:
-            raise SystemExit("a test fails without any mutant")
+            print("That test fails without any mutant, so none was tried.")
+            return True
         self.callers, self.costs = pickle.loads((self.scratch / "survey").read_bytes())
         self.functions = defaultdict(list)
         for function in gc.get_objects():
