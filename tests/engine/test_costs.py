@@ -7,6 +7,14 @@ import pytest
 from engine.rig import Rig, start, work
 
 
+@pytest.fixture(autouse=True)
+def no_collections():
+    """A collection would run the finalisers of other tests' leftovers, and be counted."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 def lines_run(function):
     count, outer = 0, sys.gettrace()
 
@@ -45,8 +53,8 @@ def test_a_gather_costs_in_proportion_to_its_width(branch):
             (rig.finish() if rig.stored.jobs else rig).work()
         assert rig.signal("s").at(2).work().status == "completed"
 
-    assert lines_run(lambda: start(actor, 600)) < 3.7 * lines_run(lambda: start(actor, 200))
-    assert lines_run(lambda: run(120)) < 3.7 * lines_run(lambda: run(40))
+    assert lines_run(lambda: start(actor, 600)) < 3.2 * lines_run(lambda: start(actor, 200))
+    assert lines_run(lambda: run(120)) < 3.2 * lines_run(lambda: run(40))
 
 
 def test_continuing_as_new_costs_the_same_whatever_the_backlog():
@@ -74,12 +82,8 @@ def test_an_actor_that_has_ended_is_freed_without_a_collection():
         await ctx.race(ctx.sleep(0), ctx.receive("b"))
 
     rig = Rig(actor).send("a", 0)
-    gc.disable()
-    try:
-        gc.collect(0)
-        assert (rig.work().status, gc.collect(0)) == ("completed", 0)
-    finally:
-        gc.enable()
+    gc.collect(0)
+    assert (rig.work().status, gc.collect(0)) == ("completed", 0)
 
 
 def test_nothing_piles_up_in_an_actor_that_goes_on_and_on():
