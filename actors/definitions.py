@@ -200,6 +200,8 @@ def unregistered(target: object, decorator: str) -> UsageError:
         return UsageError(
             f"pass {target.__name__} and its arguments separately, without calling it"
         )
+    if isinstance(target, str):
+        return UsageError(f"pass the function itself, not its name {target!r}")
     if isinstance(target, type):
         return UsageError(
             f"{_label(target)} is a class. If it is an entity, use rt.entity or ctx.entity"

@@ -347,6 +347,7 @@ class Poll:
     actors: int  # Room.
     jobs: int
     # Whether to claim one suspect, an actor before a job. Suspects are claimed in no other way.
+    # It needs no room, but uses some if there is any.
     suspect: bool
     patience: int = 0  # Leave actors to other workers until they have been due this long.
 

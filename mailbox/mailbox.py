@@ -1,7 +1,7 @@
 """An owner's view of a stored mailbox: where each channel stands, and a page of its front."""
 
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from heapq import heappop, heappush, heapreplace
 from typing import Final
 
@@ -35,18 +35,31 @@ class Channel:
     def peek(self) -> Iterator[tuple[int, int, bytes]]:
         """The time, position and payload of each loaded message."""
         for envelope in self.envelopes:
-            first = envelope.last - envelope.count + 1
-            for position, payload in enumerate(envelope.payloads(), first):
-                if position >= self.next:
-                    yield envelope.time, position, payload
+            if envelope is self.envelopes[0]:
+                numbered = enumerate(reversed(self.lines), self.next)
+            else:
+                numbered = enumerate(envelope.payloads(), envelope.last - envelope.count + 1)
+            for position, payload in numbered:
+                yield envelope.time, position, payload
 
 
 class Mailbox:
-    __slots__ = ("channels", "wanted", "last", "size", "missing", "taken", "_fronts", "_cold")
+    __slots__ = (
+        "channels",
+        "wanted",
+        "on_mail",
+        "last",
+        "size",
+        "missing",
+        "taken",
+        "_fronts",
+        "_cold",
+    )
 
     def __init__(self) -> None:
         self.channels: dict[str, Channel] = {}  # Only those with mail.
         self.wanted: Container[str] = ()  # Results always are.
+        self.on_mail: Callable[[str], None] | None = None  # Told when a channel gains some.
         self.last = 0
         self.size = 0
         self.missing: dict[Channel, None] = {}  # Nothing can be chosen until these are fetched.
@@ -62,7 +75,7 @@ class Mailbox:
         if channel.loaded == channel.known and (awaited or self._has_room(room)):
             self._load(channel, envelope)
         channel.known = self.last = envelope.last
-        self.want(name)
+        self._gained(name)
 
     def announce(self, last: int, newest: dict[str, int]) -> None:
         """Note mail that is only in the store, given the newest position of each channel."""
@@ -71,7 +84,7 @@ class Mailbox:
             if name not in self.channels:
                 self._cold.append(self._channel(name))
             self.channels[name].known = position
-            self.want(name)
+            self._gained(name)
         self.last = last
 
     def read_ahead(self, room: int) -> None:
@@ -94,7 +107,12 @@ class Mailbox:
             channel.page = mean * _ENVELOPES_PER_PAGE
         else:  # Results that continue-as-new made void.
             channel.loaded = until
-        self.want(channel.name)
+        self._gained(channel.name)
+
+    def _gained(self, name: str) -> None:
+        self.want(name)
+        if self.on_mail is not None:
+            self.on_mail(name)
 
     def want(self, name: str) -> None:
         """Have `earliest` look at this channel again."""

@@ -58,8 +58,8 @@ def perdure_decode_payload(data: bytes) -> bytes | None:
 
 
 @hookspec
-def perdure_admit(actor: ActorRow, envelope: Envelope) -> None:
-    """Raise `SendRefused` to refuse a message or signal. It runs inside the transaction."""
+def perdure_admit(actor: ActorRow, envelope: Envelope) -> bool | None:
+    """Raise `SendRefused`, or return False, to refuse a message or signal, in its transaction."""
 
 
 @hookspec(firstresult=True)

@@ -112,7 +112,8 @@ class Plugins:
                 return None
             if self._sealer:
                 actor, envelope = self._sealer.unseal((actor, envelope))
-            self._hook.perdure_admit(actor=actor, envelope=envelope)
+            if False in self._hook.perdure_admit(actor=actor, envelope=envelope):
+                raise SendRefused("perdure_admit returned False")
         except MailboxFull:
             return writes.FULL
         except SendRefused as refusal:

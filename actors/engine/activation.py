@@ -33,6 +33,7 @@ class Activation:
         "uid", "id", "name", "incarnation", "version", "number", "unread", "rules",
         "mailbox", "chooser", "effects", "tape", "kv", "opening", "engine", "claimed",
         "results", "applied", "bounced", "busy", "dirty", "stamp", "ending", "fault", "events",
+        "doomed",
     )  # fmt: skip
 
     opening: Event
@@ -60,6 +61,7 @@ class Activation:
         self.dirty = True  # The store may believe that it has something to do.
         self.stamp: tuple[str, int] | None = None
         self.ending: Continue | End | None = None
+        self.doomed = False  # It cannot start, and has been cancelled.
         self.fault: BaseException | None = None
         self.events: Sequence[Event] = ()  # Of the turn in flight.
 
@@ -105,9 +107,14 @@ class Activation:
         except (KeyboardInterrupt, Interrupt):
             raise
         except BaseException as error:
+            starting = len(fresh) > mark[0] and fresh[mark[0]].kind == events.STARTED
             del fresh[mark[0] :], taken[mark[1] :]
             self.bounced[:0], applied[mark[2] :] = applied[mark[2] :], ()
-            self.fault, self.ending = error, End("stalled", encode_error(error))
+            if starting and self.mailbox.unread(CANCEL):  # It has no await to be cancelled at.
+                self.close()
+                self.engine, self.doomed = None, True
+            else:
+                self.fault, self.ending = error, End("stalled", encode_error(error))
         finally:
             results.reverse()
 
@@ -135,14 +142,15 @@ class Activation:
     def _start(self, now: int) -> Event | None:
         detail = self.opening.detail
         now = max(now, self.opening.at)
-        if start := detail.get("start"):
-            channel = self.mailbox.unread(CANCEL)
-            if channel and (not channel.count or channel.envelopes[0].time < start):
+        start = detail.get("start", 0)
+        if (self.doomed or start) and (channel := self.mailbox.unread(CANCEL)):
+            unloaded = not channel.count
+            if self.doomed or unloaded or channel.envelopes[0].time < start:
                 if (cancel := self.chooser.take_cancel(now)) is not None:
                     self.tape.fresh.append(cancel)
                     self._end(events.CANCELLED, cancel.payload)
                 return None
-            now = max(now, start)
+        now = max(now, start)
         version = self.version or max(self.rules.catalog.actors[self.name])
         if version < detail.get("version", 1):  # Its spawner had newer code than this worker has.
             self.stamp = (actor_route(self.name, detail["version"]), 0)
@@ -155,7 +163,7 @@ class Activation:
         mailbox, deadline = self.mailbox, engine.deadlines and engine.next_deadline()
         contested = (
             engine.waits.readers
-            or engine.waits.groups
+            or (engine.groups and engine.groups.open)
             or engine.finished
             or (engine.races and engine.working > 1)
             or (deadline and deadline[0] <= now)
@@ -185,7 +193,9 @@ class Activation:
             if inherited in old:
                 detail[inherited] = old[inherited]
         if timed_out := engine.waits.timed_out():
-            detail["timed_out"] = timed_out
+            detail["timed_out"], detail["timer_due"] = timed_out, engine.timer_due()
+        if engine.waits.stale_before:
+            detail["stale_before"] = engine.waits.still_stale(self.chooser.horizon)
         self.engine = None
         if closing.kind == events.CHECKPOINT:
             self.version = self.version or self._stamped(engine.definition.version)

@@ -9,8 +9,9 @@ from perdure.engine.work import Timer
 from perdure.journal import codec, events
 from perdure.journal.events import Event, new_event
 from perdure.mailbox.envelope import CANCEL, RESULTS
+from perdure.mailbox.groups import Group
 from perdure.mailbox.mailbox import Channel, Mailbox
-from perdure.mailbox.waits import Group, first_fit
+from perdure.mailbox.waits import first_fit
 
 # Time, position, operation, and the group if it is one.
 Candidate: TypeAlias = tuple[int, float, int, Group[Listener[Any]] | None]
@@ -42,14 +43,16 @@ class Chooser:
             return self.take_cancel(now)
         while True:
             channel = mailbox.earliest()
-            if engine.deadlines or engine.finished or engine.waits.groups:
+            if engine.deadlines or engine.finished or engine.groups:
                 rival = self._rival(engine, channel)
                 if rival is not None and not mailbox.missing:
                     return self._choose_rival(engine, rival, now)
             if channel is None or mailbox.missing:
                 return None
             if channel.name != RESULTS:
-                return self._take(channel, engine.waits.readers[channel.name], now)
+                waits = engine.waits
+                stale = waits.stale_before and waits.is_stale(channel)
+                return self._take(channel, () if stale else waits.readers[channel.name], now)
             if (result := self._take_result(engine, channel, now)) is not None:
                 return result
 
@@ -69,9 +72,8 @@ class Chooser:
         for number, (time, position) in engine.finished.items():
             # It came after the message at its position.
             rival = _earlier(rival, (time, position and position + 0.5, number, None))
-        for group in engine.waits.groups:
-            if completed := group.completed_at(self.mailbox):
-                rival = _earlier(rival, (*completed, group.number, group))
+        if engine.groups and (group := engine.groups.earliest()):
+            rival = _earlier(rival, group)
         if rival is None or channel is None:
             return rival
         time = channel.envelopes[0].time
@@ -136,14 +138,19 @@ class Chooser:
             detail = {"reason": next(misfits, _STALE), "ticket": envelope.ticket}
             return Event(events.DEAD_LETTER, 0, channel.name, now, time, position, detail, payload)
         if type(reader) is ReadMany:
-            return self._take_many(channel, reader, now, partial)
+            return self._take_many(channel, readers, reader, now, partial)
         self.mailbox.take(channel)
         ticket = envelope.ticket or None
         kind, name = reader._answers[0], channel.name[2:]
         return new_event((kind, reader._number, name, now, time, position, ticket, payload))
 
     def _take_many(
-        self, channel: Channel, reader: ReadMany[Any], now: int, partial: bool
+        self,
+        channel: Channel,
+        readers: Iterable[Listener[Any]],
+        reader: ReadMany[Any],
+        now: int,
+        partial: bool,
     ) -> Event | None:
         mailbox = self.mailbox
         wants_more = channel.count < reader.limit and channel.paged_out and not partial
@@ -155,7 +162,7 @@ class Chooser:
         values: list[Any] = []
         tickets: list[str] = []
         while channel.count and len(values) < reader.limit and size < _BATCH_BYTES:
-            if not reader.fits(channel.lines[-1]):
+            if first_fit(readers, channel.lines[-1]) is not reader:
                 break
             envelope, position = channel.envelopes[0], channel.next
             if envelope.ticket:

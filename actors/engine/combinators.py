@@ -11,7 +11,7 @@ from perdure.engine.reads import Listener, ReadMany
 from perdure.engine.task import Join
 from perdure.journal import events
 from perdure.journal.errors import Cancelled, UsageError
-from perdure.mailbox.waits import Group
+from perdure.mailbox.groups import Group
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation

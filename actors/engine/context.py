@@ -368,6 +368,11 @@ class Context:
     def _post(
         self, kind: str, id: str, prefix: str, name: str, value: Any, key: str | None
     ) -> Remote[Any]:
+        if kind == events.ASK and id == self.id and self._alarms is not None:
+            raise UsageError(
+                f"the entity {id!r} cannot ask itself, because its methods run one at a time. "
+                "Call the method on self, or use tell"
+            )
         self._engine.check_name(id, "an id")
         payload, detail = self._message(name, value), {"id": id}
         if key is not None:

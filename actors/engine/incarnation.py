@@ -38,6 +38,7 @@ from perdure.journal.events import Event, new_event
 from perdure.journal.failures import encode_error, read_error
 from perdure.journal.limits import Limits
 from perdure.mailbox.envelope import QUEUE
+from perdure.mailbox.groups import Groups
 from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import Waits
 
@@ -59,10 +60,10 @@ class Rules:
 class Incarnation:
     __slots__ = (
         "id", "number", "definition", "opening", "kv", "tape", "rules", "recording",
-        "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "deadlines", "finished",
-        "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning", "requests",
-        "checks", "status_checks", "unwinds",
-        "raised", "forgotten", "running", "dead", "fault", "ending", "closing",
+        "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
+        "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
+        "requests", "checks", "status_checks", "unwinds", "raised", "forgotten",
+        "running", "dead", "fault", "ending", "closing",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -94,7 +95,9 @@ class Incarnation:
         self.by_timer = False  # Whether a timer caused what is happening now.
         self.ops: int = opening.detail.get("ops", 0)
         self.open: dict[int, Op[Any]] = {}
-        self.waits: Waits[Listener[Any]] = Waits(mailbox, opening.detail.get("timed_out", ()))
+        carried = opening.detail.get("timed_out", ()), opening.detail.get("stale_before", ())
+        self.waits: Waits[Listener[Any]] = Waits(mailbox, *carried)
+        self.groups: Groups[Listener[Any]] | None = None  # Made when first needed.
         self.deadlines: list[tuple[int, int]] = []  # A heap of time and operation.
         # Tasks in a race that were done before it began, with the frontier when they finished.
         self.finished: dict[int, tuple[int, int]] = {}
@@ -277,6 +280,12 @@ class Incarnation:
             heapify(self.deadlines)
         heappush(self.deadlines, (time, op))
 
+    def timer_due(self) -> int:
+        """The deadline of the timer that led to this point, even across a fresh start; else 0."""
+        if self.inputs == 1:
+            return int(self.opening.detail.get("timer_due", 0))
+        return self.frontier[0] if self.by_timer else 0
+
     def next_deadline(self) -> tuple[int, int] | None:
         deadlines = self.deadlines
         while deadlines and deadlines[0][1] not in self.open:
@@ -334,6 +343,8 @@ class Incarnation:
         elif isinstance(error, Restart):
             self.ending = (error.kind, error.arguments)
         elif isinstance(error, Cancelled):
+            if not self.root.cancelled:
+                self.halt(mistakes.stray_cancel(error))
             self.ending = (events.CANCELLED, codec.encode(error.reason))
         elif self.is_bug(error):
             self.halt(mistakes.diagnose(error))
@@ -350,8 +361,9 @@ class Incarnation:
         while not self.cleaning and any(not task._cancelled for task in self.tasks):
             self._cancel_tasks()  # Those that clean-up code started and left.
             self._run()
-        if self.fibers:
+        if self.cleaning:
             return
+        self._discard_fibers()  # Branches that were made and never started.
         kind, payload = ending
         if kind in (events.CONTINUED, events.CHECKPOINT):
             for position, ticket in self.requests.items():
@@ -360,11 +372,15 @@ class Incarnation:
         self.record(kind, payload=payload)
         self.closing = Event(kind, payload=payload)
         self.dead = True
+        self.waits.mailbox.on_mail = None
         del self.root, self.current  # With no cycle left, it is freed without a collection.
 
     def close(self) -> None:
         """Unwind every coroutine, quietly."""
         self.running, self.dead = False, True
+        self._discard_fibers()
+
+    def _discard_fibers(self) -> None:
         for fiber in list(self.fibers):
             fiber._discard()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, MutableMapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -19,18 +20,32 @@ if TYPE_CHECKING:
 class Entries:
     """The encoded entries, which pass from one incarnation to the next."""
 
-    __slots__ = ("by_key", "size", "_order")
+    __slots__ = ("by_key", "size", "_order", "_loops")
 
     def __init__(self, entries: Iterable[KvEntry] = ()) -> None:
         self.by_key = {key: (value or b"", updated) for key, value, updated in entries}
         self.size = sum(len(value) for value, _ in self.by_key.values())
-        self._order: list[str] | None = None
+        self._order: list[str] | None = None  # The keys, once someone has asked for their order.
+        self._loops = 0  # Over that very list.
 
-    def ordered(self) -> list[str]:
-        """Never changed in place, so a loop over it may write to the KV."""
+    def ordered(self) -> Iterator[str]:
+        """The keys as they were when the loop began, so it may write to the KV."""
         if self._order is None:
             self._order = sorted(self.by_key)
-        return self._order
+        order = self._order
+        self._loops += 1
+        try:
+            yield from order
+        finally:
+            self._loops -= order is self._order
+
+    def forget_order(self) -> None:
+        self._order, self._loops = None, 0
+
+    def _reorder(self, order: list[str]) -> list[str]:
+        if self._loops:
+            self._order, self._loops = (order := order.copy()), 0
+        return order
 
     def require_room(self, key: str, value: bytes, limits: Limits) -> None:
         old = self.by_key.get(key)
@@ -43,14 +58,15 @@ class Entries:
             )
 
     def put(self, key: str, value: bytes, now: int) -> None:
-        if (old := self.by_key.get(key)) is None:
-            self._order = None
+        if (old := self.by_key.get(key)) is None and self._order is not None:
+            insort(self._reorder(self._order), key)
         self.size += len(value) - (len(old[0]) if old else 0)
         self.by_key[key] = (value, now)
 
     def remove(self, key: str) -> None:
         self.size -= len(self.by_key.pop(key)[0])
-        self._order = None
+        if self._order is not None:
+            del self._reorder(self._order)[bisect_left(self._order, key)]
 
 
 class KV(MutableMapping[str, Any]):
@@ -87,7 +103,7 @@ class KV(MutableMapping[str, Any]):
         return key in self._entries.by_key
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries.ordered())
+        return self._entries.ordered()
 
     def __len__(self) -> int:
         return len(self._entries.by_key)
@@ -96,13 +112,16 @@ class KV(MutableMapping[str, Any]):
         return f"KV({dict(self)!r})"
 
     def clear(self) -> None:
-        for key in self:
+        self._delete_all(list(self))
+
+    def _delete_all(self, keys: list[str]) -> None:
+        self._entries.forget_order()  # Sorting again is cheaper than so many deletions from it.
+        for key in keys:
             del self[key]
 
     def prune(self, updated_before: datetime) -> list[str]:
         """Delete the keys that were last set before this time, and return them."""
         cutoff, by_key = from_datetime(updated_before), self._entries.by_key
         stale = [key for key in self if by_key[key][1] < cutoff]
-        for key in stale:
-            del self[key]
+        self._delete_all(stale)
         return stale

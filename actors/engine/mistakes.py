@@ -15,6 +15,7 @@ _REMEDIES = {
     "await ctx.gather(...)": ("gather", "TaskGroup", "create_task_group", "open_nursery"),
     "ctx.task(...)": ("create_task", "ensure_future", "shield"),
     "await ctx.receive(...) or await ctx.wait_signal(...)": ("Event", "Queue"),
+    "await ctx.gather(..., limit=n)": ("Semaphore", "Lock", "CapacityLimiter"),
     "await ctx.race(...)": ("wait", "as_completed"),
     "async with ctx.timeout(...)": (
         *("timeout", "timeout_at", "wait_for", "Timeout", "CancelScope"),
@@ -24,6 +25,7 @@ _REMEDIES = {
 _REMEDY_FOR = {name: remedy for remedy, names in _REMEDIES.items() for name in names}
 _PUBLIC_NAMES = {
     "NurseryManager": "open_nursery",
+    "_ContextManagerMixin": "Semaphore",
     "EventAdapter": "Event",
     "run_sync": "to_thread.run_sync",
     "to_thread_run_sync": "to_thread.run_sync",
@@ -99,6 +101,14 @@ def not_a_branch(branch: object) -> UsageError:
         remedy = "Call it" if callable(branch) else "Pass it without awaiting it first"
     kind = type(branch).__name__
     return UsageError(f"a branch is an operation, a task or a coroutine, not {kind}. {remedy}")
+
+
+def stray_cancel(error: BaseException) -> BaseException:
+    return UsageError(
+        f"Cancelled was raised{where(walk_tb(error.__traceback__))}, but nobody cancelled the actor. "
+        "To wait for a task that you cancelled, use await ctx.gather(task, return_exceptions=True). "
+        "To end the actor, return or raise perdure.Fail"
+    ).with_traceback(error.__traceback__)
 
 
 def foreign_await(coroutine: Coroutine[Any, Any, Any]) -> UsageError:

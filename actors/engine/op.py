@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator
 from opcode import opname
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar
 
 from perdure.engine.mistakes import forgotten_await, used_unawaited
@@ -19,12 +19,13 @@ from perdure.journal.events import Event
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
     from perdure.engine.reads import Listener, Read
-    from perdure.mailbox.waits import Group
+    from perdure.mailbox.groups import Group
 
 T_co = TypeVar("T_co", covariant=True)
 
-# Instructions that let go of a value and do not raise.
-_LETTING_GO = ("POP_", "STORE_", "DELETE_", "RETURN_", "SEND", "END_", "JUMP", "IS_")
+# Instructions that let go of a value with no exception involved: in any frame, and in its maker's.
+_DROPPING = ("POP_TOP", "RETURN_", "SEND", "END_")
+_REPLACING = (*_DROPPING, "STORE_", "DELETE_", "POP_JUMP", "JUMP", "IS_")
 _REUSED = (
     "this operation was already awaited or given to race, gather or task. Make a new one each "
     "time, or keep it in ctx.task(...) to await it more than once"
@@ -44,7 +45,7 @@ class Op(Generic[T_co]):
     _waiter: Waiter
     _number: int
     _since: int
-    _origin: tuple[str, int, int]
+    _origin: tuple[CodeType, int, int]
 
     def __init__(self, engine: Incarnation) -> None:
         self._engine = engine
@@ -125,24 +126,24 @@ class Effect(Op[T_co]):
         if engine.forgotten is not None and engine.running:  # The code may never block.
             engine.halt(forgotten_await(*engine.forgotten))
         caller = sys._getframe(2)
-        self._origin = (caller.f_code.co_filename, caller.f_lineno, engine.raised)
+        self._origin = (caller.f_code, caller.f_lineno, engine.raised)
         self._used = False
         return self
 
     def __del__(self) -> None:
         if not self._used:
-            file, line, raised = self._origin
+            code, line, raised = self._origin
             # An exception since then may be why the code never reached its await.
-            if raised == self._engine.raised and not _unwinding(sys._getframe().f_back):
-                self._engine.forgotten = (file, line)
+            if raised == self._engine.raised and not _unwinding(sys._getframe().f_back, code):
+                self._engine.forgotten = (code.co_filename, line)
             self._discard()
 
 
-def _unwinding(frame: FrameType | None) -> bool:
+def _unwinding(frame: FrameType | None, maker: CodeType) -> bool:
     """Whether user code let go of a value because it raised, as in `[ctx.run(f, x[i]) for ...]`."""
     if frame is None or frame.f_globals.get("__package__") == __package__:
         return False
-    return not instruction(frame).startswith(_LETTING_GO)
+    return not instruction(frame).startswith(_REPLACING if frame.f_code is maker else _DROPPING)
 
 
 def instruction(frame: FrameType) -> str:

@@ -14,11 +14,16 @@ from perdure.journal.errors import JournalMismatch, PayloadError, UsageError
 from perdure.journal.events import Event
 from perdure.journal.failures import encode_error
 from perdure.mailbox.envelope import QUEUE, SIGNAL
-from perdure.mailbox.waits import Group
+from perdure.mailbox.groups import Group, Groups
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
+_MOMENT = 25_000
+_CLASH = (
+    "while a gather has bare reads open on a queue, a read outside it cannot ask that queue for "
+    "another type: it could not get past their messages. Use two queues, or read a union in a loop"
+)
 _log = logging.getLogger("perdure")
 
 
@@ -66,9 +71,13 @@ class SignalWait(Listener[T_co]):
     _answers = (events.SIGNAL,)
 
     def _open(self) -> None:
-        self._opened_by = self._engine.inputs
+        engine = self._engine
+        self._opened_by = engine.inputs
         self._register()
-        self._engine.waits.open(self)
+        # After an input from the mailbox, arrival order has sorted the stale from the fresh. After
+        # a timer, the gap lasted until now, unless that is just the moment that applying it took.
+        due = engine.timer_due()
+        engine.waits.open(self, engine.now if due and engine.now - due > _MOMENT else 0)
 
     def _cancel(self, timed_out: bool) -> bool:
         del self._engine.open[self._number]
@@ -87,6 +96,11 @@ class SignalWait(Listener[T_co]):
                 wait._settle(wait._value)
 
 
+def _clash(plain: object, grouped: object) -> bool:
+    """Whether a read with one decoder could bury a message that a group's read waits to take."""
+    return plain is not grouped and plain is not codec.plain
+
+
 class Read(Listener[T_co]):
     __slots__ = ("group",)
     _answers: ClassVar[tuple[str, ...]] = (events.MESSAGE,)
@@ -95,25 +109,34 @@ class Read(Listener[T_co]):
         return self
 
     def _open(self) -> None:
+        engine = self._engine
         self.group: Group[Listener[Any]] | None = None
+        if engine.groups and any(
+            _clash(self.decode, grouped) for grouped in engine.groups.types.get(self.channel, ())
+        ):
+            return self._settle(None, UsageError(_CLASH))
         self._register()
-        self._engine.waits.open(self)
+        engine.waits.open(self)
+        if self.optional:
+            engine.add_deadline(engine.now, self._number)
 
     def _open_in(self, group: Group[Listener[Any]]) -> None:
+        engine = self._engine
         self.group = group
+        others = engine.waits.readers.get(self.channel, ())
+        if any(_clash(other.decode, self.decode) for other in others):
+            return self._settle(None, UsageError(_CLASH))
         self._register()
-        group.add(self, self._engine.now)
-        self._engine.waits.groups[group] = None
+        engine.groups = engine.groups or Groups(engine.waits.mailbox)
+        engine.groups.add(group, self, engine.now)
 
     def _cancel(self, timed_out: bool) -> bool:
-        engine, group = self._engine, self.group
+        engine = self._engine
         del engine.open[self._number]
-        if group is None:
+        if self.group is None or engine.groups is None:
             engine.waits.close(self)
         else:
-            group.remove(self)
-            if not group.readers:
-                del engine.waits.groups[group]
+            engine.groups.remove(self.group, self)
         return True
 
     def _accept(self, event: Event) -> None:
@@ -140,10 +163,6 @@ class TryRead(Read[T_co]):
     _answers = (events.MESSAGE, events.EMPTY)
     optional = True
     default: Any
-
-    def _open(self) -> None:
-        super()._open()
-        self._engine.add_deadline(self._engine.now, self._number)
 
     def _read(self, event: Event) -> Any:
         return self.default if event.kind == events.EMPTY else super()._read(event)

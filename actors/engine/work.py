@@ -78,7 +78,9 @@ class Work(Effect[T_co]):
             error = self._error(event.name, event.payload)
             value = self._value(event.name, event.payload) if error is None else None
         except PayloadError as misfit:
-            raise JournalMismatch(f"it does not fit the type that is expected: {misfit}") from None
+            if self._kind == events.ACTIVITY:
+                raise JournalMismatch(f"it does not fit the expected type: {misfit}") from None
+            value, error = None, misfit  # What another actor gives is its own affair.
         self._waiter._resume(self, value, error)
 
     def _cancel(self, timed_out: bool) -> bool:

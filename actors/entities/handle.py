@@ -9,7 +9,6 @@ from perdure.engine.op import Op
 from perdure.engine.work import Remote
 from perdure.entities.interface import CALLS, Interface
 from perdure.journal import events
-from perdure.journal.errors import UsageError
 from perdure.mailbox.envelope import QUEUE
 
 if TYPE_CHECKING:
@@ -46,11 +45,6 @@ class EntityHandle(Generic[E]):
     def ask(self, method: str, /, *args: Any, key: str | None = None) -> Op[Any]: ...
     def ask(self, method: Any, /, *args: Any, key: str | None = None) -> Op[Any]:  # type: ignore[misc]
         """Call the method and wait for its result."""
-        if self.id == self._ctx.id:
-            raise UsageError(
-                f"the entity {self.id!r} cannot ask itself, because its methods run one at a "
-                "time. Call the method on self, or use tell"
-            )
         return self._post(events.ASK, method, args, key)._made()
 
     @overload

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import replace
+from datetime import tzinfo
 from functools import partial
 from typing import Any, Final, TypeVar, TypeVarTuple, get_args, overload
-from zoneinfo import ZoneInfo
 
 from perdure.blocking.bridge import Bridge
 from perdure.definitions import Activity, Actor, Spawnable, spawn_request
@@ -32,7 +32,7 @@ E = TypeVar("E")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 Statuses = Status | Iterable[Status] | None
-Zone = str | ZoneInfo
+Zone = str | tzinfo
 
 _PAGE: Final = 500
 _ENDED: Final[tuple[Status, ...]] = ("completed", "failed", "cancelled")
@@ -159,6 +159,8 @@ class Client:
     ) -> AsyncIterator[Info]:
         """The actors that match, in order of id. `older_than` is the time since their last turn."""
         host = self._host
+        if after:
+            host.limits.check_name(after, "after")
         filter = replace(self._filter(name, version, status, prefix, older_than), after=after)
         workers = await host.read(host.store.workers)
         served = {route for worker in workers for route in worker.routes}
@@ -198,13 +200,9 @@ class Client:
 
         One that has not ended raises `ActorRunning` if named by `id`, and is otherwise skipped.
         """
-        if id is not None:
-            self._host.limits.check_name(id, "an id")
-            removed = await self._host.pump.write(writes.Delete(id, dry_run=dry_run))
-            if isinstance(removed, str):
-                raise write_error(id, removed) or AssertionError(removed)
-            return len(removed) if dry_run else int(removed)
         filter = self._filter(name, version, status, prefix, older_than)
+        if id is not None:
+            return await self._delete_one(id, filter, dry_run)
         if filter == Filter():
             raise UsageError("say what to delete: an id, or a filter such as older_than=0")
         filter.statuses = tuple(each for each in filter.statuses or _ENDED if each in _ENDED)
@@ -218,6 +216,15 @@ class Client:
                 elif not isinstance(removed, str):
                     doomed.update(removed)
         return total + len(doomed)
+
+    async def _delete_one(self, id: str, filter: Filter, dry_run: bool) -> int:
+        uid = (await self.ref(id)._row()).uid
+        if not await self._host.read(partial(self._host.store.actors, replace(filter, ids=[id]))):
+            return 0
+        removed = await self._host.pump.write(writes.Delete(id, uid, dry_run))
+        if isinstance(removed, str):
+            raise write_error(id, removed) or AssertionError(removed)
+        return len(removed) if dry_run else int(removed)
 
     async def prune(
         self,

@@ -194,9 +194,9 @@ class Worker:
         if not self._may_poll():
             return []
         places = max(0, min(places, _CLAIMS - len(self.residents.settling)))
-        suspect = self._suspect is None and slots >= bool(self._slots)
+        routes, suspect = self._job_routes if slots else {}, self._suspect is None
         patience = _PATIENCE if self._leave_share else 0
-        self._poll = Poll(self._actor_routes, self._job_routes, places, slots, suspect, patience)
+        self._poll = Poll(self._actor_routes, routes, places, slots, suspect, patience)
         self._poll_at = _NEVER
         return [self._poll]
 

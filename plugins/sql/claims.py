@@ -62,10 +62,10 @@ def poll(ledger: Ledger, write: Poll) -> int | None:
     lost = ledger.db.query("SELECT uid FROM @lost WHERE worker = ? ORDER BY uid", ledger.me)
     actors, activities = _ActorLanes(ledger, write), _JobLanes(ledger, write)
     rooms: list[tuple[_ActorLanes | _JobLanes, bool, int]] = [
-        (actors, False, write.actors),
-        (activities, False, write.jobs),
         (actors, True, int(write.suspect)),
         (activities, True, int(write.suspect)),
+        (actors, False, write.actors),
+        (activities, False, write.jobs),
     ]
     looks = [
         (lanes, suspect, room, lanes.heads(suspect)) for lanes, suspect, room in rooms if room > 0
@@ -80,15 +80,17 @@ def poll(ledger: Ledger, write: Poll) -> int | None:
 
     times = []
     has_suspect = False
+    suspect_of: object = None
     for lanes, suspect, room, rows in looks:
         heads = [head for head in rows if head[-1] is not None]
-        claimed = 0
-        if not (suspect and has_suspect):
+        claimed, room = 0, room - (lanes is suspect_of)
+        if room and not (suspect and has_suspect):
             claimed = lanes.claim(heads, suspect, room)
         if claimed or lanes.moved:
             ledger.save()
             heads = [head for head in lanes.heads(suspect) if head[-1] is not None]
-        has_suspect |= suspect and claimed > 0
+        if suspect and claimed:
+            has_suspect, suspect_of = True, lanes
         left_some = claimed == room or lanes.moved or (suspect and has_suspect)
         for time in lanes.times(heads):
             times.append(time if time > ledger.now or left_some else ledger.now + _RETRY_LOCKED)

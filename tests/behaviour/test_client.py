@@ -106,3 +106,24 @@ async def test_prune_removes_only_old_incarnations_and_the_actor_goes_on(rig, ap
         await (ref := rt.ref("a")).send("q", "alive")
         assert (await ref.result(), await ref.kv()) == ("alive", {"running": 0})
         assert (await ref.info()).dead_letters == 1
+
+
+async def test_delete_by_id_honours_its_filters(rig):
+    async with rig.connect() as client:
+        await (await client.spawn("absent", id="a")).terminate()
+        assert await client.delete("a", older_than=3600) == 0
+        assert await client.delete("a", name="other") == 0
+        assert await client.delete("a", name="absent") == 1
+
+
+async def test_an_admission_hook_that_returns_false_refuses(store_url):
+    class Guard:
+        @perdure.hookimpl
+        def perdure_admit(self, envelope):
+            return envelope.name != "closed"
+
+    async with perdure.connect(store_url, plugins=[Guard()]) as client:
+        ref = await client.spawn("absent")
+        assert await ref.send("open", 1)
+        with pytest.raises(perdure.SendRefused):
+            await ref.send("closed", 1)

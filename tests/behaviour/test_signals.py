@@ -1,7 +1,7 @@
 """G4: a signal answers a wait, is held if it is early, and is a dead letter if it is late."""
 
 import pytest
-from behaviour.harness import DAY, HOUR, briefly, dead_values, info_when, together, waiting
+from behaviour.harness import DAY, HOUR, briefly, dead_values, info_when, together, until, waiting
 
 import perdure
 
@@ -160,21 +160,25 @@ async def test_g4_a_fourth_wait_gets_the_signal_after_three_timed_out(rig, app):
         assert await rt.ref("restarted").result() == [0, "yes"]
 
 
-async def test_g4_a_wait_that_reopens_as_the_last_times_out_leaves_no_gap(rig, app):
+@pytest.mark.parametrize("rolls", [False, True])
+async def test_g4_a_signal_sent_past_the_deadline_in_an_outage_is_stale(rig, app, rolls):
     @app.actor
-    async def reminder(ctx):
-        reminders = 0
-        while (won := await ctx.race(ctx.wait_signal("approve"), ctx.sleep(HOUR)))[0]:
-            reminders += 1
-        return reminders, won[1]
+    async def rounds(ctx, first=True):
+        if first:
+            await ctx.race(ctx.wait_signal("approve"), ctx.sleep(HOUR))
+            if rolls:
+                ctx.continue_as_new(False)
+        return await ctx.wait_signal("approve")
 
     async with rig.open(app) as rt:
-        await waiting(await rt.spawn(reminder, id="a"), "timer")
+        await waiting(await rt.spawn(rounds, id="a"), "timer")
     rig.skip(DAY)
     async with rig.connect() as client:
-        await client.ref("a").signal("approve", "yes")
+        await client.ref("a").signal("approve", "late")
     async with rig.open(app) as rt:
-        assert await rt.ref("a").result() == [1, "yes"]
+        [letter] = await until(rt.ref("a").dead_letters)
+        await rt.ref("a").signal("approve", "in time")
+        assert (letter.value, await rt.ref("a").result()) == ("late", "in time")
 
 
 async def test_g4_a_reply_sent_by_an_activity_before_it_returns_is_received(rig, app):

@@ -17,9 +17,11 @@ async def test_g5_the_earliest_input_wins_across_queues_signals_and_deadlines(ri
     async def merger(ctx):
         timer = ctx.task(ctx.sleep(HOUR))
         await ctx.receive("start")
-        order = []
+        order, signal = [], ctx.task(ctx.wait_signal("s"))
+        later = ctx.task(ctx.wait_signal("t"))
         for _ in range(5):
-            branches = [ctx.receive("a"), ctx.receive("b"), ctx.wait_signal("s")]
+            signals = [later if "first" in order else signal]
+            branches = [ctx.receive("a"), ctx.receive("b"), *signals]
             _, value = await ctx.race(*branches, *([] if "timer" in order else [timer]))
             order.append(value or "timer")
         return order
@@ -32,7 +34,7 @@ async def test_g5_the_earliest_input_wins_across_queues_signals_and_deadlines(ri
     rig.skip(DAY)
     async with rig.connect() as client:
         await client.ref("a").send("a", "fourth")
-        await client.ref("a").signal("s", "fifth")
+        await client.ref("a").signal("t", "fifth")
         await client.ref("a").send("start", None)
     async with rig.open(app) as rt:
         assert await rt.ref("a").result() == ["first", "second", "timer", "fourth", "fifth"]

@@ -39,11 +39,12 @@ class Model:
         self.mail, self.dead = [], []
         self.carried = []  # How many were unread at each continue-as-new.
         self.stale = {}  # For each signal whose wait has timed out, when it did.
-        self.reopened = {}  # And when the next wait opened. What came before that is stale too.
+        self.reopened = {}  # And when a timer led to the next wait. What came before that is stale too.
         self.cancels = self.inputs = 0
         self.ready = deque()
         self.now = self.reached = 0  # The worker's time, and that of the latest input taken.
         self.timer = None  # The deadline of the timer that caused what is happening, if one did.
+        self.timer_before = False  # A timer caused the continue-as-new that led here.
         self.root, self.resume_at, self.ended = None, 0, False
         self.waits, self.jobs, self.scripts, self.tasks = [], [], [], []
 
@@ -51,10 +52,15 @@ class Model:
     def unread(self):
         return [mail.value for mail in self.mail if isinstance(mail.to, str)]
 
+    @property
+    def after_timer(self):
+        return self.timer is not None or self.timer_before
+
     def work(self, now):
         """A worker runs the actor until it is blocked."""
         self.now = now
         while not self.ended:
+            self.timer_before = self.after_timer and self.root is None
             self.timer, self.inputs = None, self.inputs + 1
             if self.root is None:
                 self.root = Script(self, self.program[self.resume_at :], None)
@@ -158,7 +164,7 @@ class Signal(Wait):
     def open(self):
         super().open()
         if self.model.stale.pop(self.branch[1], None) is not None:
-            self.model.reopened[self.branch[1]] = self.model.now
+            self.model.reopened[self.branch[1]] = self.model.now if self.model.after_timer else 0
         self.opened_by = self.model.inputs
 
     def stop(self, timed_out):

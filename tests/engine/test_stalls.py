@@ -2,12 +2,13 @@
 
 import asyncio
 import types
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 from engine.rig import Rig, start, work
 
-from perdure import Actor, Fail, Limits, UsageError
+from perdure import Activity, Actor, Fail, Limits, PayloadError, UsageError
 from perdure.engine.mistakes import ForeignCall, Interrupt
 from perdure.journal import events, writes
 
@@ -142,12 +143,26 @@ def test_a_result_that_cannot_be_stored_stalls_the_actor():
 
 
 def test_a_result_that_does_not_fit_its_type_stalls_the_actor():
-    async def actor(ctx):
-        await ctx.ask("bob", "q", 1, int)
+    @Activity
+    def count() -> int: ...
 
-    rig = start(actor).finish("text", op=1).work()
+    async def actor(ctx):
+        with suppress(PayloadError):
+            await ctx.run(count)
+
+    rig = start(actor).finish("text").work()
     assert rig.error.type == "PayloadError"
-    assert rig.error.message.startswith("a result arrived, but it does not fit the type")
+    assert rig.error.message.startswith("a result arrived, but it does not fit the expected type")
+
+
+def test_a_reply_that_does_not_fit_its_type_can_be_caught():
+    async def actor(ctx):
+        try:
+            await ctx.ask("bob", "q", 1, int)
+        except PayloadError as error:
+            return str(error)
+
+    assert start(actor).finish("text", op=1).work().result == "expected int, got 'text'"
 
 
 @pytest.mark.parametrize(

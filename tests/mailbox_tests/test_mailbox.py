@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
+from perdure.mailbox.groups import Group
 from perdure.mailbox.mailbox import Mailbox
-from perdure.mailbox.waits import CARRIED_TIMEOUTS, Group, Waits, first_fit
+from perdure.mailbox.waits import CARRIED_TIMEOUTS, Waits, first_fit
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 QUEUES = ("q:a", "q:b", "q:c")
