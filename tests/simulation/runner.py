@@ -59,6 +59,8 @@ class Simulation:
         assert [task for task, keys in self.outside.keys.items() if len(keys) != 1] == []
         keys = [key for keys in self.outside.keys.values() for key in keys]
         assert len(keys) == len(set(keys))
+        if self.cluster.reached["Join"] == self.workers:  # Failed commits alone repeat no work.
+            assert [run for run, count in self.outside.runs.items() if count > 1] == []
         await audit(rt)
         self.histories = {info.id: await rt.ref(info.id).history() async for info in rt.list()}
 

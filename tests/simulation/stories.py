@@ -96,7 +96,11 @@ async def children_and_activities_happen_once(sim):
 
 async def a_signal_beats_a_timer_only_if_it_came_first(sim):
     await sim.spawn(workload.approval, 1, id="approval")
-    await sim.dawdle(3)
+    if sim.random.random() < 0.7:  # So close that the worker has not heard when its timer is due.
+        left = await sim.on("approval").wait_for_kv("deadline") - sim.rt.now().timestamp()
+        await sim.pause(max(left - sim.random.uniform(-0.02, 0.05), 0))
+    else:
+        await sim.dawdle(3)
     await sim.on("approval").signal("approve", key="once")
     await sim.on("approval").send("go", None, key="once")
     approved = await sim.on("approval").result()

@@ -1,6 +1,6 @@
 """Actors that between them use every feature, and say enough to be checked exactly."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ class Outside:
     pause: Any
     kill_worker: Any
     keys: dict = field(default_factory=lambda: defaultdict(set))  # Idempotency keys, by task.
+    runs: Counter = field(default_factory=Counter)  # By task and attempt.
     inside: list = field(default_factory=list)
     most_inside: int = 0
     kills: int = 0
@@ -27,6 +28,7 @@ class Outside:
 def note(task):
     activity = perdure.current_activity()
     activity.deps.keys[task].add(activity.idempotency_key)
+    activity.deps.runs[task, activity.attempt] += 1
     return activity
 
 
@@ -165,6 +167,7 @@ async def reporter(ctx: Context, collector: str, path: str) -> list[bool]:
 
 @app.actor
 async def approval(ctx: Context, patience: float) -> bool:
+    ctx.kv["deadline"] = ctx.now().timestamp() + patience
     index, _ = await ctx.race(ctx.sleep(patience), ctx.wait_signal("approve"))
     await ctx.receive("go")
     return bool(index)
