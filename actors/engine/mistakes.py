@@ -104,10 +104,11 @@ def not_a_branch(branch: object) -> UsageError:
 
 
 def stray_cancel(error: BaseException) -> BaseException:
+    place = where(walk_tb(error.__traceback__))
     return UsageError(
-        f"Cancelled was raised{where(walk_tb(error.__traceback__))}, but nobody cancelled the actor. "
-        "To wait for a task that you cancelled, use await ctx.gather(task, return_exceptions=True). "
-        "To end the actor, return or raise perdure.Fail"
+        f"Cancelled was raised{place}, but nobody cancelled the actor. To wait for a task that you "
+        "cancelled, use await ctx.gather(task, return_exceptions=True). To end the actor, return "
+        "or raise perdure.Fail"
     ).with_traceback(error.__traceback__)
 
 

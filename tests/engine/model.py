@@ -39,7 +39,7 @@ class Model:
         self.mail, self.dead = [], []
         self.carried = []  # How many were unread at each continue-as-new.
         self.stale = {}  # For each signal whose wait has timed out, when it did.
-        self.reopened = {}  # And when a timer led to the next wait. What came before that is stale too.
+        self.reopened = {}  # When a timer led to the next wait. What came before is stale too.
         self.cancels = self.inputs = 0
         self.ready = deque()
         self.now = self.reached = 0  # The worker's time, and that of the latest input taken.

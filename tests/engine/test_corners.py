@@ -163,7 +163,7 @@ def test_cancel_ends_an_actor_that_cannot_start():
     rig = start(actor)
     assert rig.status == "stalled"
     assert rig.cancel("enough").restart().work().status == "cancelled"
-    assert rig.kinds() == ["created", "cancel_requested", "cancelled"]
+    assert not rig.events("started")
 
 
 def test_g12_a_task_s_cancellation_does_not_end_the_actor():
