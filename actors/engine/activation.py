@@ -25,6 +25,7 @@ from perdure.mailbox.mailbox import Mailbox
 
 _EVENTS_PER_TURN: Final = 4000
 _REPLAY_STRIDE: Final = 200  # Inputs between looks at the clock.
+_HELD: Final = 32
 _WAITS_SHOWN: Final = 20
 
 
@@ -217,6 +218,17 @@ class Activation:
     def _end(self, kind: str, payload: bytes, name: str = "") -> None:
         self.tape.fresh.append(Event(kind, name=name, payload=payload))
         self.ending = End(kind, payload)  # type: ignore[arg-type]
+
+    def can_wait(self, now: int) -> bool:
+        """Whether it has done something, and neither it nor other work needs that stored yet."""
+        tape, wake = self.tape, self.chooser.wake
+        if tape.urgent or self.busy or self.ending or self.applied or self.bounced:
+            return False
+        return (
+            0 < len(tape.fresh) < _HELD
+            and not self.mailbox.missing
+            and (wake is None or wake > now)
+        )
 
     def turn(self, now: int, force: bool = False) -> Turn | None:
         """What the step did, if the store needs to hear of it."""

@@ -42,6 +42,8 @@ from perdure.mailbox.groups import Groups
 from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import Waits
 
+# Commands that start nothing and answer nobody.
+_INWARD = frozenset((events.TIMER, events.WON, events.KV_SET, events.STATUS, events.CHECKPOINT))
 _MOST_UNWINDS = 100
 _log = logging.getLogger("perdure")
 _BLANK = contextvars.Context()
@@ -203,6 +205,8 @@ class Incarnation:
         command = new_event((kind, op, name, 0, 0, position, detail, payload))
         if self.recording is None:
             self.tape.fresh.append(command)
+            if kind not in _INWARD and (kind != events.DROPPED or name != events.TIMER):
+                self.tape.urgent = True
             return
         try:
             self.recording.expect(command)

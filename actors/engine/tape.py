@@ -8,10 +8,11 @@ _HEADER: Final = 64  # About what an event takes besides its payload.
 
 
 class Tape:
-    __slots__ = ("fresh", "count", "size", "_measured")
+    __slots__ = ("fresh", "urgent", "count", "size", "_measured")
 
     def __init__(self, count: int = 0, size: int = 0) -> None:
         self.fresh: list[Event] = []
+        self.urgent = False  # Something outside the actor waits for these to be committed.
         self.count = count
         self.size = size
         self._measured = 0
@@ -30,5 +31,5 @@ class Tape:
         fresh = self.fresh
         if fresh:
             self.account(fresh[self._measured :])
-            self.fresh, self._measured = [], 0
+            self.fresh, self._measured, self.urgent = [], 0, False
         return fresh

@@ -168,17 +168,17 @@ class Pump:
     async def run(self) -> None:
         worker, backend = self.worker, self._world.backend
         while True:
-            if self._batch is not None or (worker is not None and worker.has_work()):
-                await backend.let_others_run()  # Those whom the last commit woke.
-            elif self.closed is not None:
-                return
-            else:
+            await backend.let_others_run()  # Those whom the last commit woke or started.
+            if self._batch is None and (worker is None or not worker.has_work()):
+                if self.closed is not None:
+                    return
                 self._wakeup, self.idle = backend.event(), True
                 await self._wakeup.wait()
             await self._cycle(worker)
 
     async def _cycle(self, worker: Worker | None) -> None:
-        first: list[Write] = worker.prepare() if worker is not None else []
+        waiting = len(self._batch.writes) if self._batch is not None else 0
+        first: list[Write] = worker.prepare(waiting) if worker is not None else []
         batch = self._in_flight = self._batch
         self._batch = None
         theirs = batch.writes if batch is not None else []

@@ -22,6 +22,7 @@ log = logging.getLogger("perdure")
 
 _ROUND: Final = 6000  # Microseconds of stepping before a commit gives the host's loop a turn.
 _SLICE: Final = 500  # The least that an actor gets of a round.
+_HOLD: Final = 20_000
 _MANY: Final = 200
 _BUFFERS: Final = 32 << 20  # Bytes of unread mail to keep in memory, over all actors.
 
@@ -43,6 +44,7 @@ class Residents:
         # Claimed, and yet to get anywhere. Evicting these could keep every actor from progress.
         self.settling: dict[Resident, int] = {}  # With their crashes.
         self.active: dict[Resident, None] = {}  # Those that have run since the last beat.
+        self.held: dict[Resident, int] = {}  # With a turn that can wait, and since when.
         self.surplus: list[Resident] = []  # To be left to other workers.
         self.weighty = False  # A turn in flight makes the store move many rows.
         self.capacity = capacity
@@ -56,11 +58,15 @@ class Residents:
 
     # Before a commit
 
-    def step(self, out: list[Write]) -> None:
-        """Run ready actors in rotation until the round's time is up."""
+    def step(self, out: list[Write], crowded: bool) -> None:
+        """Run ready actors in rotation until the round's time is up.
+
+        While commits are `crowded` with sends, turns that nothing waits for are held back a little,
+        so that an actor's messages share one. They are still in its stored mailbox.
+        """
         clock, ready, lease = self._world.now, self.ready, self._lease
         now = clock()
-        end, share = now + _ROUND, max(_SLICE, _ROUND // len(ready))
+        end, share = now + _ROUND, max(_SLICE, _ROUND // (len(ready) or 1))
         stepped = []
         try:
             with Isolation():
@@ -74,7 +80,17 @@ class Residents:
         finally:
             with lease.stepping:
                 lease.step = None
+        held = self.held
         for actor in stepped:
+            if crowded and actor.can_wait(now) and actor not in self.settling:
+                held.setdefault(actor, now)
+            else:
+                held.pop(actor, None)
+                self._collect(actor, now, out)
+        overdue = now - _HOLD if crowded else now
+        for actor in [actor for actor, since in held.items() if not overdue < since <= now]:
+            del held[actor]
+            actor.busy |= actor in self.ready  # Its turn must not say that it has seen to its mail.
             self._collect(actor, now, out)
 
     def _collect(self, actor: Resident, now: int, out: list[Write]) -> None:
@@ -147,6 +163,7 @@ class Residents:
         self.ready.pop(actor, None)
         self.settling.pop(actor, None)
         self.active.pop(actor, None)
+        self.held.pop(actor, None)
         self._world.cancel(actor.alarm)
         out += actor.bounced + actor.results
         actor.bounced, actor.results = [], []

@@ -38,6 +38,7 @@ from perdure.runtime.world import Alarm, World
 log = logging.getLogger("perdure")
 
 _CLAIMS: Final = 128  # Actors claimed at once, which bounds the journals held unreplayed.
+_CROWD: Final = 16
 _SPAWNS: Final = 1024
 _PATIENCE: Final = 20_000  # How long a crowded worker leaves due actors to the others.
 _NEVER: Final = 2**63
@@ -134,14 +135,20 @@ class Worker:
         if not self.lease.held:
             return not self.draining
         residents = self.residents
-        if residents.ready or self._outbox or self._must_reset or self.lease.beats:
+        if (
+            residents.ready
+            or residents.held
+            or self._outbox
+            or self._must_reset
+            or self.lease.beats
+        ):
             return True
         return bool(residents.surplus) or self._may_poll()
 
     # Before a commit
 
-    def prepare(self) -> list[Write]:
-        """The writes that go before the clients'."""
+    def prepare(self, waiting: int) -> list[Write]:
+        """The writes that go before the clients', of which so many are waiting."""
         self._absorb_beats(len(self.lease.beats))
         out: list[Write] = []
         self._sent = out
@@ -153,9 +160,9 @@ class Worker:
             return out
         out += self._outbox
         self._outbox = []
-        if residents.ready and not self._must_reset:
+        if (residents.ready or residents.held) and not self._must_reset:
             try:
-                residents.step(out)
+                residents.step(out, crowded=waiting >= _CROWD)
             except StuckStep:
                 return self._blame(out)
         if self._must_reset:

@@ -69,11 +69,12 @@ def shared_sql(statement: Statement) -> str:
             source = f"SELECT * FROM [{', '.join(table.columns)}] {order}"
             return f"INSERT INTO @{table.name} {source} {statement.on_conflict}"
         case Update(table=table, columns=columns):
-            assignments = ", ".join(f"{column} = v.{column}" for column in columns)
+            names = tuple(f"new_{c}" if c in table.key else c for c in columns)
+            assignments = ", ".join(f"{c} = v.{n}" for c, n in zip(columns, names, strict=True))
             match = " AND ".join(f"{key} = v.{key}" for key in table.key)
             return f"""UPDATE @{table.name} AS t SET {assignments} FROM (
                 SELECT *, (SELECT rowid FROM @{table.name} WHERE {match}) AS place
-                FROM [{", ".join(columns + table.key)}] OFFSET 0
+                FROM [{", ".join(names + table.key)}] OFFSET 0
             ) AS v WHERE t.rowid = v.place"""
         case Delete(table=table, tests=tests):
             sides = [f"{test.split()[0]}{index}" for index, test in enumerate(tests)]

@@ -4,6 +4,7 @@ Every call into sqlite3 gives up the GIL and must win it back from a busy event 
 go in one statement rather than through `executemany`.
 """
 
+import math
 import re
 import sqlite3
 import time
@@ -12,7 +13,7 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, Final
 
-from perdure.plugins.sql.schema import NEWEST_UID
+from perdure.plugins.sql.schema import NEWEST_UID, kind_of
 from perdure.plugins.sql.session import (
     LOOKUP,
     RELATION,
@@ -26,6 +27,7 @@ from perdure.plugins.sql.session import (
 
 STATEMENT_CACHE: Final = 512
 _MOST_ROWS: Final = 256
+_NULL: Final = math.nan  # SQLite has no NaN, and binds NULL in its place.
 
 
 def system_clock() -> int:
@@ -53,9 +55,9 @@ class SqliteSession:
     def change(self, statement: Statement, rows: Collection[Row]) -> None:
         if len(rows) == 1:
             self.run(_render(statement, 1), *rows)
-        else:
-            for count, values in _batches(rows):
-                self.run(_render(statement, count), values)
+            return
+        for count, values in _batches(rows):
+            self.run(_render(statement, count), _native(statement, count, values))
 
     def stream(self, sql: str) -> Iterator[Row]:
         return self.connection.execute(plain(sql))
@@ -75,6 +77,28 @@ def _batches(rows: Collection[Row]) -> Iterator[tuple[int, list[Any]]]:
         count = left if left < 8 else min(1 << left.bit_length() - 1, _MOST_ROWS)
         yield count, [*chain.from_iterable(islice(source, count))]
         left -= count
+
+
+def _native(statement: Statement, count: int, values: list[Any]) -> list[Any]:
+    """sqlite3 looks for an adapter for each bytes and None, which takes twenty times as long."""
+    width = len(values) // count
+    for index, is_blob in _awkward_columns(statement):
+        column = values[index::width]
+        if None in column:
+            values[index::width] = [_NULL if value is None else value for value in column]
+        elif is_blob:
+            values[index::width] = map(bytearray, column)
+    return values
+
+
+@lru_cache(STATEMENT_CACHE)
+def _awkward_columns(statement: Statement) -> list[tuple[int, bool]]:
+    if not isinstance(statement, Insert | Update):
+        return []
+    table = statement.table
+    columns = statement.columns if isinstance(statement, Update) else table.columns
+    marked = [(index, kind_of(column) == "bytes") for index, column in enumerate(columns)]
+    return [(index, blob) for index, blob in marked if blob or columns[index] in table.nullable]
 
 
 @lru_cache(STATEMENT_CACHE)

@@ -27,6 +27,8 @@ T = TypeVar("T")
 _FAILURES: Final = (sqlite3.Error, OSError, OverflowError, UnicodeError)
 # A COMMIT that fails in these ways has not written its last frame, so no recovery can find it.
 _NOT_WRITTEN: Final = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
+_PAGE_BYTES: Final = 2048
+_WAL_BYTES: Final = 4 << 20
 _WAL_BYTES_KEPT: Final = 16 << 20
 _CACHE_KIB: Final = 16 << 10
 
@@ -85,6 +87,8 @@ class SqliteStore(SqlStore, LocalStore):
     def _configure(self) -> None:
         synchronous = "FULL" if self._options.durability == "full" else "NORMAL"
         for pragma in (
+            f"page_size = {_PAGE_BYTES}",  # Of a new file. A commit writes each page that it touches.
+            f"wal_autocheckpoint = {_WAL_BYTES // _PAGE_BYTES}",
             f"synchronous = {synchronous}",
             "fullfsync = ON",
             f"journal_size_limit = {_WAL_BYTES_KEPT}",
