@@ -97,13 +97,13 @@ class Event(NamedTuple):
 
 # The hot paths avoid Python-level calls: the constructor of a NamedTuple is one.
 new_event: Final[Callable[[tuple[Any, ...]], Event]] = partial(tuple.__new__, Event)
-payload_of: Final[Callable[[Event], bytes]] = itemgetter(7)
+_payload_of: Final[Callable[[Event], bytes]] = itemgetter(7)
 _header_of: Final = itemgetter(slice(7))
 
 
 def pack(events: list[Event]) -> bytes:
     """A checksum, a line of JSON for all the headers, and a line for each payload."""
-    body = b"\n".join([orjson.dumps([*map(_header_of, events)]), *map(payload_of, events)])
+    body = b"\n".join([orjson.dumps([*map(_header_of, events)]), *map(_payload_of, events)])
     return b"%08x%b" % (zlib.crc32(body), body)
 
 

@@ -34,7 +34,10 @@ class _Slot:
         try:
             return how(value)
         except PayloadError as error:
-            raise PayloadError(f"{self.label}: {error}") from None
+            raise self.named(error) from None
+
+    def named(self, error: PayloadError) -> PayloadError:
+        return PayloadError(f"{self.label}: {error}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,12 +85,17 @@ class Signature:
 
     def encode_result(self, value: Any) -> bytes:
         slot = self._plan.slots["return"]
-        data: bytes = slot.convert(slot.encode, value)
-        return data
+        try:
+            return slot.encode(value)
+        except PayloadError as error:
+            raise slot.named(error) from None
 
     def decode_result(self, data: bytes) -> Any:
         slot = self._plan.slots["return"]
-        return slot.convert(slot.decode, data)
+        try:
+            return slot.decode(data)
+        except PayloadError as error:
+            raise slot.named(error) from None
 
     def _bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], complaint: str

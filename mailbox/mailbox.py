@@ -129,7 +129,7 @@ class Mailbox:
             channel = self.channels[name]
             if name in self.wanted or name == RESULTS:
                 if channel.count:
-                    if position == channel.next:
+                    if position == channel.next or len(fronts) == 1:
                         return channel
                     heapreplace(fronts, (channel.next, name))
                     continue

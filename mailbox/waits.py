@@ -44,22 +44,24 @@ class Waits(Generic[R]):
         timed_out: Iterable[str],
         stale_before: Iterable[tuple[str, int]] = (),
     ) -> None:
-        self.readers: dict[str, OrderedDict[R, None]] = {}
+        self.readers: dict[str, dict[R, None]] = {}
         self.stale_before = dict(stale_before)
         self.mailbox = mailbox
         mailbox.wanted, mailbox.on_mail = self.readers, None
         for channel in timed_out:
-            self.readers[channel] = OrderedDict()
+            self.readers[channel] = {}
             mailbox.want(channel)
 
     def open(self, reader: R, time: int = 0) -> None:
         channel = reader.channel
         readers = self.readers.get(channel)
         if readers is None:
-            readers = self.readers[channel] = OrderedDict()
-            self.mailbox.want(channel)
-        elif not readers:
+            self.readers[channel] = {reader: None}
+            return self.mailbox.want(channel)
+        if not readers:
             self.stale_before[channel] = time
+        elif type(readers) is dict:  # A plain one is quicker, but slow to lose many from its front.
+            readers = self.readers[channel] = OrderedDict(readers)
         readers[reader] = None
 
     def close(self, reader: R, timed_out: bool = False) -> None:

@@ -47,7 +47,8 @@ class Activation:
         self.unread = row.unread
         self.rules = rules
         self.mailbox = Mailbox()
-        self.mailbox.announce(row.last, claimed.channels)
+        if row.last:
+            self.mailbox.announce(row.last, claimed.channels)
         self.chooser = Chooser(self.mailbox, row.uid, row.incarnation)
         self.tape = Tape()
         self.effects: Effects | None = None
@@ -158,7 +159,7 @@ class Activation:
             return None
         self.engine = self._incarnate(version)
         stamp = {"version": version, "rules": events.RULES}
-        return Event(events.STARTED, 0, self.name, now, 0, 0, stamp)
+        return new_event((events.STARTED, 0, self.name, now, 0, 0, stamp, b""))
 
     def _own_result(self, engine: Incarnation, now: int) -> Event | None:
         mailbox, deadline = self.mailbox, engine.deadlines and engine.next_deadline()
@@ -186,8 +187,8 @@ class Activation:
     def _close(self, engine: Incarnation, closing: Event) -> None:
         fresh = self.tape.fresh
         if closing.kind not in (events.CHECKPOINT, events.CONTINUED):
-            fresh.pop()
-            return self._end(closing.kind, closing.payload)
+            self.ending = End(closing.kind, closing.payload)  # type: ignore[arg-type]
+            return
         old = self.opening.detail
         detail = {"seed": old["seed"], "keys": len(self.kv.by_key)}
         for inherited in ("trace", "parent"):
@@ -202,7 +203,9 @@ class Activation:
             self.version = self.version or self._stamped(engine.definition.version)
             detail["events"], detail["size"] = self.tape.measure()
             detail["ops"] = engine.ops
-            fresh[-1] = self.opening = closing._replace(at=engine.now, detail=detail)
+            fresh[-1] = self.opening = new_event(
+                (events.CHECKPOINT, 0, "", engine.now, 0, 0, detail, closing.payload)
+            )
             return
         last, unread = self.mailbox.last, self.unread - _messages(self.mailbox.taken)
         fresh[-1] = closing._replace(position=last, detail=unread)

@@ -83,7 +83,7 @@ class Context:
     def receive(self, queue: str, type: Any = Any) -> Op[Any]:
         """The queue's next message. One that fits no open read's type becomes a dead letter."""
         self._engine.check_name(queue, "a queue name")
-        return Read(self._engine, QUEUE + queue, _decoder(type))
+        return Read(self._engine, QUEUE + queue, _ANY if type is Any else _decoder(type))
 
     @overload
     def receive_many(self, queue: str, *, limit: int) -> Op[list[Any]]: ...

@@ -1,36 +1,30 @@
 """What a turn's events ask of the store."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
 from perdure.definitions import job_route
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, events, writes
-from perdure.journal.events import Event, pack
+from perdure.journal.events import Event, new_event, pack
 from perdure.journal.outcomes import scoped_key
 from perdure.journal.rows import KvEntry
 from perdure.journal.signature import encode_arguments
 from perdure.journal.writes import Turn
 from perdure.mailbox.envelope import QUEUE, Envelope
 
+_STATE = frozenset(
+    {events.STATUS, events.KV_SET, events.KV_DELETE, events.CHECKPOINT, events.CONTINUED}
+)
 _CARRIES_TRACE = frozenset({events.MESSAGE, events.MESSAGES, events.SIGNAL})
 
 
-class JobSpec(NamedTuple):
-    """The body of a job."""
-
-    name: str
-    idempotency_key: str
-    trace: str
-    options: dict[str, Any] | None
-    arguments: bytes
-
-    @classmethod
-    def read(cls, body: bytes) -> "JobSpec":
-        header, _, arguments = body.partition(b"\n")
-        name, key, trace, options = orjson.loads(header)
-        return cls(name, key, trace, options, arguments)
+def read_job(body: bytes) -> tuple[str, str, str, dict[str, Any] | None, bytes]:
+    """The activity's name, idempotency key, trace, options and arguments."""
+    header, _, arguments = body.partition(b"\n")
+    name, key, trace, options = orjson.loads(header)
+    return name, key, trace, options, arguments
 
 
 class Effects:
@@ -45,12 +39,12 @@ class Effects:
 
     def follow(self, journal: list[Event]) -> None:
         """Catch up with events whose effects are already stored."""
-        cause = next((event for event in reversed(journal) if event.kind in _CARRIES_TRACE), None)
-        self._caused_by(cause)
+        for event in reversed(journal):
+            if event.kind in _CARRIES_TRACE:
+                return self._caused_by(event)
 
-    def _caused_by(self, event: Event | None) -> None:
-        if event is not None:
-            self.trace = codec.trace_of(event.payload) or self._inherited
+    def _caused_by(self, event: Event) -> None:
+        self.trace = codec.trace_of(event.payload) or self._inherited
 
     def fill(self, turn: Turn, fresh: list[Event]) -> None:
         cause, now = None, 0
@@ -62,25 +56,33 @@ class Effects:
             if kind in _CARRIES_TRACE:
                 cause = event
             elif kind in _EFFECTS:
-                self._caused_by(cause)
-                cause = None
+                if cause is not None:
+                    self._caused_by(cause)
+                    cause = None
                 if (effect := _EFFECTS[kind](self, event, now)) is not None:
                     turn.effects.append(effect)
-            elif kind in (events.KV_SET, events.KV_DELETE):
-                changes[event.name] = KvEntry(event.name, event.payload or None, now)
+            elif kind not in _STATE:
+                continue
             elif kind == events.STATUS:
                 turn.custom_status = event.payload
-            elif kind in (events.CHECKPOINT, events.CONTINUED):
-                settled, changes = (settled or {}) | changes, {}
-        self._caused_by(cause)
-        turn.changes = list(changes.values()) or None
-        turn.settled = None if settled is None else list(settled.values())
+            elif kind in (events.KV_SET, events.KV_DELETE):
+                changes[event.name] = KvEntry(event.name, event.payload or None, now)
+            else:
+                settled = {} if settled is None else settled
+                settled |= changes
+                changes = {}
+        if cause is not None:
+            self._caused_by(cause)
+        if changes:
+            turn.changes = list(changes.values())
+        if settled is not None:
+            turn.settled = list(settled.values())
 
     def _activity(self, event: Event, now: int) -> writes.Effect:
-        options = event.detail or {}
-        header = orjson.dumps((event.name, f"{self.seed}-{event.op}", self.trace, event.detail))
-        route, body = job_route(event.name, options.get("tag")), header + b"\n" + event.payload
-        return writes.Schedule(event.op, route, body, options.get("affinity"))
+        _, op, name, _, _, _, options, arguments = event
+        header = orjson.dumps((name, f"{self.seed}-{op}", self.trace, options))
+        tag, affinity = (options.get("tag"), options.get("affinity")) if options else (None, None)
+        return writes.Schedule(op, job_route(name, tag), b"%b\n%b" % (header, arguments), affinity)
 
     def _spawn(self, event: Event, now: int) -> writes.Effect:
         detail, arguments = dict(event.detail), event.payload
@@ -142,4 +144,4 @@ def opening_chunk(
 ) -> bytes:
     """Chunk 0 of a new actor, whoever spawns it."""
     detail = {"seed": seed, **detail, "trace": trace} if trace else {"seed": seed, **detail}
-    return pack([Event(events.CREATED, 0, name, now, 0, 0, detail, arguments)])
+    return pack([new_event((events.CREATED, 0, name, now, 0, 0, detail, arguments))])

@@ -65,7 +65,7 @@ class Incarnation:
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
         "requests", "checks", "status_checks", "unwinds", "raised", "forgotten",
-        "running", "dead", "fault", "ending", "closing",
+        "good_name", "running", "dead", "fault", "ending", "closing",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -115,6 +115,7 @@ class Incarnation:
         # Checks are numbered so that replay can repeat a refusal. Code may add or drop
         # `set_status` freely, so those count apart, downwards.
         self.checks = self.status_checks = 0
+        self.good_name: object = _BLANK  # The last name to pass; at first, what no name can be.
         self.unwinds = 0
         self.raised = 0  # Exceptions thrown into user code.
         self.forgotten: tuple[str, int] | None = None
@@ -227,12 +228,16 @@ class Incarnation:
 
     def check_name(self, name: str, what: str) -> None:
         self.checks += 1
+        if name is self.good_name and self.running:
+            return
         if self.recording is not None or not self.running:
-            return self._replay_check(self.checks)
-        try:
-            self.rules.limits.check_name(name, what)
-        except (LimitError, UsageError) as error:
-            self._refuse(self.checks, error)
+            self._replay_check(self.checks)
+        else:
+            try:
+                self.rules.limits.check_name(name, what)
+            except (LimitError, UsageError) as error:
+                self._refuse(self.checks, error)
+        self.good_name = name
 
     def check(self, what: str, payload: bytes, kv_key: str | None = None) -> None:
         self.checks += 1
@@ -374,7 +379,7 @@ class Incarnation:
                 outcome = writes.NO_REPLY + "it started afresh without answering"
                 self.record(events.REPLY, 0, outcome, ticket, b"", position)
         self.record(kind, payload=payload)
-        self.closing = Event(kind, payload=payload)
+        self.closing = new_event((kind, 0, "", 0, 0, 0, None, payload))
         self.dead = True
         self.waits.mailbox.on_mail = None
         del self.root, self.current  # With no cycle left, it is freed without a collection.

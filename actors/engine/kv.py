@@ -23,10 +23,12 @@ class Entries:
     __slots__ = ("by_key", "size", "_order", "_loops")
 
     def __init__(self, entries: Iterable[KvEntry] = ()) -> None:
-        self.by_key = {key: (value or b"", updated) for key, value, updated in entries}
-        self.size = sum(len(value) for value, _ in self.by_key.values())
+        self.by_key: dict[str, tuple[bytes, int]] = {}
+        self.size = 0
         self._order: list[str] | None = None  # The keys, once someone has asked for their order.
         self._loops = 0  # Over that very list.
+        for key, value, updated in entries:
+            self.put(key, value or b"", updated)
 
     def ordered(self) -> Iterator[str]:
         """The keys as they were when the loop began, so it may write to the KV."""

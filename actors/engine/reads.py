@@ -40,17 +40,6 @@ class Listener(Op[T_co]):
         self.decode = decode
         self._fitted: bytes | None = None
 
-    def __del__(self) -> None:
-        # Dropping a read is harmless, so this is no stall. But as a whole statement it is a slip.
-        if not self._used and self._engine.running and self._engine.recording is None:
-            frame = sys._getframe().f_back
-            if frame is not None and instruction(frame) == "POP_TOP":
-                slip, id = (
-                    forgotten_await(frame.f_code.co_filename, frame.f_lineno),
-                    self._engine.id,
-                )
-                _log.warning("actor %r: %s", id, slip, extra={"actor_id": id})
-
     def fits(self, payload: bytes) -> bool:
         """It keeps the value, so that choosing a message and applying it decode it once."""
         if payload is not self._fitted:
@@ -69,6 +58,17 @@ class Listener(Op[T_co]):
 class SignalWait(Listener[T_co]):
     __slots__ = ("_opened_by",)
     _answers = (events.SIGNAL,)
+
+    def __del__(self) -> None:
+        # A wait may be dropped, so this is no stall. But as a whole statement it skips an answer.
+        if not self._used and self._engine.running and self._engine.recording is None:
+            frame = sys._getframe().f_back
+            if frame is not None and instruction(frame) == "POP_TOP":
+                slip, id = (
+                    forgotten_await(frame.f_code.co_filename, frame.f_lineno),
+                    self._engine.id,
+                )
+                _log.warning("actor %r: %s", id, slip, extra={"actor_id": id})
 
     def _open(self) -> None:
         engine = self._engine
@@ -140,16 +140,16 @@ class Read(Listener[T_co]):
         return True
 
     def _accept(self, event: Event) -> None:
-        if event.name != self.channel[len(QUEUE) :]:
+        if QUEUE + event[2] != self.channel:
             raise JournalMismatch(f"the code reads {self.channel[len(QUEUE) :]!r} instead")
         value = self._read(event)
         self._cancel(False)
         self._waiter._resume(self, value, None)
 
     def _read(self, event: Event) -> Any:
-        if not self.fits(event.payload):
+        if event[7] is not self._fitted and not self.fits(event[7]):
             raise JournalMismatch(f"it no longer fits the type of its read: {self.misfit}")
-        if event.detail:
+        if event[6]:
             self._refuse_ask(event.detail, event.position)
         return self._value
 

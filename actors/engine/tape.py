@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from perdure.journal.events import Event, payload_of
+from perdure.journal.events import Event
 
 _HEADER: Final = 64  # About what an event takes besides its payload.
 
@@ -19,7 +19,8 @@ class Tape:
 
     def account(self, events: list[Event]) -> None:
         self.count += len(events)
-        self.size += sum(map(len, map(payload_of, events))) + _HEADER * len(events)
+        for event in events:
+            self.size += len(event[7]) + _HEADER
 
     def measure(self) -> tuple[int, int]:
         """Events and bytes, fresh ones included."""

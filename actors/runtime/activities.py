@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
 
 from perdure.catalog import Catalog
 from perdure.definitions import Activity
-from perdure.engine.effects import JobSpec
+from perdure.engine.effects import read_job
 from perdure.journal import codec, writes
 from perdure.journal.errors import PayloadError, UsageError
 from perdure.journal.failures import describe, encode_error
@@ -137,20 +138,20 @@ class Activities:
     async def _attempt(self, running: Running) -> Finish | Reschedule:
         job = running.job
         try:
-            spec = JobSpec.read(codec.require_unsealed(job.body))
+            name, key, trace, overrides, arguments = read_job(codec.require_unsealed(job.body))
         except Exception as error:
             log.error("a job of actor %r is unreadable, and is kept: %s", job.actor_id, error)
             return Reschedule(job.address, job.claim, 60 * SECOND, encode_error(error))
-        activity = self._catalog.activities[spec.name]
-        options = activity.defaults | spec.options if spec.options else activity.defaults
+        activity = self._catalog.activities[name]
+        options = activity.defaults | overrides if overrides else activity.defaults
         running.threaded = not activity.is_async
         running.context = context = ActivityContext(
-            spec.name,
+            name,
             job.actor_id,
             job.attempt,
-            spec.idempotency_key,
+            key,
             Retry(*options["retry"]) if "retry" in options else None,
-            spec.trace,
+            trace,
             self.clients[running.threaded],
             self._deps,
         )
@@ -160,7 +161,12 @@ class Activities:
             alarm = self._world.at(self._world.now() + micros(timeout), running.interrupt)
         try:
             with self._world.backend.cancel_scope() as running.scope:
-                value = await self._call(activity, spec.arguments, context)
+                args, kwargs = activity.signature.decode(arguments)
+                if activity.is_async and not self._plugins.wraps_activities:
+                    value = await activity.function(*args, **kwargs)
+                else:
+                    call = partial(activity.function, *args, **kwargs)
+                    value = await self._call_wrapped(call, activity.is_async, context)
                 return self._succeed(job, activity, value)
             raise TimeoutError(f"the attempt took longer than {timeout} s")
         except KeyboardInterrupt:
@@ -168,21 +174,21 @@ class Activities:
         except BaseException as error:
             return self._fail(running, activity, context, error)
         finally:
-            self._world.cancel(alarm)
+            if alarm is not None:
+                self._world.cancel(alarm)
 
-    async def _call(
-        self, activity: Activity[..., Any], arguments: bytes, context: ActivityContext
+    async def _call_wrapped(
+        self, function: Callable[[], Any], is_async: bool, context: ActivityContext
     ) -> Any:
-        args, kwargs = activity.signature.decode(arguments)
         plugins = self._plugins
-        around = plugins.around_activity(context) if plugins.wraps_activities else _NOTHING
-        if activity.is_async:
+        around = plugins.around_activity(context) if plugins.wraps_activities else nullcontext()
+        if is_async:
             with around:
-                return await activity.function(*args, **kwargs)
+                return await function()
 
         def call() -> Any:
             with around:
-                return activity.function(*args, **kwargs)
+                return function()
 
         value = await self._world.in_thread(call)
         # A plain decorator may be hiding an `async def`.
@@ -224,6 +230,3 @@ class Activities:
 def _as_exception(error: BaseException) -> Exception:
     """`SystemExit` or a stray cancellation in an activity is a failure like any other."""
     return error if isinstance(error, Exception) else RuntimeError(repr(error))
-
-
-_NOTHING = nullcontext()

@@ -87,7 +87,11 @@ class Residents:
             else:
                 held.pop(actor, None)
                 self._collect(actor, now, out)
-        overdue = now - _HOLD if crowded else now
+        if held:
+            self._release_held(now - _HOLD if crowded else now, now, out)
+
+    def _release_held(self, overdue: int, now: int, out: list[Write]) -> None:
+        held = self.held
         for actor in [actor for actor, since in held.items() if not overdue < since <= now]:
             del held[actor]
             actor.busy |= actor in self.ready  # Its turn must not say that it has seen to its mail.
@@ -215,7 +219,7 @@ class Residents:
         return True
 
     def settle(
-        self, receipt: Receipt, out: list[Write], observed: list[CommittedTurn] | None, took: float
+        self, receipt: Receipt, out: list[Write], observed: list[CommittedTurn] | None, asked: int
     ) -> None:
         now = self._world.now()
         for actor, turn, index in self.turns:
@@ -229,7 +233,7 @@ class Residents:
                 fault, extra = actor.fault, {"actor_id": actor.id}
                 log.error("actor %r stalled: %s", actor.id, fault, exc_info=fault, extra=extra)
             if observed is not None and (turn.chunk or turn.ending):
-                observed.append(_observation(actor, turn, took))
+                observed.append(_observation(actor, turn, (now - asked) / SECOND))
             actor.committed(turn, receipt.now)
             if self.by_uid.get(actor.uid) is actor:
                 self._schedule(actor, now)

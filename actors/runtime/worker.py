@@ -149,7 +149,8 @@ class Worker:
 
     def prepare(self, waiting: int) -> list[Write]:
         """The writes that go before the clients', of which so many are waiting."""
-        self._absorb_beats(len(self.lease.beats))
+        if self.lease.beats:
+            self._absorb_beats(len(self.lease.beats))
         out: list[Write] = []
         self._sent = out
         if self._resting:
@@ -261,7 +262,8 @@ class Worker:
     # After a commit
 
     def absorb(self, receipt: Receipt, asked: int) -> None:
-        self._absorb_beats(self.lease.beats_before)
+        if self.lease.beats_before:
+            self._absorb_beats(self.lease.beats_before)
         self._failures = 0
         residents, poll = self.residents, self._poll
         if self._sent and type(self._sent[0]) is Join:
@@ -278,7 +280,7 @@ class Worker:
                 claimed = self.activities.tasks - jobs - self._jobs.taken
                 self._jobs.polled(poll.jobs, claimed, self.activities.running)
         observed: list[CommittedTurn] | None = [] if self._plugins.observes else None
-        residents.settle(receipt, self._outbox, observed, (self._world.now() - asked) / SECOND)
+        residents.settle(receipt, self._outbox, observed, asked)
         if observed:
             self._plugins.committed(observed)
         if isinstance(self._suspect, Resident) and self._suspect not in residents.settling:

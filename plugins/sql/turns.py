@@ -78,7 +78,7 @@ def _record(ledger: Ledger, actor: Actor, write: Turn) -> None:
 
 def _apply_effects(ledger: Ledger, actor: Actor, effects: list[Effect], closing: bool) -> None:
     """A `closing` incarnation starts no job, and hears no outcome."""
-    stopped = {effect.op for effect in effects if isinstance(effect, StopJob)}
+    stopped = {e.op for e in effects if isinstance(e, StopJob)} if len(effects) > 1 else ()
     for effect in effects:
         if isinstance(effect, Schedule) and effect.op not in stopped:
             if not closing:

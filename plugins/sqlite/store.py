@@ -11,7 +11,7 @@ from typing import Final, TypeVar
 from perdure.journal.errors import StoreError
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, StoreOptions, Table
-from perdure.journal.writes import Write
+from perdure.journal.writes import Beat, Fetch, Poll, Write
 from perdure.plugins.sql import commit, transfer
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.schema import FORMAT
@@ -27,7 +27,9 @@ T = TypeVar("T")
 _FAILURES: Final = (sqlite3.Error, OSError, OverflowError, UnicodeError)
 # A COMMIT that fails in these ways has not written its last frame, so no recovery can find it.
 _NOT_WRITTEN: Final = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
-_PAGE_BYTES: Final = 2048
+# What these change is void once the machine has gone down, so it is not worth an fsync.
+_PASSING: Final = (Poll, Fetch, Beat)
+_PAGE_BYTES: Final = 2048  # Of a new file. A commit writes the whole of each page that it touches.
 _WAL_BYTES: Final = 4 << 20
 _WAL_BYTES_KEPT: Final = 16 << 20
 _CACHE_KIB: Final = 16 << 10
@@ -45,6 +47,7 @@ class SqliteStore(SqlStore, LocalStore):
         self._options = options
         self._clock = options.clock or system_clock
         self._closed = False
+        self._durable: bool | None = None
         self._changed = False
         self._version = 0
         self._writing = self._reading = threading.RLock()  # A file gets a second one, to read.
@@ -87,7 +90,7 @@ class SqliteStore(SqlStore, LocalStore):
     def _configure(self) -> None:
         synchronous = "FULL" if self._options.durability == "full" else "NORMAL"
         for pragma in (
-            f"page_size = {_PAGE_BYTES}",  # Of a new file. A commit writes each page that it touches.
+            f"page_size = {_PAGE_BYTES}",
             f"wal_autocheckpoint = {_WAL_BYTES // _PAGE_BYTES}",
             f"synchronous = {synchronous}",
             "fullfsync = ON",
@@ -104,7 +107,8 @@ class SqliteStore(SqlStore, LocalStore):
 
     def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
         self._require_writable()
-        return self._write(lambda: commit.apply(self._ledger, worker, writes))
+        durable = not all(type(write) in _PASSING for write in writes)
+        return self._write(lambda: commit.apply(self._ledger, worker, writes), durable=durable)
 
     def commit_now(self, worker: str | None, writes: Sequence[Write]) -> Receipt | None:
         self._require_writable()
@@ -121,7 +125,7 @@ class SqliteStore(SqlStore, LocalStore):
         if files.stored_format(self._writer.connection, self._path) < FORMAT:
             files.migrate(self._writer.connection)
 
-    def _write(self, action: Callable[[], T], wait: bool = True) -> T:
+    def _write(self, action: Callable[[], T], wait: bool = True, durable: bool = True) -> T:
         file_lock = self._file_lock
         if not self._writing.acquire(wait):
             raise _Busy
@@ -131,6 +135,7 @@ class SqliteStore(SqlStore, LocalStore):
                 self._require_open()
                 raise _Busy
             try:
+                self._set_durable(durable and self._options.durability == "full")
                 self._patiently(self._begin, wait)
                 if file_lock is not None:
                     self._notice_others()
@@ -148,6 +153,11 @@ class SqliteStore(SqlStore, LocalStore):
             raise files.explain(self._path, error) from error
         finally:
             self._writing.release()
+
+    def _set_durable(self, durable: bool) -> None:
+        if durable != self._durable:
+            self._writer.run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self._durable = durable
 
     def _begin(self) -> None:
         self._writer.run("BEGIN IMMEDIATE")
