@@ -11,7 +11,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Generic, TypeAlias, TypeVar
 
 import anyio
-from anyio.abc import TaskGroup
 
 from perdure.definitions import refuse_client_in_actor
 from perdure.journal.errors import RuntimeClosed, UsageError
@@ -69,9 +68,6 @@ class Bridge(Link):
     def __init__(self, client: Client) -> None:
         self._client = client
         self._thread = threading.get_ident()
-        self._arrived: list[_Call[Any]] = []
-        self._wakeup = anyio.Event()
-        client._host.supervise(self._dispatch)
 
     def call(self, work: Callable[[Client], Awaitable[T]], timeout: Timeout = None) -> T:
         refuse_client_in_actor()
@@ -101,20 +97,9 @@ class Bridge(Link):
         raise UsageError("an activity's client belongs to its runtime, so do not close it")
 
     def _arrive(self, call: _Call[Any]) -> None:
-        self._arrived.append(call)
-        self._wakeup.set()
-
-    async def _dispatch(self) -> None:
-        """Only a task may start tasks. Calls that arrive together share a commit."""
-        host = self._client._host
-        host.world.backend.protect(_Call._run)
-        while True:
-            await self._wakeup.wait()
-            calls, self._arrived, self._wakeup = self._arrived, [], anyio.Event()
-            if host.pump.closed is not None:
-                return
-            while calls:
-                calls.pop().start(host.group)
+        if self._client._host.pump.closed is None:
+            call.started = True
+            self._client._host.world.backend.detach(call.run)
 
 
 class _Call(Generic[T]):
@@ -136,16 +121,12 @@ class _Call(Generic[T]):
         self._scope: anyio.CancelScope | None = None
         self._error: BaseException | None = None
 
-    def start(self, group: TaskGroup) -> None:
-        group.start_soon(self._run)
-        self.started = True
-
     def cancel(self) -> None:
         self._wanted = False
         if self._scope is not None:
             self._scope.cancel()
 
-    async def _run(self) -> None:
+    async def run(self) -> None:
         self._error = RuntimeClosed(_CLOSED)  # Unless it gets to the end.
         try:
             for variable, value in self._context.items():
@@ -157,6 +138,7 @@ class _Call(Generic[T]):
         except Exception as error:
             self._error = error
         finally:
+            self._client._host.world.backend.leave()
             self.finished = True
             self.done.release()
 

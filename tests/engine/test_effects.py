@@ -9,7 +9,7 @@ from engine.rig import EPOCH, Rig, seconds, start, work
 import perdure
 from perdure import Activity, Actor, LimitError, Limits
 from perdure.builtin import BUILT_IN
-from perdure.engine.effects import JobSpec
+from perdure.engine.effects import read_job
 from perdure.journal import codec, events, writes
 from perdure.journal.failures import encode_error
 
@@ -53,12 +53,12 @@ def test_an_activity_becomes_a_job_with_a_key_of_its_own():
     for _ in range(2):
         rig.restart().finish({"x": 1}).work()
     jobs = rig.effects(writes.Schedule)
-    specs = [JobSpec.read(job.body) for job in jobs]
+    _, keys, _, options, arguments = zip(*(read_job(job.body) for job in jobs), strict=True)
     routes = [(job.op, job.route, job.affinity) for job in jobs[:2]]
     assert routes == [(1, "locate\tactivity\t", None), (2, "locate\tactivity\tgpu", "model")]
-    assert locate.signature.decode(specs[0].arguments) == (["home"], {})
-    assert specs[1].options == {"tag": "gpu", "affinity": "model"}
-    assert len({spec.idempotency_key for spec in specs}) == 3
+    assert locate.signature.decode(arguments[0]) == (["home"], {})
+    assert options[1] == {"tag": "gpu", "affinity": "model"}
+    assert len(set(keys)) == 3
 
 
 FAILURE = encode_error(KeyError("k"), (KeyError,))
@@ -204,7 +204,7 @@ def test_effects_carry_the_trace_of_the_latest_message_or_else_the_spawn_s():
     def sent():
         rig.finish(b"", op=rig.effects(writes.Post)[-1].op).work()
         post, job = rig.effects(writes.Post)[-1], rig.effects(writes.Schedule)[-1]
-        return {codec.trace_of(post.write.parts[0][1]), JobSpec.read(job.body).trace}
+        return {codec.trace_of(post.write.parts[0][1]), read_job(job.body)[2]}
 
     def message(value, trace):
         return rig.post("q:a", [codec.with_trace(codec.encode(value), trace)]).work()

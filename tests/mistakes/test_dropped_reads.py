@@ -1,4 +1,4 @@
-"""A read that is a whole statement is harmless to the mailbox, but was meant to be awaited."""
+"""A signal wait that is a whole statement is harmless to the mailbox, but was meant to be awaited."""
 
 import pytest
 
@@ -10,7 +10,7 @@ app = perdure.App()
 @app.actor
 async def hasty(ctx):
     ctx.wait_signal("approval")
-    _spare = ctx.receive("inbox")
+    _spare = ctx.wait_signal("other")
     return "shipped"
 
 
