@@ -366,18 +366,12 @@ class Rig:
 
     def sizes(self):
         """How much the activation holds of what could pile up."""
-        activation = self._activation
-        engine, mailbox = activation.engine, activation.mailbox
-        piles = (
-            engine.deadlines,
-            engine.finished,
-            engine.open,
-            engine.tasks,
-            engine.fibers,
-            engine.requests,
-        )
-        waits = (engine.waits.readers, engine.groups.open if engine.groups else (), mailbox.channels)
-        return sum(map(len, (*piles, *waits)))
+        engine, mailbox = self._activation.engine, self._activation.mailbox
+        piles = [engine.deadlines, engine.finished, engine.open, engine.tasks, engine.fibers]
+        piles += [engine.requests, engine.waits.readers, mailbox.channels]
+        if groups := engine.groups:
+            piles += [groups.open, groups.types, groups._parked]
+        return sum(map(len, piles))
 
 
 def start(code, *args, **options):

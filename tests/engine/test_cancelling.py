@@ -5,7 +5,7 @@ import inspect
 from contextlib import suppress
 
 import pytest
-from engine.rig import seconds, start, work
+from engine.rig import Rig, seconds, start, work
 
 from perdure import Cancelled, Fail, UsageError
 from perdure.journal import events, writes
@@ -376,3 +376,18 @@ def test_only_the_root_can_start_afresh():
             await ctx.gather(branch())
 
     assert start(actor).status == "completed"
+
+
+@pytest.mark.parametrize("error", [Fail, KeyError])
+def test_an_ending_closes_the_coroutines_that_never_started(error):
+    kept = []
+
+    async def actor(ctx):
+        coroutine = tidy(ctx, "never")
+        kept[:] = coroutine, ctx.gather(coroutine)
+        raise error
+
+    rig = Rig(actor).cancel()  # Which ends an actor that has a bug at its very start.
+    rig.turn()
+    assert kept[0].cr_frame is None
+    assert rig.work().status == ("failed" if error is Fail else "cancelled")

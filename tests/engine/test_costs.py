@@ -73,6 +73,26 @@ def test_continuing_as_new_costs_the_same_whatever_the_backlog():
     assert cost(1) == cost(500)
 
 
+def test_the_order_of_the_kv_is_not_copied_for_each_write_or_searched_for_each_deletion():
+    async def actor(ctx):
+        for number in range(50):
+            ctx.kv[str(number)] = next(iter(ctx.kv), None)
+        ctx.kv.clear()
+
+    def note(frame, event, function):
+        if event == "c_call" and frame.f_globals["__name__"] == "perdure.engine.kv":
+            calls.append(function.__name__)
+
+    calls = []
+    sys.setprofile(note)
+    try:
+        start(actor)
+    finally:
+        sys.setprofile(None)
+    counts = [calls.count(name) for name in ("insort_right", "copy", "bisect_left")]
+    assert counts == [50, 0, 0]
+
+
 def test_an_actor_that_has_ended_is_freed_without_a_collection():
     async def actor(ctx):
         async def at_once(): ...
@@ -91,7 +111,11 @@ def test_nothing_piles_up_in_an_actor_that_goes_on_and_on():
         async def loser():
             await ctx.receive("never")
 
+        async def at_once(): ...
+
         while True:
+            await ctx.race(at_once(), loser())
+            await ctx.race(ctx.gather(ctx.receive(str(ctx.uuid()))), ctx.sleep(0))
             task = ctx.task(ctx.gather(ctx.sleep(0)))
             await task
             await ctx.race(task, ctx.wait_signal("s"), loser())

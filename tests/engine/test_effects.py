@@ -168,7 +168,7 @@ def test_a_message_for_an_entity_makes_it_if_need_be():
     )
 
 
-def test_an_entity_s_method_can_set_an_alarm_and_cannot_start_afresh():
+def test_an_entity_s_method_can_set_an_alarm_and_cannot_start_afresh_or_ask_itself():
     app = perdure.App()
 
     @app.entity
@@ -179,6 +179,10 @@ def test_an_entity_s_method_can_set_an_alarm_and_cannot_start_afresh():
                 ctx.alarm("x" * 600, 1, Clock.ring)
             with pytest.raises(perdure.UsageError, match="starts afresh by itself"):
                 ctx.continue_as_new()
+            with pytest.raises(perdure.UsageError, match="cannot ask itself"):
+                ctx.ask(ctx.id, "q", 1)
+            ctx.task(ctx.ask("bob", "q", 1))
+            ctx.task(ctx.send(ctx.id, "q", 1))
             ctx.alarm("bell", 5, Clock.ring)
 
         async def ring(self, ctx):
@@ -299,6 +303,18 @@ def test_kv_is_a_mapping_in_key_order_whose_reads_are_copies():
     rig = start(actor)
     assert rig.kv == {"a": None, "c": {"x": 1}}
     assert (rig.send("a", 1).work().status, rig.kv) == ("completed", {})
+
+
+def test_a_loop_over_the_kv_sees_the_keys_as_they_were():
+    async def actor(ctx):
+        ctx.kv.update(b=1, c=1)
+        seen = []
+        for key in ctx.kv:
+            seen.append(key)
+            ctx.kv["a"] = 1
+        return seen
+
+    assert start(actor).result == ["b", "c"]
 
 
 def test_replay_starts_from_the_kv_as_it_was_and_prune_goes_by_when_a_key_was_set():

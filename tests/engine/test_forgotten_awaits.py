@@ -153,11 +153,11 @@ def test_operations_that_the_actor_s_own_error_cuts_off_are_not():
     assert start(actor).status == "completed"
 
 
-def test_a_read_that_is_a_whole_statement_is_warned_of_once(caplog):
+def test_a_signal_wait_that_is_a_whole_statement_is_warned_of_once(caplog):
     async def actor(ctx):
-        unused = ctx.receive("kept")
+        unused = ctx.wait_signal("kept")
         del unused
-        ctx.receive("slip")
+        ctx.wait_signal("slip")
         try:
             await ctx.receive("a")
         finally:
@@ -165,6 +165,6 @@ def test_a_read_that_is_a_whole_statement_is_warned_of_once(caplog):
 
     rig = start(actor)
     [warning] = caplog.messages
-    assert '(`ctx.receive("slip")`) was never started' in warning
+    assert '(`ctx.wait_signal("slip")`) was never started' in warning
     assert rig.restart().send("a", 1, 2).work().status == "completed"
     assert caplog.messages == [warning]

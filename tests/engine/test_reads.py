@@ -230,6 +230,39 @@ def test_nesting_that_could_lose_a_message_is_refused(make):
     assert Rig(actor).send("a", 1).work().result == 1
 
 
+def test_gathers_on_one_queue_take_turns_and_leave_it_free_for_another_type():
+    async def actor(ctx):
+        async def pair():
+            return await ctx.gather(ctx.receive("a", int), ctx.receive("a", int))
+
+        return await ctx.gather(pair(), pair()), await ctx.receive("a", str)
+
+    assert start(actor).send("a", 1, 2, 3, 4, "x").work().result == [[[1, 2], [3, 4]], "x"]
+
+
+def test_a_gather_goes_on_without_a_read_task_that_was_cancelled():
+    async def actor(ctx):
+        task = ctx.task(ctx.receive("b"))
+
+        async def cancel():
+            await ctx.sleep(1)
+            task.cancel()
+
+        ctx.task(cancel())
+        return repr(await ctx.gather(ctx.receive("a"), task, return_exceptions=True))
+
+    assert start(actor).send("a", 1).work().at(1).work().result == "[1, Cancelled('')]"
+
+
+@pytest.mark.parametrize(("sent", "applied"), [(1.01, 1.025), (5, 5)])
+def test_a_signal_is_heard_if_the_next_wait_opens_within_a_moment_or_as_it_comes(sent, applied):
+    async def actor(ctx):
+        await ctx.race(ctx.wait_signal("s"), ctx.sleep(1))
+        return await ctx.wait_signal("s")
+
+    assert start(actor).at(sent).signal("s", "yes").at(applied).work().result == "yes"
+
+
 def test_refused_nesting_closes_the_coroutines_in_it():
     async def actor(ctx):
         async def branch(): ...

@@ -292,6 +292,13 @@ def test_a_signal_is_timed_out_from_its_last_wait_s_timeout_until_the_next_opens
     assert waits.timed_out() == []
 
 
+def test_a_stale_period_is_carried_only_while_a_signal_from_it_may_be_unread():
+    owner = Owner()
+    owner.deliver("s:unread")
+    waits = Waits(owner.mailbox, (), [("s:over", 5), ("s:unread", 5), ("s:unseen", 6)])
+    assert waits.still_stale(5) == [("s:unread", 5), ("s:unseen", 6)]
+
+
 def test_only_the_newest_timeouts_are_carried():
     names = [f"s:{number}" for number in range(CARRIED_TIMEOUTS + 5)]
     assert Waits(Mailbox(), names).timed_out() == names[5:]
