@@ -1,7 +1,7 @@
 """An actor in memory: replay it, step it, and turn what it did into one value for the store."""
 
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Final
 
 import orjson
@@ -12,7 +12,7 @@ from perdure.engine.effects import Effects
 from perdure.engine.incarnation import Incarnation, Rules, derive
 from perdure.engine.kv import Entries
 from perdure.engine.mistakes import Interrupt
-from perdure.engine.recording import Recording, latest_run, read_chunks
+from perdure.engine.recording import Recording, latest_run, read_turns
 from perdure.engine.tape import Tape
 from perdure.journal import events
 from perdure.journal.events import Event, new_event, pack
@@ -125,16 +125,16 @@ class Activation:
         if row.crashes >= POISON_AT:
             message = f"{row.crashes} workers died or hung while they were running it"
             return self._end(events.FAILED, describe("Poisoned", message), events.POISONED)
-        self.opening, journal = latest_run(read_chunks(claimed.chunks, row.base, row.turn))
+        turns = read_turns(claimed.chunks, row.base, row.turn)
+        self.opening, rest = latest_run(next(turns))
         detail = self.opening.detail
         self.tape.count, self.tape.size = detail.get("events", 1), detail.get("size", 0)
         self.kv = Entries(claimed.kv)
         self.effects = Effects(self.id, self.opening)
-        if journal:
+        if rest or row.turn > row.base:
             self.engine = self._incarnate(self.version)
-            self.engine.recording = Recording(journal, self.tape.count + 1)
-            self.tape.account(journal)
-            self.effects.follow(journal)
+            replayed = _accounted(chain([rest], turns), self.tape, self.effects)
+            self.engine.recording = Recording(replayed, self.tape.count + 1)
 
     def _incarnate(self, version: int) -> Incarnation:
         definition = self.rules.catalog.actors[self.name][version]
@@ -287,6 +287,13 @@ class Activation:
     def close(self) -> None:
         if self.engine is not None:
             self.engine.close()
+
+
+def _accounted(turns: Iterable[list[Event]], tape: Tape, effects: Effects) -> Iterator[list[Event]]:
+    for turn in turns:
+        tape.account(turn)
+        effects.follow(turn)
+        yield turn
 
 
 def _messages(taken: list[tuple[str, int, int]]) -> int:

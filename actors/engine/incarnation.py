@@ -155,14 +155,14 @@ class Incarnation:
 
     def replay(self, recording: Recording, inputs: int) -> bool:
         """Apply up to so many recorded inputs. Once there are none left, it is live."""
-        recorded = recording.events
         for _ in range(inputs):
             cursor = recording.cursor
-            if cursor >= len(recorded):
+            if cursor < len(recording.events):
+                recording.cursor = cursor + 1
+                self.apply(recording.events[cursor])
+            elif not recording.advance():
                 self.recording = None
                 return True
-            recording.cursor = cursor + 1
-            self.apply(recorded[cursor])
         return False
 
     def _accept(self, event: Event) -> None:

@@ -1,5 +1,6 @@
 """A journal being replayed: its inputs in order, and the commands and decisions to expect."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from perdure.journal import codec, events, writes
@@ -20,27 +21,40 @@ _REFUSALS = {cls.__name__: cls for cls in (LimitError, PayloadError, UsageError)
 
 
 class Recording:
-    __slots__ = ("events", "cursor", "_all", "_first", "_marks", "refusals")
+    __slots__ = ("events", "cursor", "refusals", "_all", "_first", "_marks", "_turns")
 
-    def __init__(self, journal: list[Event], first: int) -> None:
-        """`journal` begins after the opening event; `first` is its position in the incarnation."""
+    def __init__(self, turns: Iterable[list[Event]], first: int) -> None:
+        """`turns` begin after the opening event; `first` is their position in the incarnation.
+
+        They are taken one at a time, so a long journal is never all in memory as events.
+        """
         self.events: list[Event] = []
         self.cursor = 0
-        self._all = journal
-        self._first = first
-        self._marks: dict[tuple[str, str], int] = {}
         self.refusals: dict[int, Event] = {}
-        for event in journal:
+        self._all: list[Event] = []
+        self._first = first
+        self._marks: dict[tuple[str, str], tuple[int, int]] = {}
+        self._turns = iter(turns)
+
+    def advance(self) -> bool:
+        """Move on to the next turn, if there is one."""
+        if (turn := next(self._turns, None)) is None:
+            return False
+        self._first += len(self._all)
+        self._all, self.events, self.cursor = turn, [], 0
+        for event in turn:
             if event[0] not in _DECISIONS:
                 self.events.append(event)
             elif event.kind == events.REFUSED:
                 self.refusals[event.op] = event
             else:
-                self._marks.setdefault((event.kind, event.name), len(self.events))
+                self._marks.setdefault((event.kind, event.name), (self._first, len(self.events)))
+        return True
 
     def decided(self, kind: str, name: str) -> bool:
         """Whether the live run had recorded this by the present point."""
-        return self._marks.get((kind, name), self.cursor + 1) <= self.cursor
+        mark = self._marks.get((kind, name))
+        return mark is not None and mark <= (self._first, self.cursor)
 
     def repeat_refusal(self, check: int) -> None:
         refusal = self.refusals[check]
@@ -48,6 +62,8 @@ class Recording:
 
     def expect(self, command: Event) -> None:
         """Move past the next event, which must be this command."""
+        if self.cursor == len(self.events):
+            self.advance()
         recorded = self.events[self.cursor] if self.cursor < len(self.events) else None
         self.cursor += 1
         if recorded != command and (recorded is None or not _equivalent(recorded, command)):
@@ -70,18 +86,20 @@ class Recording:
 
 
 def read_chunks(chunks: list[Chunk], first: int, last: int) -> list[Event]:
-    """The events of the chunks numbered `first` to `last`, which must all be there."""
+    return [event for turn in read_turns(chunks, first, last) for event in turn]
+
+
+def read_turns(chunks: list[Chunk], first: int, last: int) -> Iterator[list[Event]]:
+    """The events of each chunk from `first` to `last`, which must all be there."""
     if [chunk.turn for chunk in chunks] != list(range(first, last + 1)):
         raise CorruptJournal(f"the journal lacks some of its rows {first} to {last}")
-    journal: list[Event] = []
     for chunk in chunks:
         try:
-            journal += unpack(codec.require_unsealed(chunk.body))
+            turn = unpack(codec.require_unsealed(chunk.body))
         except CorruptJournal as error:
-            raise CorruptJournal(
-                f"row {chunk.turn} of the journal is unreadable: {error}"
-            ) from None
-    return journal
+            problem = f"row {chunk.turn} of the journal is unreadable: {error}"
+            raise CorruptJournal(problem) from None
+        yield turn
 
 
 def latest_run(journal: list[Event]) -> tuple[Event, list[Event]]:

@@ -152,10 +152,11 @@ def _replay_run(catalog: Catalog, run: _Run) -> None:
     rules = Rules(catalog, Limits(), lambda name, count, size: False)
     parts = opening, Mailbox(), Entries(kv.values()), Tape(), rules
     engine = Incarnation(id, number, definition, *parts)
-    engine.recording = recording = Recording(journal, opening.detail.get("events", 1) + 1)
+    engine.recording = recording = Recording([journal], opening.detail.get("events", 1) + 1)
     with Isolation():
         try:
-            engine.replay(recording, len(journal))
+            while not engine.replay(recording, len(journal) + 1):
+                pass
         except Exception as error:
             error.add_note(f"while replaying incarnation {number} of actor {id!r} ({name})")
             raise
