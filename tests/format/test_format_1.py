@@ -1,0 +1,200 @@
+"""Stores that were written in format 1 still open, replay and run to their ends."""
+
+import re
+import shutil
+import sqlite3
+from contextlib import closing
+from datetime import timedelta
+from decimal import Decimal
+
+import anyio
+import pytest
+from format import frozen
+from postgres_server import schema_of
+
+import perdure
+from perdure import testing
+from perdure.journal import codec, events
+from perdure.plugins.sql import schema
+
+pytestmark = pytest.mark.anyio
+
+LIVE = """Account:ada asker batch cancelling chance checkpointed child continued delayed jobs oracle
+    parent schedule:noon signalled sleeper tour typed unstarted""".split()  # noqa: SIM905
+STATUSES = {
+    **dict.fromkeys(LIVE, "running"),
+    **dict.fromkeys(["called", "completed", "spawned"], "completed"),
+    **dict.fromkeys(["failed", "poisoned"], "failed"),
+    **dict.fromkeys(["cancelled", "terminated"], "cancelled"),
+    "stalled": "stalled",
+}
+TICK = "schedule:noon/2026-01-01T12:00:00Z"
+RESULTS = {
+    "asker": 22,
+    "batch": [[1, 2], [3, 4, 5]],
+    "called": "called",
+    "checkpointed": [7, 4],
+    "child": 0,
+    "completed": 2**64 - 1,
+    "continued": [
+        {"kept": 1, "changed": 2, "deleted": 3},
+        {"kept": 1, "changed": 20, "added": 40},
+        1,
+        "carried",
+    ],
+    "delayed": "later",
+    "jobs": [2, "SALE"],
+    "oracle": [10, 20, 30],
+    "parent": ["from", 0],
+    "signalled": "yes",
+    "sleeper": "awake",
+    "spawned": "hello",
+    "stalled": 13,
+    "tour": [
+        *(True, "empty", 8, [0, 8], True, "Declined('no funds', Decimal('0.25'))", "too large"),
+        *("spawned", "called", True, [0, "nudged"]),
+    ],
+    "typed": (frozen.ORDER, frozen.Refund(Decimal("1.10")), frozen.ORDER),
+    "unstarted": "first",
+    TICK: "tick",
+}
+ERRORS = {
+    "failed": (perdure.ActorFailed, "out of stock"),
+    "poisoned": (perdure.ActorFailed, "10 workers died"),
+    "cancelled": (perdure.ActorCancelled, "changed my mind"),
+    "cancelling": (perdure.ActorCancelled, "too late"),
+    "terminated": (perdure.ActorCancelled, "stuck"),
+}
+DEAD_LETTERS = {
+    "continued": ["stale"],
+    "terminated": ["never read"],
+    "tour": ["bad"],
+    "typed": ["misfit"],
+}
+POSTGRES_LAYOUT = """
+    SELECT concat_ws(' ', table_name, ordinal_position, column_name, data_type, is_nullable,
+        collation_name, column_default) FROM information_schema.columns WHERE table_schema = %(s)s
+    UNION ALL SELECT replace(indexdef, %(s)s, '') FROM pg_indexes WHERE schemaname = %(s)s
+    UNION ALL SELECT concat_ws(' ', relname, relkind, reloptions) FROM pg_class
+        JOIN pg_namespace AS n ON n.oid = relnamespace WHERE nspname = %(s)s"""
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def old(store_url, request):
+    """A copy of the frozen store."""
+    if "://" not in store_url:
+        return shutil.copy(frozen.SQLITE, store_url)
+    dump = frozen.DUMP.read_text().replace(frozen.SCHEMA, schema_of(store_url))
+    request.getfixturevalue("postgres_server").sql(dump)
+    return store_url
+
+
+def a_day_later():
+    """Every timer has fallen due by then, and no key has expired."""
+    clock = frozen.Clock(frozen.MADE + timedelta(days=1))
+    return {"plugins": [clock], "durability": "process"}
+
+
+async def histories(client):
+    return {
+        info.id: [
+            event
+            for number in range(1, info.incarnation + 1)
+            for event in await client.ref(info.id).history(number)
+        ]
+        async for info in client.list()
+    }
+
+
+async def test_it_holds_every_state_and_kind_of_event_and_replays(old):
+    async with perdure.connect(old, create=False, **a_day_later()) as client:
+        assert await client.check() == []
+        infos = [info async for info in client.list()]
+        found = await histories(client)
+    assert {info.id: info.status for info in infos} == STATUSES
+    waits = {wait.kind for info in infos for wait in info.waiting_for}
+    assert waits >= {"message", "signal", "timer", "activity", "child", "reply", "start"}
+    kinds = {value for name, value in vars(events).items() if name.isupper() and type(value) is str}
+    recorded = {event.kind for history in found.values() for event in history}
+    assert recorded == kinds - {events.POISONED}
+    assert found["poisoned"][-1].name == events.POISONED
+    assert found["batch"][0].detail["trace"] == "spawn batch"
+    traces = {codec.trace_of(event.payload) for event in found["tour"]}
+    assert "signal tour" in traces
+    for history in found.values():
+        testing.replay(frozen.app, history)
+
+
+async def test_every_live_actor_finishes(old):
+    async with frozen.app.open(old, tags=["gpu"], **a_day_later()) as rt:
+        with anyio.fail_after(30):
+            await finish(rt)
+            assert {id: await rt.ref(id).result() for id in RESULTS} == RESULTS
+            assert await rt.ref("chance").result() == (await rt.ref("chance").kv())["drawn"]
+            for id, (error, words) in ERRORS.items():
+                with pytest.raises(error, match=words):
+                    await rt.ref(id).result()
+        infos = [info async for info in rt.list()]
+        assert {info.id for info in infos} == {*RESULTS, *ERRORS, "chance", "Account:ada"}
+        assert {
+            info.id: [letter.value for letter in await rt.ref(info.id).dead_letters()]
+            for info in infos
+            if info.dead_letters
+        } == DEAD_LETTERS
+        assert await rt.check() == []
+
+
+async def finish(rt):
+    assert await rt.ref("batch").send_many("numbers", [9], key="opening") is False
+    assert await rt.ref("oracle").ask("questions", 99, key="first") == 11
+    await rt.ref("continued").signal("late", "stale")
+    await rt.ref("stalled").resume()
+    assert [info.status async for info in rt.ref("stalled").watch()][-1] == "completed"
+    for id in ("batch", "chance", "checkpointed", "child", "continued", "oracle", "tour", "typed"):
+        await rt.ref(id).send("go", 0)
+    assert await rt.ref("oracle").ask("questions", 99, key="last") == 33
+    assert await rt.ref("Account:ada").wait_for_kv("paid", Decimal) == Decimal("2.50")
+    assert await rt.entity(frozen.Account, "ada").ask("deposit", Decimal(1)) == Decimal("3.50")
+    assert await rt.ref("Account:ada").terminate()
+    while not [info async for info in rt.list(prefix=TICK)]:
+        await anyio.sleep(0.005)
+    assert await rt.unschedule("noon")
+
+
+def test_a_new_store_has_the_frozen_layout(old, request, tmp_path):
+    """Any difference needs a new format number, a migration and new fixtures."""
+    assert (schema.FORMAT, events.FORMAT, events.RULES) == (1, 1, 1)
+    if "://" in old:
+        server = request.getfixturevalue("postgres_server")
+        with server.fresh_store() as new, perdure.connect_sync(new):
+            layouts = [server.sql(POSTGRES_LAYOUT, {"s": schema_of(url)}) for url in (new, old)]
+    else:
+        with perdure.connect_sync(new := tmp_path / "new.db"):
+            layouts = [sqlite_layout(path) for path in (new, old)]
+    assert len(layouts[1]) > len(schema.TABLES)
+    assert set(layouts[0]) == set(layouts[1])
+
+
+def sqlite_layout(path):
+    """Without the table in which sqlite-utils notes its migrations."""
+    with closing(sqlite3.connect(path)) as db:
+        return [
+            *db.execute("SELECT * FROM pragma_application_id, pragma_user_version"),
+            *db.execute("SELECT name, sql FROM sqlite_master WHERE tbl_name NOT GLOB '_*'"),
+        ]
+
+
+def test_stored_tracebacks_name_no_directory():
+    dump = frozen.DUMP.read_bytes()
+    blobs = b"".join(bytes.fromhex(each.decode()) for each in re.findall(rb"'\\x(\w*)'", dump))
+    with closing(sqlite3.connect(f"{frozen.SQLITE.as_uri()}?immutable=1", uri=True)) as db:
+        rows = "\n".join(db.iterdump())
+    cells = b"".join(map(bytes.fromhex, re.findall(r"X'(\w*)'", rows)))
+    for stored in (dump + blobs, rows.encode() + cells):
+        assert set(re.findall(rb'File \\"(.*?)\\"', stored)) == {b"frozen.py"}
+        assert not re.search(rb"/\w+/\w+", stored)
