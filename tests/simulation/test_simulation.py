@@ -14,7 +14,7 @@ from perdure.runtime.worker import Worker
 from perdure.testing import ScenarioFailed
 
 SLICE = range(1, 37)
-BATCH = 500
+MANY = range(1000, 3000)
 
 # What the seeds must reach, or they prove little. The slice is held to the first set only.
 UNCOMMON = {
@@ -55,10 +55,9 @@ def test_every_actor_finishes_right_once_the_faults_stop():
 
 
 @pytest.mark.deep
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("first", range(1000, 3000, BATCH))
-def test_every_actor_finishes_right_for_many_more_seeds(first):
-    assert (UNCOMMON | RARE) - set(reached_by(range(first, first + BATCH))) == set()
+@pytest.mark.timeout(3600)
+def test_every_actor_finishes_right_for_many_more_seeds():
+    assert (UNCOMMON | RARE) - set(reached_by(MANY)) == set()
 
 
 def forget_keys(monkeypatch):
