@@ -217,6 +217,7 @@ def refuse_client_in_actor() -> None:
         )
 
 
+@functools.cache
 def actor_route(name: str, version: int) -> str:
     """The stamp of a started incarnation. Until then its route is just its name."""
     return f"{name}\tv{version}\tr{RULES}\tf{FORMAT}"

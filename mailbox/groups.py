@@ -105,11 +105,12 @@ class Groups(Generic[R]):
         if not self.types[reader.channel]:
             del self.types[reader.channel]
             self._parked.pop(reader.channel, None)
+        elif parked := self._parked.get(reader.channel):
+            parked.discard(group.number)
         if group.readers:
             self._stirred.add(group.number)
         else:
             del self.open[group.number]
-            self._stirred.discard(group.number)
 
     def earliest(self) -> tuple[int, int, int, Group[R]] | None:
         """The time, position and number of the group that could have finished first."""

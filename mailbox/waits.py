@@ -2,10 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from types import MappingProxyType
 from typing import Any, Final, Generic, Protocol, TypeVar
 
 from perdure.mailbox.mailbox import Channel, Mailbox
 
+# Stands for a dict that most actors never write to. Thousands of them may be in memory.
+UNUSED: Final[Any] = MappingProxyType({})
 CARRIED_TIMEOUTS: Final = 10_000  # So that an actor that lives for ever carries a bounded load.
 
 
@@ -45,7 +48,7 @@ class Waits(Generic[R]):
         stale_before: Iterable[tuple[str, int]] = (),
     ) -> None:
         self.readers: dict[str, dict[R, None]] = {}
-        self.stale_before = dict(stale_before)
+        self.stale_before: dict[str, int] = dict(stale_before) or UNUSED
         self.mailbox = mailbox
         mailbox.wanted, mailbox.on_mail = self.readers, None
         for channel in timed_out:
@@ -59,6 +62,7 @@ class Waits(Generic[R]):
             self.readers[channel] = {reader: None}
             return self.mailbox.want(channel)
         if not readers:
+            self.stale_before = self.stale_before or {}
             self.stale_before[channel] = time
         elif type(readers) is dict:  # A plain one is quicker, but slow to lose many from its front.
             readers = self.readers[channel] = OrderedDict(readers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
+from sys import intern
 from typing import Final
 
 import orjson
@@ -42,7 +43,7 @@ class Activation:
 
     def __init__(self, claimed: Claimed, rules: Rules) -> None:
         row = claimed.actor
-        self.uid, self.id, self.name = row.uid, row.id, row.name
+        self.uid, self.id, self.name = row.uid, row.id, intern(row.name)
         self.incarnation, self.version, self.number = row.incarnation, row.version, row.turn
         self.unread = row.unread
         self.rules = rules
@@ -126,7 +127,9 @@ class Activation:
             message = f"{row.crashes} workers died or hung while they were running it"
             return self._end(events.FAILED, describe("Poisoned", message), events.POISONED)
         turns = read_turns(claimed.chunks, row.base, row.turn)
-        self.opening, rest = latest_run(next(turns))
+        opening, rest = latest_run(next(turns))
+        # It stays for as long as the actor does, so it shares its strings.
+        self.opening = new_event((intern(opening.kind), 0, intern(opening.name), *opening[3:]))
         detail = self.opening.detail
         self.tape.count, self.tape.size = detail.get("events", 1), detail.get("size", 0)
         self.kv = Entries(claimed.kv)

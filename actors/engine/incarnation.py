@@ -40,7 +40,7 @@ from perdure.journal.limits import Limits
 from perdure.mailbox.envelope import QUEUE
 from perdure.mailbox.groups import Groups
 from perdure.mailbox.mailbox import Mailbox
-from perdure.mailbox.waits import Waits
+from perdure.mailbox.waits import UNUSED, Waits
 
 # Commands that start nothing and answer nobody.
 _INWARD = frozenset((events.TIMER, events.WON, events.KV_SET, events.STATUS, events.CHECKPOINT))
@@ -102,15 +102,15 @@ class Incarnation:
         self.groups: Groups[Listener[Any]] | None = None  # Made when first needed.
         self.deadlines: list[tuple[int, int]] = []  # A heap of time and operation.
         # Tasks in a race that were done before it began, with the frontier when they finished.
-        self.finished: dict[int, tuple[int, int]] = {}
+        self.finished: dict[int, tuple[int, int]] = UNUSED
         self.races = 0
         self.working = 0  # Open operations that await a result.
 
         self.fibers: dict[Fiber[Any], None] = {}
-        self.tasks: dict[Task[Any], None] = {}
+        self.tasks: dict[Task[Any], None] = UNUSED
         self.ready: list[tuple[Callable[[Any, Any], None], Any, BaseException | None]] = []
         self.cleaning = 0  # Fibers that were cancelled and have not ended.
-        self.requests: dict[int, str] = {}  # Tickets not yet answered, by position.
+        self.requests: dict[int, str] = UNUSED  # Tickets not yet answered, by position.
 
         # Checks are numbered so that replay can repeat a refusal. Code may add or drop
         # `set_status` freely, so those count apart, downwards.

@@ -207,6 +207,7 @@ class Request(Generic[T_co]):
         self._event = event
         self._answered = False
         if event.detail:
+            engine.requests = engine.requests or {}
             engine.requests[event.position] = event.detail
 
     def reply(self, value: Any = None, type: Any = Any) -> None:
@@ -231,5 +232,6 @@ class Request(Generic[T_co]):
             raise UsageError("this request has already been answered")
         self._answered = True
         position = self._event.position
-        if ticket := self._engine.requests.pop(position, None):
+        if position in self._engine.requests:
+            ticket = self._engine.requests.pop(position)
             self._engine.record(events.REPLY, 0, outcome, ticket, payload, position)

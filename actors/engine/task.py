@@ -37,6 +37,7 @@ class Task(Generic[T_co]):
         self._result: tuple[Any, BaseException | None] | None = None
         self._opened = self._cancelled = False
         op._waiter = self
+        engine.tasks = engine.tasks or {}
         engine.tasks[self] = None
         if not op._answers:  # It runs user code, which has to wait for the caller to block.
             engine.ready.append((self._start, None, None))
@@ -102,6 +103,7 @@ class Join(Op[T_co]):
             self._wait(None)
         elif self.racing:
             # Another branch may have been ready before the task was, so this is a choice.
+            self._engine.finished = self._engine.finished or {}
             self._engine.finished[self._register()] = task._stamp
         else:
             self._settle(*task._result)

@@ -25,7 +25,7 @@ from perdure.plugins.sql.session import Presence, Row, Session, Statement
 
 ActorKey: TypeAlias = int | str  # A uid or an id.
 
-_CACHE_ENTRIES: Final = 50_000
+_CACHE_ENTRIES: Final = 8192
 _CACHE_PAYLOAD: Final = 1024
 
 # Taking locks in uid order keeps concurrent commits from deadlocking.
