@@ -1,0 +1,101 @@
+"""A real worker on a real file, which commits only when told to, and whose clock stands still."""
+
+import anyio.lowlevel
+import orjson
+
+from perdure.engine.effects import opening_chunk
+from perdure.journal import writes
+from perdure.journal.limits import Limits
+from perdure.journal.rows import Filter
+from perdure.journal.signature import encode_arguments
+from perdure.journal.time import SECOND
+from perdure.plugins.manager import Plugins
+from perdure.plugins.policies import Defaults
+from perdure.runtime.pump import Pump
+from perdure.runtime.watchers import Watchers
+from perdure.runtime.worker import Settings, Worker
+from perdure.runtime.world import World
+
+CROWD = [writes.Forget("nobody", f"t{n}") for n in range(16)]  # Writes that change nothing.
+
+
+def send(id, value, queue="in"):
+    return writes.Send(id, f"q:{queue}", [(1, orjson.dumps(value))])
+
+
+def spawn(actor, id, *args):
+    chunk = opening_chunk(actor.name, 0, id, "", {}, encode_arguments(args))
+    return writes.Spawn(id, actor.name, chunk)
+
+
+class StillWorld(World):
+    def __init__(self, time):
+        super().__init__()
+        self.time = time
+        self.hops = 0  # Commits that were left to the store's thread.
+        self.before_hop = lambda: None
+
+    def now(self):
+        return self.time
+
+    async def write(self, function):
+        self.hops += 1
+        self.before_hop()
+        return function()
+
+
+class Machine:
+    def __init__(self, app, path, time, max_resident=100, plugins=(), limits=None):
+        self.world = world = StillWorld(time)
+        self.path, limits = path, limits or Limits()
+        plugins = Plugins(plugins, Defaults(limits, None, world.random))
+        self.store = plugins.open_store(
+            path, durability="full", create=True, read_only=False, clock=world.now
+        )
+        self.pump = Pump(self.store, world, Watchers(self.store, world), plugins.admits)
+        settings = Settings(app._catalog, None, max_resident, 100, (), 3600 * SECOND)
+        self.worker = self.pump.worker = Worker(
+            settings, self.store, world, plugins, limits, self.pump.wake
+        )
+        self.worker.on_loss = lambda: None
+        self.residents = self.worker.residents
+
+    def close(self):
+        """As a crash does: nothing more is committed."""
+        self.residents.drop_all([])
+        self.store.close()
+
+    async def commit(self, *client_writes):
+        """One round of the pump. Returns the outcomes of these writes."""
+        batches = [self.pump.submit(write)[0] for write in client_writes]
+        await self.pump._cycle(self.worker)
+        await anyio.lowlevel.checkpoint()  # Activities run.
+        return batches[0].outcomes if batches else []
+
+    async def settle(self, *client_writes):
+        """Commit these, and go on until there is nothing to do. Returns the number of commits."""
+        before = self.pump.commits
+        if not self.worker.lease.held:
+            await self.commit()
+        await self.commit(*client_writes)
+        for _ in range(1000):
+            if not self.worker.has_work():
+                return self.pump.commits - before
+            await self.commit()
+        raise AssertionError("the worker never comes to rest")
+
+    def advance(self, microseconds):
+        self.world.time += microseconds
+        self.world.ring()
+
+    def row(self, id):
+        [row] = self.store.actors(Filter(ids=[id]))
+        return row
+
+    def result(self, id):
+        row = self.row(id)
+        assert row.status == "completed", row
+        return orjson.loads(row.result)
+
+    def held(self):
+        return [actor.id for actor in self.residents.held]
