@@ -214,7 +214,7 @@ def cycle():
         ("a", Literal["a", "b"]),
         (1, Annotated[int, ["unhashable"]]),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_g14_a_value_comes_back_equal_and_typed(value, hint):
     data = encode(value, hint)
