@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from dataclasses import is_dataclass
@@ -217,10 +218,9 @@ def refuse_client_in_actor() -> None:
         )
 
 
-@functools.cache
 def actor_route(name: str, version: int) -> str:
     """The stamp of a started incarnation. Until then its route is just its name."""
-    return f"{name}\tv{version}\tr{RULES}\tf{FORMAT}"
+    return sys.intern(f"{name}\tv{version}\tr{RULES}\tf{FORMAT}")
 
 
 def job_route(name: str, tag: str | None) -> str:

@@ -323,6 +323,7 @@ class Fetch:
     after: int
     until: int
     size: int
+    needed: bool = True  # If not, it stops before that envelope instead, and may find none.
 
 
 @dataclass(slots=True)

@@ -87,12 +87,15 @@ class Mailbox:
             self._gained(name)
         self.last = last
 
-    def read_ahead(self, room: int) -> None:
-        """Add channels to `missing` that may be next, or many queues would cost a commit each."""
-        while self._cold and len(self.missing) < _CHANNELS_AHEAD:
+    def read_ahead(self, room: int) -> list[Channel]:
+        """Channels to fetch along with the `missing`, or many queues would cost a commit each."""
+        ahead: list[Channel] = []
+        while self._cold and len(self.missing) + len(ahead) < _CHANNELS_AHEAD:
             channel = self._cold.pop()
-            if channel.paged_out and not channel.count and self._has_room(room):
-                self.missing[channel] = None
+            unloaded = channel.paged_out and not channel.count and channel not in self.missing
+            if unloaded and self._has_room(room):
+                ahead.append(channel)
+        return ahead
 
     def _has_room(self, room: int) -> bool:
         # A channel is in memory anyway, so one short message of each comes free.

@@ -230,6 +230,8 @@ class Activation:
         tape, wake = self.tape, self.chooser.wake
         if tape.urgent or self.busy or self.ending or self.applied or self.bounced:
             return False
+        if 2 * self.unread >= self.rules.limits.unread:  # What is held still counts as unread.
+            return False
         return (
             0 < len(tape.fresh) < _HELD
             and not self.mailbox.missing

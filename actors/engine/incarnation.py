@@ -43,7 +43,9 @@ from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import UNUSED, Waits
 
 # Commands that start nothing and answer nobody.
-_INWARD = frozenset((events.TIMER, events.WON, events.KV_SET, events.STATUS, events.CHECKPOINT))
+_INWARD = frozenset(
+    (events.TIMER, events.WON, events.KV_SET, events.KV_DELETE, events.STATUS, events.CHECKPOINT)
+)
 _MOST_UNWINDS = 100
 _log = logging.getLogger("perdure")
 _BLANK = contextvars.Context()

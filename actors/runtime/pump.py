@@ -52,12 +52,14 @@ class Batch:
         self.outcomes: list[Any] = []
         self.error: StoreError | RuntimeClosed | None = None
 
-    def failure(self) -> Exception:
-        """A new exception for each caller, so that their tracebacks stay apart."""
+    def outcome(self, index: int) -> Any:
+        """Each caller gets an exception of its own, so that their tracebacks stay apart."""
         error = self.error
+        if error is None:
+            return self.outcomes[index]
         if isinstance(error, StoreError):
-            return StoreError(str(error), uncertain=error.uncertain)
-        return RuntimeClosed(str(error))
+            raise StoreError(str(error), uncertain=error.uncertain) from error.__cause__
+        raise RuntimeClosed(str(error)) from error.__cause__
 
 
 class Pump:
@@ -101,9 +103,7 @@ class Pump:
     async def write(self, write: ClientWrite) -> Any:
         batch, index = self.submit(write)
         await batch.done.wait()
-        if batch.error is not None:
-            raise batch.failure() from batch.error.__cause__
-        return batch.outcomes[index]
+        return batch.outcome(index)
 
     async def write_all(self, all: list[ClientWrite]) -> list[Any]:
         """Several writes, in one commit."""
@@ -113,9 +113,7 @@ class Pump:
         for write in all[1:]:
             self.submit(write)
         await batch.done.wait()
-        if batch.error is not None:
-            raise batch.failure() from batch.error.__cause__
-        return batch.outcomes[first : first + len(all)]
+        return [batch.outcome(index) for index in range(first, first + len(all))]
 
     async def post(self, id: str, channel: str, payload: bytes) -> Any:
         """Like `write` of a plain `Send`, but sharing its envelope where it can."""
@@ -134,9 +132,7 @@ class Pump:
         parcel.payloads.append(payload)
         parcel.size += len(payload)
         await batch.done.wait()
-        if batch.error is not None:
-            raise batch.failure() from batch.error.__cause__
-        outcome = batch.outcomes[parcel.index]
+        outcome = batch.outcome(parcel.index)
         if outcome == writes.FULL and len(parcel.payloads) > 1:  # Some of them may fit.
             return await self.write(Send(id, channel, [(1, payload)]))
         return outcome
@@ -221,7 +217,8 @@ class Pump:
             return None
         else:
             receipt = worker.lease.commit_now(store, everything)
-        self._shortcut.took(now, self._world.now())
+        if receipt is not None:
+            self._shortcut.took(now, self._world.now())
         return receipt
 
     def _commit(self, everything: list[Write]) -> Receipt:

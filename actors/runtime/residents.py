@@ -50,7 +50,7 @@ class Residents:
         self.capacity = capacity
         self.current: Resident | None = None
         self.turns: list[tuple[Resident, Turn, int]] = []  # In flight, with their index.
-        self._fetches: list[tuple[Resident, Channel, int, int]] = []
+        self._fetches: list[tuple[Resident, Channel, int | None, int]] = []
         self._rules = rules
         self._world = world
         self._lease = lease
@@ -84,6 +84,7 @@ class Residents:
         for actor in stepped:
             if crowded and actor.can_wait(now) and actor not in self.settling:
                 held.setdefault(actor, now)
+                self.by_uid.move_to_end(actor.uid)
             else:
                 held.pop(actor, None)
                 self._collect(actor, now, out)
@@ -109,7 +110,7 @@ class Residents:
             if turn.settled is not None and len(actor.kv.by_key) > _MANY:
                 self.weighty = True
             if type(turn.ending) is End:
-                self.weighty |= actor.unread - turn.read > _MANY
+                self.weighty |= actor.unread - turn.read + len(turn.effects) > _MANY
                 return self.drop(actor, out)
             if turn.stamp is not None and not turn.stamp[1]:  # It is for newer code.
                 return self.evict(actor, out)
@@ -125,14 +126,14 @@ class Residents:
 
     def _fetch(self, actor: Resident, out: list[Write]) -> None:
         mailbox = actor.mailbox
-        mailbox.read_ahead(self._room())
-        channels = list(mailbox.missing)
+        ahead = mailbox.read_ahead(self._room())
+        room = max(self._room() // (len(mailbox.missing) + len(ahead)), 1)
+        for channel in (*mailbox.missing, *ahead):
+            needed = channel in mailbox.missing
+            self._fetches.append((actor, channel, channel.known if needed else None, len(out)))
+            span = channel.loaded, channel.known, min(room, channel.page)
+            out.append(Fetch(actor.uid, channel.name, *span, needed))
         mailbox.missing.clear()
-        room = max(self._room() // len(channels), 1)
-        for channel in channels:
-            self._fetches.append((actor, channel, channel.known, len(out)))
-            size = min(room, channel.page)
-            out.append(Fetch(actor.uid, channel.name, channel.loaded, channel.known, size))
         actor.busy = True
 
     def _room(self) -> int:
@@ -148,6 +149,8 @@ class Residents:
             if actor not in self.settling:
                 victims.append(actor)
         for actor in dict.fromkeys(victims):
+            if self.held.pop(actor, None) is not None and actor not in self.ready:
+                self._collect(actor, self._world.now(), out)
             # Unless told that it has seen its mail, the store would hand it out again at once.
             idle = actor.dirty and actor not in self.ready and not actor.busy
             if idle and (turn := actor.turn(self._world.now(), force=True)) is not None:
@@ -188,7 +191,8 @@ class Residents:
     def fill(self, receipt: Receipt) -> None:
         for actor, channel, until, index in self._fetches:
             if (page := receipt.outcomes[index]) != writes.FENCED:
-                actor.mailbox.fill(channel, until, page)
+                # An empty page that was not needed says only that the mail is too large.
+                actor.mailbox.fill(channel, channel.loaded if until is None else until, page)
         self._fetches = []
 
     def admit(self, claimed: Claimed) -> Resident:

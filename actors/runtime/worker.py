@@ -163,7 +163,7 @@ class Worker:
         self._outbox = []
         if (residents.ready or residents.held) and not self._must_reset:
             try:
-                residents.step(out, crowded=waiting >= _CROWD)
+                residents.step(out, crowded=waiting >= _CROWD and not self._plugins.admits)
             except StuckStep:
                 return self._blame(out)
         if self._must_reset:

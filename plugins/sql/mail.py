@@ -19,13 +19,13 @@ _FETCH_PAGE: Final = 512
 _FETCH: Final = f"""
     SELECT {ENVELOPE_COLUMNS} FROM @mail WHERE uid = ? AND channel = ? AND last > ? AND last <= (
         SELECT max(last) FROM (
-            SELECT last, sum(size) OVER (ORDER BY last ROWS UNBOUNDED PRECEDING) - size AS ahead
+            SELECT last, size, sum(size) OVER (ORDER BY last ROWS UNBOUNDED PRECEDING) AS total
             FROM (
                 SELECT last, length(body) AS size FROM @mail
                 WHERE uid = ? AND channel = ? AND last > ? AND last <= ?
                 ORDER BY last LIMIT {_FETCH_PAGE}
             ) AS page
-        ) AS weighed WHERE ahead < ?
+        ) AS weighed WHERE total - size * ? < ?
     ) ORDER BY last"""
 _KEYS: Final = """
     SELECT t.uid, t.key, time FROM [uid, key] JOIN @send_keys AS t
@@ -219,7 +219,7 @@ def take(ledger: Ledger, uid: int, channel: str, position: int, left: int) -> No
 def fetch(ledger: Ledger, fetches: list[Fetch]) -> list[list[Envelope]]:
     def page(fetch: Fetch, after: int, size: int) -> Iterable[Row]:
         start = (fetch.uid, fetch.channel, after)
-        return ledger.db.query(_FETCH, *start, *start, fetch.until, size)
+        return ledger.db.query(_FETCH, *start, *start, fetch.until, int(fetch.needed), size)
 
     answers = []
     first_pages = [page(fetch, fetch.after, max(fetch.size, 1)) for fetch in fetches]

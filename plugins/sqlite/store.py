@@ -88,11 +88,10 @@ class SqliteStore(SqlStore, LocalStore):
         return SqliteSession(connection, self._clock)
 
     def _configure(self) -> None:
-        synchronous = "FULL" if self._options.durability == "full" else "NORMAL"
+        self._set_durable(self._options.durability == "full")
         for pragma in (
             f"page_size = {_PAGE_BYTES}",
             f"wal_autocheckpoint = {_WAL_BYTES // _PAGE_BYTES}",
-            f"synchronous = {synchronous}",
             "fullfsync = ON",
             f"journal_size_limit = {_WAL_BYTES_KEPT}",
             "busy_timeout = 0",  # `_patiently` does the waiting, when there may be any.

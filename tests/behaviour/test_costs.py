@@ -1,5 +1,6 @@
 """What work costs, counted rather than timed."""
 
+import anyio
 import pytest
 from behaviour.harness import both_stores, once, together, undisturbed, waiting
 
@@ -51,6 +52,7 @@ async def test_64_concurrent_sends_share_one_commit(rig, app, commits, actors):
 async def test_one_refused_write_does_not_fail_the_commit_that_it_shares(rig, app, commits):
     async with rig.open(app) as rt:
         ref = await rt.spawn("absent", id="a")
+        await anyio.wait_all_tasks_blocked()
         commits.clear()
         writes = rt.ref("nobody").send("q", 1), ref.send("q", 2), rt.spawn("absent", id="a")
         kinds = [type(outcome).__name__ for outcome in await together(*writes)]

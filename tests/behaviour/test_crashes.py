@@ -33,8 +33,10 @@ async def test_g1_commits_are_fsynced_unless_durability_is_process(rig, app, opt
     levels = set()
 
     def look(store, worker, writes):
-        levels.update(store._writer.connection.execute("PRAGMA synchronous").fetchone())
-        return store.commit(worker, writes)
+        receipt = store.commit(worker, writes)
+        if any(type(write).__name__ == "Spawn" for write in writes):
+            levels.update(store._writer.connection.execute("PRAGMA synchronous").fetchone())
+        return receipt
 
     rig.intercept = look
     async with rig.open(app, **options), rig.connect(**options) as client:

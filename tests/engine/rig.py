@@ -240,9 +240,8 @@ class Rig:
         activation.step(lambda: now, now - self.hurried)
         turn = activation.turn(now, force)
         bounced, activation.bounced = activation.bounced, []
-        if activation.mailbox.missing:
-            activation.mailbox.read_ahead(self.room)
         missing = list(activation.mailbox.missing)
+        missing += activation.mailbox.read_ahead(self.room) if missing else []
         activation.mailbox.missing.clear()
         self._ready = activation.busy or bool(missing)
         if turn is not None or missing or bounced:

@@ -52,9 +52,8 @@ class Owner:
 
     def fetch(self, size=PLENTY):
         """Fill each missing channel with up to `size` envelopes. Says whether there were any."""
-        if self.mailbox.missing:
-            self.mailbox.read_ahead(self.room_ahead)
         missing = list(self.mailbox.missing)
+        missing += self.mailbox.read_ahead(self.room_ahead) if missing else []
         self.mailbox.missing.clear()
         for channel in missing:
             self.fetches += 1
@@ -218,8 +217,7 @@ def test_reading_ahead_passes_over_what_is_loaded_and_stops_when_there_is_no_roo
             owner.store(queue)
         owner.announce()
         owner.mailbox.fill(owner.mailbox.unread("q:a"), 2, owner.envelopes[:1])
-        owner.mailbox.read_ahead(room)
-        assert [channel.name for channel in owner.mailbox.missing] == ahead
+        assert [channel.name for channel in owner.mailbox.read_ahead(room)] == ahead
 
 
 def test_a_very_wide_group_fetches_a_bounded_number_of_queues_at_once():

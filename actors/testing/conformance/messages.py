@@ -157,6 +157,12 @@ class Messages:
         assert positions(100, 2000, 5 * 1500) == list(range(101, 1601))
         assert positions(2000, 9999, 999) == []
 
+    def test_a_fetch_that_is_not_needed_stays_under_its_size(self, rig: Rig) -> None:
+        uid = rig.a.spawn("x")
+        rig.client.do(message("x", b"12345", b"12345"))
+        pages = rig.a.commit(*(w.Fetch(uid, INBOX, 0, 2, size, False) for size in (4, 9, 11)))
+        assert [len(page) for page in pages] == [0, 1, 2]
+
     def test_fetch_sees_the_whole_commit(self, rig: Rig) -> None:
         uid = rig.a.spawn("x")
         rig.a.do(message("x", b"1", b"2\n3"))
