@@ -46,8 +46,11 @@ def _unprivileged():
 
 
 @contextmanager
-def _server_directory():
-    with tempfile.TemporaryDirectory(prefix="perdure-pg-") as directory:
+def _server_directory(on_disk=True):
+    # A cluster that has held hundreds of stores takes half a minute to remove from a slow disk.
+    roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 << 30
+    parent = "/dev/shm" if roomy and not on_disk else None
+    with tempfile.TemporaryDirectory(prefix="perdure-pg-", dir=parent) as directory:
         if owner := _unprivileged():
             os.chown(directory, owner["user"], owner["group"])
         yield Path(directory)
@@ -145,7 +148,7 @@ def postgres(fsync=False):
             "install PostgreSQL (apt install postgresql, brew install postgresql), or set "
             "PERDURE_TEST_POSTGRES to the URL of a database that tests may write to"
         )
-    with _server_directory() as directory:
+    with _server_directory(on_disk=fsync) as directory:
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale"]
         subprocess.run(
             [initdb, *options, "--no-sync", "data"],

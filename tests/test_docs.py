@@ -89,13 +89,13 @@ def test_the_reference_has_every_public_name():
 
 @pytest.mark.parametrize("instance", INSTANCES)
 def test_the_reference_has_exactly_the_public_members(instance):
-    members = {name for name in vars(INSTANCES[instance]) if not name.startswith("_")}
+    members = {name for name in dir(INSTANCES[instance]) if not name.startswith("_")}
     assert set(re.findall(rf"^\| `(?:[@\w ]*[@ ]|@)?{instance}\.(\w+)", REFERENCE, re.M)) == members
 
 
 def functions():
     for instance, cls in INSTANCES.items():
-        yield from ((f"{instance}.{name}", each) for name, each in vars(cls).items())
+        yield from ((f"{instance}.{name}", each) for name, each in inspect.getmembers_static(cls))
     yield from ((name, getattr(perdure, name)) for name in perdure.__all__)
     yield from ((f"testing.{n}", getattr(perdure.testing, n)) for n in perdure.testing.__all__)
 

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Callable, MutableMapping
 from datetime import datetime
 from functools import cached_property
 from random import Random
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, TypeVar, TypeVarTuple, overload
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, TypeVarTuple, overload
 from uuid import UUID
 
 from perdure.definitions import (
     Activity,
     Actor,
-    Raises,
-    Spawnable,
-    exception_classes,
-    spawn_request,
     unregistered,
 )
-from perdure.engine.combinators import Gather, Race
-from perdure.engine.fiber import Fiber, Timeout
+from perdure.engine.branching import Branching, require_positive
 from perdure.engine.kv import KV
-from perdure.engine.mistakes import not_a_branch
+from perdure.engine.messaging import Messaging
 from perdure.engine.op import Op
 from perdure.engine.reads import Read, ReadMany, ReadRequest, Request, SignalWait, TryRead
-from perdure.engine.task import Join, Task
-from perdure.engine.work import Remote, Run, Timer
+from perdure.engine.work import Run, Timer
 from perdure.entities.handle import EntityHandle
 from perdure.entities.interface import interface_of
 from perdure.journal import codec, events
@@ -46,10 +39,6 @@ P = ParamSpec("P")
 Ts = TypeVarTuple("Ts")
 T = TypeVar("T")
 A = TypeVar("A")
-B = TypeVar("B")
-C = TypeVar("C")
-D = TypeVar("D")
-E = TypeVar("E")
 
 _ANY = codec.decoder(Any)
 
@@ -62,10 +51,8 @@ class Restart(BaseException):
         self.arguments = arguments
 
 
-class Context:
+class Context(Branching, Messaging):
     """An actor's first argument. Operations are lazy: nothing happens until one is awaited."""
-
-    _alarms: Alarms | None = None  # Set while a method of an entity runs.
 
     def __init__(self, engine: Incarnation) -> None:
         self._engine = engine
@@ -93,7 +80,7 @@ class Context:
         """Wait for one message, then take what is there, up to `limit` messages or about 8 MiB."""
         self._engine.check_name(queue, "a queue name")
         read: ReadMany[list[Any]] = ReadMany(self._engine, QUEUE + queue, _decoder(type))
-        read.limit, read.values = _positive(limit), None
+        read.limit, read.values = require_positive(limit), None
         return read
 
     @overload
@@ -172,229 +159,6 @@ class Context:
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
         """Logs to "perdure.actor" with the actor's id, except during replay and eviction."""
         return _Log(self._engine)
-
-    # Concurrency
-
-    @overload
-    def race(
-        self, a: Awaitable[A], b: Awaitable[B], /
-    ) -> Op[tuple[Literal[0], A] | tuple[Literal[1], B]]: ...
-    @overload
-    def race(
-        self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], /
-    ) -> Op[tuple[Literal[0], A] | tuple[Literal[1], B] | tuple[Literal[2], C]]: ...
-    @overload
-    def race(
-        self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], d: Awaitable[D], /
-    ) -> Op[
-        tuple[Literal[0], A] | tuple[Literal[1], B] | tuple[Literal[2], C] | tuple[Literal[3], D]
-    ]: ...
-    @overload
-    def race(self, *branches: Awaitable[T]) -> Op[tuple[int, T]]: ...
-    def race(self, *branches: Awaitable[Any]) -> Op[Any]:
-        """The index and value of the earliest branch. The others are cancelled, tasks aside."""
-        if not branches:
-            raise UsageError("a race needs at least one branch")
-        race: Race[Any] = Race(self._engine, [self._branch(branch) for branch in branches])
-        return race._made()
-
-    # As with `asyncio.gather`, a few branches are typed as a tuple, so that each keeps its type
-    # when they are unpacked. The value is always a list.
-    @overload
-    def gather(
-        self, a: Awaitable[A], b: Awaitable[B], /, *, limit: int | None = None
-    ) -> Op[tuple[A, B]]: ...
-    @overload
-    def gather(
-        self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], /, *, limit: int | None = None
-    ) -> Op[tuple[A, B, C]]: ...
-    @overload
-    def gather(
-        self,
-        a: Awaitable[A],
-        b: Awaitable[B],
-        c: Awaitable[C],
-        d: Awaitable[D],
-        /,
-        *,
-        limit: int | None = None,
-    ) -> Op[tuple[A, B, C, D]]: ...
-    @overload
-    def gather(
-        self,
-        a: Awaitable[A],
-        b: Awaitable[B],
-        c: Awaitable[C],
-        d: Awaitable[D],
-        e: Awaitable[E],
-        /,
-        *,
-        limit: int | None = None,
-    ) -> Op[tuple[A, B, C, D, E]]: ...
-    @overload
-    def gather(
-        self,
-        *branches: Awaitable[T],
-        return_exceptions: Literal[False] = False,
-        limit: int | None = None,
-    ) -> Op[list[T]]: ...
-    @overload
-    def gather(
-        self, *branches: Awaitable[T], return_exceptions: bool, limit: int | None = None
-    ) -> Op[list[T | BaseException]]: ...
-    def gather(
-        self, *branches: Awaitable[Any], return_exceptions: bool = False, limit: int | None = None
-    ) -> Op[Any]:
-        """Each branch's value, in order, with at most `limit` running. Errors cancel the rest."""
-        width = len(branches) if limit is None else _positive(limit)
-        ops = [self._branch(branch) for branch in branches]
-        gather: Gather[Any] = Gather(self._engine, ops, return_exceptions, width)
-        return gather._made()
-
-    def task(self, branch: Awaitable[T]) -> Task[T]:
-        """Start the branch in the background. It is cancelled when the incarnation ends."""
-        if isinstance(branch, Task):
-            return branch
-        return Task(self._engine, self._branch(branch))
-
-    def timeout(self, duration: Duration) -> Timeout:
-        """For `async with`: cancel the block after so long, and raise `TimeoutError`."""
-        return Timeout(self._engine, micros(duration))
-
-    def _branch(self, branch: Awaitable[T]) -> Op[T]:
-        engine = self._engine
-        if isinstance(branch, Op):
-            branch._use()
-            return branch
-        if isinstance(branch, Task):
-            engine.require_running()
-            return Join(branch)
-        if inspect.iscoroutine(branch):
-            if not engine.running:
-                branch.close()
-                engine.require_running()
-            return Fiber(engine, branch, engine.current.context.copy())
-        engine.raised += 1
-        raise not_a_branch(branch)
-
-    # Other actors
-
-    @overload
-    def call(self, actor: Spawnable[*Ts, T], /, *args: *Ts, id: str | None = None) -> Op[T]: ...
-    @overload
-    def call(self, actor: str, /, *args: Any, id: str | None = None) -> Op[Any]: ...
-    def call(  # type: ignore[misc]
-        self, actor: Any, /, *args: Any, id: str | None = None
-    ) -> Op[Any]:
-        """Spawn a child and wait for its result. Cancelling this cancels the child."""
-        return self._spawn(events.CALL, actor, args, id)._made()
-
-    @overload
-    def spawn(
-        self,
-        actor: Spawnable[*Ts, Any],
-        /,
-        *args: *Ts,
-        id: str | None = None,
-        exist_ok: bool = False,
-        send: tuple[str, Any] | None = None,
-        delay: Duration | None = None,
-    ) -> Op[str]: ...
-    @overload
-    def spawn(
-        self,
-        actor: str,
-        /,
-        *args: Any,
-        id: str | None = None,
-        exist_ok: bool = False,
-        send: tuple[str, Any] | None = None,
-        delay: Duration | None = None,
-    ) -> Op[str]: ...
-    def spawn(  # type: ignore[misc]
-        self,
-        actor: Any,
-        /,
-        *args: Any,
-        id: str | None = None,
-        exist_ok: bool = False,
-        send: tuple[str, Any] | None = None,
-        delay: Duration | None = None,
-    ) -> Op[str]:
-        """Spawn an actor that lives on its own, and give its id."""
-        op = self._spawn(events.SPAWN, actor, args, id)
-        if exist_ok:
-            op._detail["exist_ok"] = True
-        if delay is not None:
-            op._detail["start"] = self._engine.now + micros(delay)
-        if send is not None:
-            queue, value = first_message(send)
-            op._payload += codec.SEPARATOR + self._message(queue, value)
-            op._detail["send"] = queue
-        return op._made()
-
-    def _spawn(self, kind: str, actor: Any, args: tuple[Any, ...], id: str | None) -> Remote[Any]:
-        engine = self._engine
-        engine.raised += 1  # In case the arguments are refused.
-        name, arguments, detail, signature = spawn_request(actor, args)
-        engine.raised -= 1
-        engine.check("an actor's argument", arguments)
-        engine.check_name(name if id is None else id, "an id")
-        op: Remote[Any] = Remote(engine, kind, name, {"id": id, **detail}, arguments)
-        op.decode = _ANY if signature is None else signature.decode_result
-        return op
-
-    def send(self, id: str, queue: str, value: Any, *, key: str | None = None) -> Op[bool]:
-        """Send a message. It gives False if the actor had already accepted this `key`."""
-        return self._post(events.SEND, id, QUEUE, queue, value, key)._made()
-
-    def signal(self, id: str, name: str, value: Any = None, *, key: str | None = None) -> Op[bool]:
-        return self._post(events.SEND, id, SIGNAL, name, value, key)._made()
-
-    @overload
-    def ask(self, id: str, queue: str, value: Any, *, raises: Raises = ()) -> Op[Any]: ...
-    @overload
-    def ask(
-        self, id: str, queue: str, value: Any, type: TypeForm[T], *, raises: Raises = ()
-    ) -> Op[T]: ...
-    def ask(
-        self, id: str, queue: str, value: Any, type: Any = Any, *, raises: Raises = ()
-    ) -> Op[Any]:
-        """Send a message, and wait for the reply of whoever reads it with `receive_request`."""
-        op = self._post(events.ASK, id, QUEUE, queue, value, None)
-        op.decode, op.raises = codec.decoder(type), exception_classes(raises)
-        return op._made()
-
-    def _post(
-        self, kind: str, id: str, prefix: str, name: str, value: Any, key: str | None
-    ) -> Remote[Any]:
-        if kind == events.ASK and id == self.id and self._alarms is not None:
-            raise UsageError(
-                f"the entity {id!r} cannot ask itself, because its methods run one at a time. "
-                "Call the method on self, or use tell"
-            )
-        self._engine.check_name(id, "an id")
-        payload, detail = self._message(name, value), {"id": id}
-        if key is not None:
-            self._engine.check_name(key, "a key")
-            detail["key"] = key
-        return Remote(self._engine, kind, prefix + name, detail, payload)
-
-    def _message(self, name: str, value: Any) -> bytes:
-        engine = self._engine
-        engine.check_name(name, "a queue or signal name")
-        engine.raised += 1  # In case the value is refused.
-        payload = codec.encode(value)
-        engine.raised -= 1
-        engine.check("a message", payload)
-        return payload
-
-    def kv_of(self, id: str) -> Op[dict[str, Any]]:
-        """Another actor's KV, as it was when this was first run."""
-        self._engine.check_name(id, "an id")
-        activity = self._engine.rules.catalog.activities["perdure.kv_of"]
-        run: Run[dict[str, Any]] = Run(self._engine, activity, activity.signature.encode((id,), {}))
-        return run._made()
 
     # Entities
 
@@ -525,17 +289,5 @@ class _Log(logging.LoggerAdapter):  # type: ignore[type-arg]
         return msg, kwargs
 
 
-def first_message(send: tuple[str, Any]) -> tuple[str, Any]:
-    if not isinstance(send, tuple | list) or len(send) != 2:
-        raise UsageError(f"send takes a pair (queue, value), not {type(send).__name__}")
-    return send
-
-
 def _decoder(type: Any) -> Callable[[bytes], Any]:
     return _ANY if type is Any else codec.decoder(type, message=True)
-
-
-def _positive(limit: int) -> int:
-    if type(limit) is not int or limit < 1:
-        raise UsageError(f"limit is a whole number from 1, not {limit!r}")
-    return limit

@@ -10,7 +10,7 @@ from typing import Any, Final, TypeVar, TypeVarTuple, get_args, overload
 
 from perdure.blocking.bridge import Bridge
 from perdure.definitions import Activity, Actor, Spawnable, spawn_request
-from perdure.engine.context import first_message
+from perdure.engine.messaging import first_message
 from perdure.entities.interface import interface_of
 from perdure.entities.ref import EntityRef
 from perdure.journal import writes

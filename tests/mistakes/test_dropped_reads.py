@@ -1,4 +1,4 @@
-"""A signal wait that is a whole statement is harmless to the mailbox, but was meant to be awaited."""
+"""A signal wait that is a whole statement harms no message, but was meant to be awaited."""
 
 import pytest
 

@@ -1,0 +1,137 @@
+"""The part of `ctx` that runs branches side by side."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+from perdure.engine.combinators import Gather, Race
+from perdure.engine.fiber import Fiber, Timeout
+from perdure.engine.mistakes import not_a_branch
+from perdure.engine.op import Op
+from perdure.engine.task import Join, Task
+from perdure.journal.errors import UsageError
+from perdure.journal.time import Duration, micros
+
+if TYPE_CHECKING:
+    from perdure.engine.incarnation import Incarnation
+
+T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+E = TypeVar("E")
+
+
+class Branching:
+    _engine: Incarnation
+
+    @overload
+    def race(
+        self, a: Awaitable[A], b: Awaitable[B], /
+    ) -> Op[tuple[Literal[0], A] | tuple[Literal[1], B]]: ...
+    @overload
+    def race(
+        self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], /
+    ) -> Op[tuple[Literal[0], A] | tuple[Literal[1], B] | tuple[Literal[2], C]]: ...
+    @overload
+    def race(
+        self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], d: Awaitable[D], /
+    ) -> Op[
+        tuple[Literal[0], A] | tuple[Literal[1], B] | tuple[Literal[2], C] | tuple[Literal[3], D]
+    ]: ...
+    @overload
+    def race(self, *branches: Awaitable[T]) -> Op[tuple[int, T]]: ...
+    def race(self, *branches: Awaitable[Any]) -> Op[Any]:
+        """The index and value of the earliest branch. The others are cancelled, tasks aside."""
+        if not branches:
+            raise UsageError("a race needs at least one branch")
+        race: Race[Any] = Race(self._engine, [self._branch(branch) for branch in branches])
+        return race._made()
+
+    # As with `asyncio.gather`, a few branches are typed as a tuple, so that each keeps its type
+    # when they are unpacked. The value is always a list.
+    @overload
+    def gather(
+        self, a: Awaitable[A], b: Awaitable[B], /, *, limit: int | None = None
+    ) -> Op[tuple[A, B]]: ...
+    @overload
+    def gather(
+        self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], /, *, limit: int | None = None
+    ) -> Op[tuple[A, B, C]]: ...
+    @overload
+    def gather(
+        self,
+        a: Awaitable[A],
+        b: Awaitable[B],
+        c: Awaitable[C],
+        d: Awaitable[D],
+        /,
+        *,
+        limit: int | None = None,
+    ) -> Op[tuple[A, B, C, D]]: ...
+    @overload
+    def gather(
+        self,
+        a: Awaitable[A],
+        b: Awaitable[B],
+        c: Awaitable[C],
+        d: Awaitable[D],
+        e: Awaitable[E],
+        /,
+        *,
+        limit: int | None = None,
+    ) -> Op[tuple[A, B, C, D, E]]: ...
+    @overload
+    def gather(
+        self,
+        *branches: Awaitable[T],
+        return_exceptions: Literal[False] = False,
+        limit: int | None = None,
+    ) -> Op[list[T]]: ...
+    @overload
+    def gather(
+        self, *branches: Awaitable[T], return_exceptions: bool, limit: int | None = None
+    ) -> Op[list[T | BaseException]]: ...
+    def gather(
+        self, *branches: Awaitable[Any], return_exceptions: bool = False, limit: int | None = None
+    ) -> Op[Any]:
+        """Each branch's value, in order, with at most `limit` running. Errors cancel the rest."""
+        width = len(branches) if limit is None else require_positive(limit)
+        ops = [self._branch(branch) for branch in branches]
+        gather: Gather[Any] = Gather(self._engine, ops, return_exceptions, width)
+        return gather._made()
+
+    def task(self, branch: Awaitable[T]) -> Task[T]:
+        """Start the branch in the background. It is cancelled when the incarnation ends."""
+        if isinstance(branch, Task):
+            return branch
+        return Task(self._engine, self._branch(branch))
+
+    def timeout(self, duration: Duration) -> Timeout:
+        """For `async with`: cancel the block after so long, and raise `TimeoutError`."""
+        return Timeout(self._engine, micros(duration))
+
+    def _branch(self, branch: Awaitable[T]) -> Op[T]:
+        engine = self._engine
+        if isinstance(branch, Op):
+            branch._use()
+            return branch
+        if isinstance(branch, Task):
+            engine.require_running()
+            return Join(branch)
+        if inspect.iscoroutine(branch):
+            if not engine.running:
+                branch.close()
+                engine.require_running()
+            return Fiber(engine, branch, engine.current.context.copy())
+        engine.raised += 1
+        raise not_a_branch(branch)
+
+
+def require_positive(limit: int) -> int:
+    if type(limit) is not int or limit < 1:
+        raise UsageError(f"limit is a whole number from 1, not {limit!r}")
+    return limit

@@ -1,0 +1,157 @@
+"""The part of `ctx` that reaches other actors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
+
+from perdure.definitions import (
+    Raises,
+    Spawnable,
+    exception_classes,
+    spawn_request,
+)
+from perdure.engine.op import Op
+from perdure.engine.work import Remote, Run
+from perdure.journal import codec, events
+from perdure.journal.errors import UsageError
+from perdure.journal.time import Duration, micros
+from perdure.mailbox.envelope import QUEUE, SIGNAL
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+    from perdure.engine.incarnation import Incarnation
+    from perdure.entities.alarms import Alarms
+
+Ts = TypeVarTuple("Ts")
+T = TypeVar("T")
+
+_ANY = codec.decoder(Any)
+
+
+class Messaging:
+    _engine: Incarnation
+    _alarms: Alarms | None = None  # Set while a method of an entity runs.
+
+    @overload
+    def call(self, actor: Spawnable[*Ts, T], /, *args: *Ts, id: str | None = None) -> Op[T]: ...
+    @overload
+    def call(self, actor: str, /, *args: Any, id: str | None = None) -> Op[Any]: ...
+    def call(  # type: ignore[misc]
+        self, actor: Any, /, *args: Any, id: str | None = None
+    ) -> Op[Any]:
+        """Spawn a child and wait for its result. Cancelling this cancels the child."""
+        return self._spawn(events.CALL, actor, args, id)._made()
+
+    @overload
+    def spawn(
+        self,
+        actor: Spawnable[*Ts, Any],
+        /,
+        *args: *Ts,
+        id: str | None = None,
+        exist_ok: bool = False,
+        send: tuple[str, Any] | None = None,
+        delay: Duration | None = None,
+    ) -> Op[str]: ...
+    @overload
+    def spawn(
+        self,
+        actor: str,
+        /,
+        *args: Any,
+        id: str | None = None,
+        exist_ok: bool = False,
+        send: tuple[str, Any] | None = None,
+        delay: Duration | None = None,
+    ) -> Op[str]: ...
+    def spawn(  # type: ignore[misc]
+        self,
+        actor: Any,
+        /,
+        *args: Any,
+        id: str | None = None,
+        exist_ok: bool = False,
+        send: tuple[str, Any] | None = None,
+        delay: Duration | None = None,
+    ) -> Op[str]:
+        """Spawn an actor that lives on its own, and give its id."""
+        op = self._spawn(events.SPAWN, actor, args, id)
+        if exist_ok:
+            op._detail["exist_ok"] = True
+        if delay is not None:
+            op._detail["start"] = self._engine.now + micros(delay)
+        if send is not None:
+            queue, value = first_message(send)
+            op._payload += codec.SEPARATOR + self._message(queue, value)
+            op._detail["send"] = queue
+        return op._made()
+
+    def _spawn(self, kind: str, actor: Any, args: tuple[Any, ...], id: str | None) -> Remote[Any]:
+        engine = self._engine
+        engine.raised += 1  # In case the arguments are refused.
+        name, arguments, detail, signature = spawn_request(actor, args)
+        engine.raised -= 1
+        engine.check("an actor's argument", arguments)
+        engine.check_name(name if id is None else id, "an id")
+        op: Remote[Any] = Remote(engine, kind, name, {"id": id, **detail}, arguments)
+        op.decode = _ANY if signature is None else signature.decode_result
+        return op
+
+    def send(self, id: str, queue: str, value: Any, *, key: str | None = None) -> Op[bool]:
+        """Send a message. It gives False if the actor had already accepted this `key`."""
+        return self._post(events.SEND, id, QUEUE, queue, value, key)._made()
+
+    def signal(self, id: str, name: str, value: Any = None, *, key: str | None = None) -> Op[bool]:
+        return self._post(events.SEND, id, SIGNAL, name, value, key)._made()
+
+    @overload
+    def ask(self, id: str, queue: str, value: Any, *, raises: Raises = ()) -> Op[Any]: ...
+    @overload
+    def ask(
+        self, id: str, queue: str, value: Any, type: TypeForm[T], *, raises: Raises = ()
+    ) -> Op[T]: ...
+    def ask(
+        self, id: str, queue: str, value: Any, type: Any = Any, *, raises: Raises = ()
+    ) -> Op[Any]:
+        """Send a message, and wait for the reply of whoever reads it with `receive_request`."""
+        op = self._post(events.ASK, id, QUEUE, queue, value, None)
+        op.decode, op.raises = codec.decoder(type), exception_classes(raises)
+        return op._made()
+
+    def _post(
+        self, kind: str, id: str, prefix: str, name: str, value: Any, key: str | None
+    ) -> Remote[Any]:
+        if kind == events.ASK and id == self._engine.id and self._alarms is not None:
+            raise UsageError(
+                f"the entity {id!r} cannot ask itself, because its methods run one at a time. "
+                "Call the method on self, or use tell"
+            )
+        self._engine.check_name(id, "an id")
+        payload, detail = self._message(name, value), {"id": id}
+        if key is not None:
+            self._engine.check_name(key, "a key")
+            detail["key"] = key
+        return Remote(self._engine, kind, prefix + name, detail, payload)
+
+    def _message(self, name: str, value: Any) -> bytes:
+        engine = self._engine
+        engine.check_name(name, "a queue or signal name")
+        engine.raised += 1  # In case the value is refused.
+        payload = codec.encode(value)
+        engine.raised -= 1
+        engine.check("a message", payload)
+        return payload
+
+    def kv_of(self, id: str) -> Op[dict[str, Any]]:
+        """Another actor's KV, as it was when this was first run."""
+        self._engine.check_name(id, "an id")
+        activity = self._engine.rules.catalog.activities["perdure.kv_of"]
+        run: Run[dict[str, Any]] = Run(self._engine, activity, activity.signature.encode((id,), {}))
+        return run._made()
+
+
+def first_message(send: tuple[str, Any]) -> tuple[str, Any]:
+    if not isinstance(send, tuple | list) or len(send) != 2:
+        raise UsageError(f"send takes a pair (queue, value), not {type(send).__name__}")
+    return send
