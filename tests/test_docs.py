@@ -87,15 +87,25 @@ def test_the_reference_has_every_public_name():
     assert [n for n in names if not re.search(rf"`(await )?(testing\.)?{n}[`(]", REFERENCE)] == []
 
 
+def own_members(cls):
+    """With those of its bases, unless the reference lists a base by itself."""
+    members = {}
+    for base in cls.__mro__:
+        if base is not cls and base in INSTANCES.values():
+            break
+        members = dict(vars(base)) | members
+    return members
+
+
 @pytest.mark.parametrize("instance", INSTANCES)
 def test_the_reference_has_exactly_the_public_members(instance):
-    members = {name for name in dir(INSTANCES[instance]) if not name.startswith("_")}
+    members = {name for name in own_members(INSTANCES[instance]) if not name.startswith("_")}
     assert set(re.findall(rf"^\| `(?:[@\w ]*[@ ]|@)?{instance}\.(\w+)", REFERENCE, re.M)) == members
 
 
 def functions():
     for instance, cls in INSTANCES.items():
-        yield from ((f"{instance}.{name}", each) for name, each in inspect.getmembers_static(cls))
+        yield from ((f"{instance}.{name}", each) for name, each in own_members(cls).items())
     yield from ((name, getattr(perdure, name)) for name in perdure.__all__)
     yield from ((f"testing.{n}", getattr(perdure.testing, n)) for n in perdure.testing.__all__)
 
