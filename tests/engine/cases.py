@@ -166,7 +166,8 @@ def check_interleaved(program, inputs, random):
 
     The model cannot say who wins then, but nothing may be lost, reordered or replayed differently.
     """
-    settings = {name: random.random() < 0.5 for name in ("remote", "hurried", "fragile")}
+    switches = ("remote", "hurried", "fragile", "crowded")
+    settings = {name: random.random() < 0.5 for name in switches}
     settings |= random.choice(({}, {"page": 1, "room": NO_ROOM}))
     rig, timeline, time = _rig(program, settings), [], 0
     try:
@@ -174,10 +175,11 @@ def check_interleaved(program, inputs, random):
             time += random.choice((0, 0, GAP))
             rig.at(time).work(turns=random.randrange(4))
             if random.random() < 0.2:
-                rig.crash()
+                rig.flush().crash()
             if what not in FINISHES or rig.running:
                 timeline.append((time, what, f"junk {number}" if what == "junk" else number))
                 _give(rig, *timeline[-1][1:], direct=random.random() < 0.5)
+        rig.flush().crowded = False
         while rig.work().status == "running" and (rig.running or rig.stored.row.wake):
             time += 2 * GAP
             _give(rig.at(time).evict(), "finish oldest" if rig.running else "idle", 0, False)

@@ -138,6 +138,7 @@ class Rig:
     page = PLENTY  # Bytes to a fetch, at most.
     remote = False  # Mail comes from other processes: the worker hears of it late, and fetches it.
     hurried = False  # A turn ends as soon as it can.
+    crowded = False  # A turn that can wait is held back until `flush`.
     replays = True  # Whether to replay it once its test is over.
     fragile = False  # The worker dies after each turn that adds to the journal.
 
@@ -238,6 +239,9 @@ class Rig:
         activation = self._activation
         self.steps += 1
         activation.step(lambda: now, now - self.hurried)
+        if self.crowded and not force and activation.can_wait(now):
+            self._ready = False
+            return None
         turn = activation.turn(now, force)
         bounced, activation.bounced = activation.bounced, []
         missing = list(activation.mailbox.missing)
@@ -269,6 +273,12 @@ class Rig:
     def _lets_go(self, turn):
         for_newer_code = turn.stamp is not None and not turn.stamp[1]
         return type(turn.ending) is writes.End or for_newer_code or (self.fragile and turn.chunk)
+
+    def flush(self):
+        """Commit what has been held back."""
+        if self._activation is not None and self._activation.tape.fresh:
+            self.turn(force=True)
+        return self
 
     def evict(self):
         """Let go of an idle actor, telling the store that its mail has been seen."""

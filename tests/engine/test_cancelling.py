@@ -378,16 +378,18 @@ def test_only_the_root_can_start_afresh():
     assert start(actor).status == "completed"
 
 
-@pytest.mark.parametrize("error", [Fail, KeyError])
-def test_an_ending_closes_the_coroutines_that_never_started(error):
+@pytest.mark.parametrize("buggy", [False, True])
+def test_an_ending_closes_the_coroutines_that_never_started(buggy):
     kept = []
 
     async def actor(ctx):
         coroutine = tidy(ctx, "never")
         kept[:] = coroutine, ctx.gather(coroutine)
-        raise error
+        if buggy:
+            raise KeyError
+        ctx.continue_as_new()
 
     rig = Rig(actor).cancel()  # Which ends an actor that has a bug at its very start.
     rig.turn()
     assert kept[0].cr_frame is None
-    assert rig.work().status == ("failed" if error is Fail else "cancelled")
+    assert rig.work(turns=2).status == ("cancelled" if buggy else "running")

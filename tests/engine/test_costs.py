@@ -6,6 +6,8 @@ import sys
 import pytest
 from engine.rig import Rig, start, work
 
+from perdure import Limits
+
 
 @pytest.fixture(autouse=True)
 def no_collections():
@@ -127,3 +129,54 @@ def test_nothing_piles_up_in_an_actor_that_goes_on_and_on():
     for _ in range(5):
         rig.send("a", 0, ticket="t").work()
     assert rig.sizes() == first
+
+
+def crowded(actor, **options):
+    rig = start(actor, **options)
+    rig.crowded = True
+    return rig
+
+
+def test_under_load_inputs_that_only_change_the_actor_share_a_turn():
+    async def actor(ctx):
+        while True:
+            ctx.kv["last"] = await ctx.race(ctx.receive("a"), ctx.sleep(1))
+
+    rig = crowded(actor)
+    for number in range(3):
+        rig.send("a", number).work()
+    assert (len(rig.stored.turns), rig.kv) == (1, {})
+    assert (len(rig.flush().stored.turns), rig.kv) == (2, {"last": [0, 2]})
+    assert len(rig.send("a", 3).work().at(1).turn().chunk) > 0  # It needs the store's time.
+
+
+def test_only_so_many_events_are_held_and_none_when_the_mailbox_is_half_full():
+    async def actor(ctx):
+        while True:
+            await ctx.receive("a")
+
+    rig = crowded(actor)
+    assert rig.send("other", 0).turn() is None
+    assert rig.send("a", *range(31)).work().stored.row.unread == 32
+    assert rig.send("a", 31).work().stored.row.unread == 1
+    rig = crowded(actor, limits=Limits(unread=4))
+    assert rig.send("a", 0).work().unread == [0]
+    assert rig.send("a", 1).work().unread == []
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda ctx, task: ctx.task(ctx.send("bob", "q", 1)),
+        lambda ctx, task: task.cancel(),
+        lambda ctx, task: ctx.continue_as_new(),
+    ],
+)
+def test_a_turn_that_other_work_waits_for_is_never_held(act):
+    async def actor(ctx):
+        task = ctx.task(ctx.run(work))
+        await ctx.receive("a")
+        act(ctx, task)
+        await ctx.receive("never")
+
+    assert crowded(actor).send("a", 0).turn().read == 1

@@ -118,6 +118,20 @@ def test_a_mismatch_is_counted_past_decisions_and_checkpoints_and_cannot_be_swal
         assert '(`ctx.kv["key"] = value`)' in message
 
 
+def test_a_mismatch_in_a_later_turn_is_placed_and_set_against_what_came_next():
+    def code(extra):
+        async def actor(ctx):
+            for number in range(9):
+                await ctx.receive("a")
+                if extra and number == 1:
+                    ctx.kv["key"] = 1
+
+        return actor
+
+    message = mismatch(code(False), code(True), *[lambda rig: rig.send("a", 1)] * 3)
+    assert message.startswith("at event 5 the journal has message 'a' with 1 (operation 3), but")
+
+
 def test_code_that_ends_before_its_journal_does_is_a_mismatch():
     async def returns(ctx): ...
 

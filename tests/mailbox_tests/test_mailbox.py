@@ -1,5 +1,7 @@
 """The paged view of a mailbox, against a plain list of what is stored."""
 
+from collections import OrderedDict
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -288,6 +290,13 @@ def test_a_signal_is_timed_out_from_its_last_wait_s_timeout_until_the_next_opens
     waits.open(first)
     waits.close(first)
     assert waits.timed_out() == []
+
+
+def test_many_readers_of_one_channel_are_kept_so_that_the_oldest_is_quick_to_find():
+    waits = Waits(Mailbox(), ())
+    for _ in range(2):
+        waits.open(Reader("q:a"))
+    assert type(waits.readers["q:a"]) is OrderedDict  # A dict scans past what it has lost.
 
 
 def test_a_stale_period_is_carried_only_while_a_signal_from_it_may_be_unread():
