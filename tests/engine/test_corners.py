@@ -175,3 +175,17 @@ def test_g12_a_task_s_cancellation_does_not_end_the_actor():
     rig = start(actor)
     assert rig.status == "stalled"
     assert "nobody cancelled the actor" in rig.error.message
+
+
+@pytest.mark.parametrize(("messages", "held"), [(0, False), (1, True), (31, True), (32, False)])
+def test_a_turn_can_wait_only_while_it_is_short(messages, held):
+    async def actor(ctx):
+        while True:
+            await ctx.receive("a")
+
+    rig = start(actor)
+    activation = rig._activation
+    if messages:
+        rig.send("a", *range(messages))._hear(rig.stored.row.last)
+    activation.step(lambda: rig.now, rig.now)
+    assert activation.can_wait(rig.now) is held

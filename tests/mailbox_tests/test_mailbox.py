@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
-from perdure.mailbox.groups import Group
+from perdure.mailbox.groups import Group, Groups
 from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import CARRIED_TIMEOUTS, Waits, first_fit
 
@@ -317,3 +317,23 @@ def test_what_an_envelope_is():
     assert (signal.name, signal.is_signal) == ("q:x", True)
     counted = [name for name in ("q:a", "s:a", RESULTS, CANCEL) if counts_as_unread(name)]
     assert counted == ["q:a", "s:a"]
+
+
+def test_reading_ahead_takes_32_queues_at_most():
+    owner = Owner()
+    for number in range(40):
+        owner.store(f"q:{number}")
+    owner.announce()
+    assert len(owner.mailbox.read_ahead(PLENTY)) == 32
+
+
+def test_groups_that_close_leave_nothing_beside_one_that_stays():
+    groups = Groups(Mailbox())
+    for number in range(1, 10):
+        group, reader = Group(number), Reader("q:a")
+        reader.decode = int
+        groups.add(group, reader, 0)
+        assert groups.earliest() is None
+        if number > 1:
+            groups.remove(group, reader)
+    assert groups._parked == {"q:a": {1}}
