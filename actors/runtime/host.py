@@ -108,7 +108,11 @@ class Host:
 
     async def read(self, function: Callable[[], T]) -> T:
         self.pump.require_usable()
-        return await self.world.read(function)
+        try:
+            return await self.world.read(function)
+        except StoreError:
+            self.pump.require_usable()  # The store may have been closed under the read.
+            raise
 
     async def _open(self) -> None:
         options, world = self.options, self.world

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import threading
 import sqlite3
 import threading
 import weakref
@@ -104,6 +105,17 @@ async def test_a_crash_stops_activities_frees_the_store_and_hides_no_exception(s
     gate.opened.set()
     async with app.open(store, deps=gate) as rt:
         assert await rt.ref(job.id).result() == "let through"
+
+
+async def test_a_read_that_closing_overtakes_raises_runtime_closed(store):
+    closed = threading.Event()
+    async with anyio.create_task_group() as group:
+        async with app.open(store) as rt:
+            stats = rt._host.store.stats
+            rt._host.store.stats = lambda: closed.wait(PATIENCE) and stats()
+            group.start_soon(expect_closed, rt.stats)
+            await anyio.wait_all_tasks_blocked()
+        closed.set()
 
 
 async def test_closing_fails_those_who_wait_and_those_who_come_later(store):
