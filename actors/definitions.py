@@ -218,6 +218,11 @@ def refuse_client_in_actor() -> None:
         )
 
 
+def automatic_id(name: str, now: int, random_hex: str) -> str:
+    """The time comes first, so that a commit's new actors share pages of the indexes on id."""
+    return f"{name[:64]}-{now // 1000:012x}{random_hex[:20]}"
+
+
 def actor_route(name: str, version: int) -> str:
     """The stamp of a started incarnation. Until then its route is just its name."""
     return sys.intern(f"{name}\tv{version}\tr{RULES}\tf{FORMAT}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from perdure.definitions import Activity, automatic_id
 from perdure.engine.op import Effect, T_co
 from perdure.journal import events, writes
 from perdure.journal.errors import ActivityFailed, Cancelled, JournalMismatch, PayloadError
@@ -13,7 +14,6 @@ from perdure.journal.failures import read_error, rebuild
 from perdure.journal.outcomes import ending_error, reply_error, write_error
 
 if TYPE_CHECKING:
-    from perdure.definitions import Activity
     from perdure.engine.incarnation import Incarnation
 
 
@@ -145,7 +145,8 @@ class Remote(Work[T_co]):
 
     def _open(self) -> None:
         if self._detail["id"] is None:
-            self._detail["id"] = f"{self._name}-{self._engine.derive(self._engine.ops + 1)}"
+            engine = self._engine
+            self._detail["id"] = automatic_id(self._name, engine.now, engine.derive(engine.ops + 1))
         super()._open()
 
     def _record_drop(self) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Final, TypeVar, TypeVarTuple, get_args, overload
 
 from perdure.blocking.bridge import Bridge
-from perdure.definitions import Activity, Actor, Spawnable, spawn_request
+from perdure.definitions import Activity, Actor, Spawnable, automatic_id, spawn_request
 from perdure.engine.messaging import first_message
 from perdure.entities.interface import interface_of
 from perdure.entities.ref import EntityRef
@@ -84,7 +84,7 @@ class Client:
         name, arguments, detail, signature = spawn_request(actor, args)
         limits.check_payload(arguments, "an actor's argument")
         if id is None:
-            id = f"{name[:64]}-{host.world.token()}"
+            id = automatic_id(name, host.world.now(), host.world.token())
         limits.check_name(name, "a name")
         limits.check_name(id, "an id")
         ref: Ref[Any] = Ref(host, id, (name, signature) if signature else None)

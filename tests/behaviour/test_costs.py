@@ -95,3 +95,13 @@ async def test_g7_a_backlog_is_fetched_once_and_drains_at_a_linear_cost(processe
 @pytest.mark.timeout(900)
 async def test_g7_a_million_unread_drain_at_a_linear_cost_in_under_150_mb(processes):
     assert (await assert_linear(processes, 1_000_000, factor=10))["bytes"] < 150e6
+
+
+@once
+async def test_automatic_ids_sort_by_age_so_that_new_actors_share_index_pages(rig, app):
+    ids = []
+    for _ in range(8):
+        rig.skip(1)
+        async with rig.connect() as client:
+            ids.append((await client.spawn("absent")).id)
+    assert ids == sorted(ids)

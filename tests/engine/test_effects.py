@@ -116,6 +116,14 @@ def test_children_get_ids_and_seeds_of_their_own_in_every_incarnation():
     assert (first.name, first.value, first.detail["parent"]) == ("child", [3], "ada")
 
 
+def test_an_automatic_id_is_the_one_that_stored_journals_have():
+    async def actor(ctx):
+        await ctx.call(child)
+
+    [launch] = start(actor).effects(writes.Launch)
+    assert launch.spawn.id == "child-0000000f42403b1e6109ffb82b6b2ef8"
+
+
 def test_a_spawn_carries_its_delay_and_its_first_message():
     async def actor(ctx):
         await ctx.receive("go")
