@@ -219,7 +219,7 @@ def refuse_client_in_actor() -> None:
 
 
 def automatic_id(name: str, now: int, random_hex: str) -> str:
-    """The time comes first, so that a commit's new actors share pages of the indexes on id."""
+    """The time precedes the random part, so that new actors share pages of the indexes on id."""
     return f"{name[:64]}-{now // 1000:012x}{random_hex[:20]}"
 
 

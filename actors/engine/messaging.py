@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
 from perdure.definitions import (
     Raises,
     Spawnable,
+    automatic_id,
     exception_classes,
     spawn_request,
 )
@@ -93,7 +94,11 @@ class Messaging:
         name, arguments, detail, signature = spawn_request(actor, args)
         engine.raised -= 1
         engine.check("an actor's argument", arguments)
-        engine.check_name(name if id is None else id, "an id")
+        if id is None:  # The real one waits for the operation's number, and is as long as this.
+            engine.check_name(name, "a name")
+            engine.check_name(automatic_id(name, engine.now, "0" * 32), "an automatic id")
+        else:
+            engine.check_name(id, "an id")
         op: Remote[Any] = Remote(engine, kind, name, {"id": id, **detail}, arguments)
         op.decode = _ANY if signature is None else signature.decode_result
         return op

@@ -183,7 +183,9 @@ class Client:
         `progress` is called in a thread with "copy" or "verify" and a number of further rows.
         """
         stores = self._host.store, target._host.store
-        return await self._host.read(partial(copy_store, *stores, progress or (lambda *_: None)))
+        copy = partial(copy_store, *stores, progress or (lambda *_: None))
+        with target._host.using_store():
+            return await self._host.read(copy)
 
     async def delete(
         self,

@@ -4,8 +4,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Final, Literal, TypeAlias, TypeVar
@@ -107,11 +107,17 @@ class Host:
         self.group.start_soon(self._guard, service)
 
     async def read(self, function: Callable[[], T]) -> T:
+        with self.using_store():
+            return await self.world.read(function)
+
+    @contextmanager
+    def using_store(self) -> Iterator[None]:
+        """Raises `RuntimeClosed` if the store is closed, be it before the block or during it."""
         self.pump.require_usable()
         try:
-            return await self.world.read(function)
+            yield
         except StoreError:
-            self.pump.require_usable()  # The store may have been closed under the read.
+            self.pump.require_usable()
             raise
 
     async def _open(self) -> None:

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import threading
 import sqlite3
 import threading
 import weakref
@@ -116,6 +115,13 @@ async def test_a_read_that_closing_overtakes_raises_runtime_closed(store):
             group.start_soon(expect_closed, rt.stats)
             await anyio.wait_all_tasks_blocked()
         closed.set()
+
+
+async def test_a_copy_to_a_closed_client_raises_runtime_closed(store, tmp_path):
+    async with perdure.connect(tmp_path / "target.db") as target:
+        pass
+    async with perdure.connect(store) as source:
+        await expect_closed(partial(source.copy_to, target))
 
 
 async def test_closing_fails_those_who_wait_and_those_who_come_later(store):

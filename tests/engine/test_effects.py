@@ -1,5 +1,6 @@
 """What an actor asks of the store, what it makes of the answers, and its KV."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -122,6 +123,15 @@ def test_an_automatic_id_is_the_one_that_stored_journals_have():
 
     [launch] = start(actor).effects(writes.Launch)
     assert launch.spawn.id == "child-0000000f42403b1e6109ffb82b6b2ef8"
+
+
+@pytest.mark.parametrize(("limit", "launches"), [(37, 0), (38, 1)])
+def test_an_automatic_id_keeps_to_the_limit_on_names(limit, launches):
+    async def actor(ctx):
+        with suppress(LimitError):
+            await ctx.spawn(child)
+
+    assert len(start(actor, limits=Limits(name=limit)).effects(writes.Launch)) == launches
 
 
 def test_a_spawn_carries_its_delay_and_its_first_message():
