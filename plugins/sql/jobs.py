@@ -30,6 +30,7 @@ def schedule(ledger: Ledger, actor: Actor, effect: Schedule) -> None:
         and effect.claim
         and old.address.incarnation == actor.incarnation
         and job_state_row(old) == state
+        and old.address not in pending[changes.REUSE_JOB]  # One statement moves a row only once.
     )
     if old and alike and pending[changes.DROP_JOB].pop(old.address, None):
         pending[changes.REUSE_JOB][address] = (effect.op, route, body, *old.address)

@@ -1,5 +1,7 @@
 """The reused job row, natively bound values, and the order of claims."""
 
+from dataclasses import replace
+
 import pytest
 from store_tools import rig_at
 
@@ -62,6 +64,16 @@ def test_the_next_activity_inherits_no_attempt_or_error(rig):
     [retried] = rig.a.claim_jobs()
     rig.a.do(next_job(rig.a, "x", retried))
     assert rig.jobs("x") == rig.a.heard(Job)
+
+
+def test_one_commit_holds_two_activities_in_sequence(rig):
+    job = first_job(rig.a, "x")
+    one = next_job(rig.a, "x", job)
+    second = job.address._replace(op=2)
+    effect = w.Schedule(3, "next", b"third", claim=True)
+    two = replace(one, after=one.after + 1, effects=[effect], finished=[(second, 1)])
+    rig.a.commit(one, two)
+    assert [(job.address.op, job.body) for job in rig.jobs("x")] == [(3, b"third")]
 
 
 def test_a_row_is_reused_and_stopped_in_one_commit(rig):
