@@ -94,8 +94,8 @@ class Messaging:
         name, arguments, detail, signature = spawn_request(actor, args)
         engine.raised -= 1
         engine.check("an actor's argument", arguments)
+        engine.check_name(name, "a name")
         if id is None:  # The real one waits for the operation's number, and is as long as this.
-            engine.check_name(name, "a name")
             engine.check_name(automatic_id(name, engine.now, "0" * 32), "an automatic id")
         else:
             engine.check_name(id, "an id")

@@ -247,6 +247,8 @@ def test_the_journal_s_size_counts_across_checkpoints_but_not_incarnations():
         lambda ctx: ctx.call("kid", "x" * 200),
         lambda ctx: ctx.call("x" * 50),
         lambda ctx: ctx.spawn("kid", id="x" * 50),
+        lambda ctx: ctx.spawn("x" * 50, id="bob"),
+        lambda ctx: ctx.spawn("other", "x" * 200, id="bob"),
         lambda ctx: ctx.send("x" * 50, "q", 1),
         lambda ctx: ctx.send("bob", "x" * 50, 1),
         lambda ctx: ctx.send("bob", "q", "x" * 200),
