@@ -213,11 +213,12 @@ async def quiet_beside_hot(trial: Trial) -> Figures:
 
 async def soak(trial: Trial) -> Figures:
     """Full load, with five seconds of retention so that the disk does not fill."""
-    seconds, peaks, wals = trial.n, list[float](), list[Figures]()
+    seconds, peaks, wals, files = trial.n, list[float](), list[Figures](), list[Figures]()
 
     async def look() -> None:
         peaks.append(peak_mb())
         wals.append(on_disk(trial, "MB of WAL at most", "-wal"))
+        files.append(on_disk(trial, "MB on disk at half time"))
         await anyio.sleep(seconds / 1000)
 
     async with app.open(trial.store, retention=5) as rt, sampling(look):
@@ -228,7 +229,8 @@ async def soak(trial: Trial) -> Figures:
         "MB peak": peaks[-1],
         "x the first quarter's peak": peaks[-1] / peaks[len(peaks) // 4],
     }
-    return growth | max(wals, key=lambda wal: [*wal.values()]) | on_disk(trial, "MB on disk")
+    disk = files[len(files) // 2] | on_disk(trial, "MB on disk")
+    return growth | max(wals, key=lambda wal: [*wal.values()]) | disk
 
 
 Run = Callable[[Trial], Awaitable[Figures]]

@@ -2,7 +2,8 @@
 
 A sweep walks every actor a page at a time, so that no read or commit is long, and rests in
 proportion to the time that it spent finding nothing. On a large store that takes minutes, so the
-actors that write fastest are revisited meanwhile.
+actors that write fastest are revisited meanwhile. It hurries past actors that are newer than
+itself: if ids rise with time, it could otherwise follow them for ever and never start again.
 """
 
 import logging
@@ -42,7 +43,7 @@ class Retention:
         self._pump = pump
         self._plugins = plugins
         self._world = world
-        self._began = world.now()
+        self._began = self._sweep_began = world.now()
         self._shortest: int | None = None  # Of the retentions seen so far.
         self._hot: set[str] = set()
         self._revisit_at = 0
@@ -61,13 +62,14 @@ class Retention:
 
     async def _sweep(self) -> None:
         world, after = self._world, ""
-        began = world.now()
+        began = self._sweep_began = world.now()
         while True:
             asked = world.now()
             rows, removed = await self._visit(Filter(after=after, limit=_PAGE))
             if len(rows) < _PAGE:
                 return await self._rest(self._period(10 * (world.now() - began)))
-            in_vain = max(0, 1 - removed / (_RICH * _PAGE))
+            searched = sum(row.created <= began for row in rows)
+            in_vain = max(0, searched - removed / _RICH) / _PAGE
             earned = int((world.now() - asked) * in_vain * _REST_PER_SEARCH)
             await self._rest(min(earned, _LONGEST_REST))
             after = rows[-1].id
@@ -105,7 +107,8 @@ class Retention:
 
     def _plan(self, filter: Filter) -> tuple[list[ActorRow], list[_Due], list[ActorRow]]:
         rows = self._store.actors(filter)
-        candidates = (row for row in rows if row.incarnation > 1 or row.status not in LIVE)
+        older = (row for row in rows if row.created <= self._sweep_began)
+        candidates = (row for row in older if row.incarnation > 1 or row.status not in LIVE)
         due = [each for each in map(self._due, candidates) if each is not None]
         ids = [row.id for row, _ in due if row.incarnation > 1]
         holders = self._store.actors(Filter(ids=ids, prunable=True)) if ids else []

@@ -4,6 +4,7 @@ import math
 import sqlite3
 import time
 from contextlib import closing
+from itertools import count
 from uuid import uuid4
 
 import anyio
@@ -13,6 +14,7 @@ from store_tools import open_store
 import perdure
 from perdure import Context
 from perdure.journal.writes import Expire, Prune
+from perdure.runtime.world import World
 
 pytestmark = pytest.mark.anyio
 app = perdure.App()
@@ -291,6 +293,23 @@ async def test_a_hot_actor_is_pruned_while_the_sweep_is_elsewhere(tmp_path):
         await reaches(ref, lambda info: info.incarnation > 101)
         await pruned(ref, 101)
     assert reached.count("many") == 1  # The sweep has not come round again.
+
+
+async def test_a_sweep_comes_round_again_while_rising_ids_pour_in(tmp_path, monkeypatch):
+    path, numbers, looks = tmp_path / "store.db", count(), count()
+    monkeypatch.setattr("perdure.runtime.retention._PAGE", 5)
+
+    async def another_page(*_):
+        for _ in range(5):
+            await client.spawn("absent", id=f"order-{next(numbers):09}")
+
+    monkeypatch.setattr(World, "rest", another_page)
+    async with perdure.connect(path, durability="process") as client:
+        await (await client.spawn("absent", id="old")).terminate()
+        await another_page()
+        spares_it_once = Keep(lambda actor: 0 if next(looks) else 3600)
+        async with app.open(path, durability="process", plugins=[spares_it_once]):
+            await gone(client, "old")
 
 
 async def test_the_file_of_an_actor_that_continues_for_ever_stops_growing(tmp_path):
