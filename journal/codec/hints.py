@@ -84,10 +84,44 @@ def members_of(hint: Any) -> Iterator[Any]:
             yield member if member is NoneType else Annotated[member, *metadata]
     elif isinstance(hint, NewType):
         yield from members_of(hint.__supertype__)
-    elif type(hint).__name__ == "TypeAliasType":  # Of typing from 3.12, or of typing_extensions.
-        yield from members_of(hint.__value__)
+    elif _is_alias(alias := origin or hint):
+        yield from members_of(_bound(alias.__value__, _bindings(alias, get_args(hint))))
     else:
         yield NoneType if hint is None else hint
+
+
+def _is_alias(hint: Any) -> bool:
+    """Of `typing` or `typing_extensions`. An alias with `*Ts` or `**P` is left to pydantic."""
+    return type(hint).__name__ == "TypeAliasType" and all(
+        isinstance(variable, TypeVar) for variable in hint.__type_params__
+    )
+
+
+def _bindings(alias: Any, arguments: tuple[Any, ...]) -> dict[Any, Any]:
+    """What each type variable of an alias stands for: its argument, or else its default."""
+    bindings = dict(zip(alias.__type_params__, arguments, strict=False))
+    for variable in alias.__type_params__[len(arguments) :]:
+        if getattr(variable, "has_default", bool)():
+            bindings[variable] = _bound(variable.__default__, bindings)
+    return bindings
+
+
+def _bound(hint: Any, bindings: dict[Any, Any]) -> Any:
+    if isinstance(hint, TypeVar):
+        return bindings.get(hint, hint)
+    # A generic model is a class, which hides its variables from `get_args`.
+    if isinstance(hint, type) and (generic := getattr(hint, "__pydantic_generic_metadata__", None)):
+        given = tuple(bindings.get(variable, variable) for variable in generic["parameters"])
+        return hint if given == generic["parameters"] else cast(Any, hint)[given]
+    return _map_arguments(lambda argument: _bound(argument, bindings), hint)
+
+
+def _map_arguments(change: Callable[[Any], Any], hint: Any) -> Any:
+    origin, before = get_origin(hint), get_args(hint)
+    after = tuple(map(change, before))
+    if all(map(operator.is_, before, after)):
+        return hint
+    return union_of(after) if origin is UnionType else origin[after if after[1:] else after[0]]
 
 
 def class_of(member: Any) -> Any:
@@ -133,11 +167,7 @@ def _with_backported_typed_dicts(hint: Any) -> Any:
             fields[key] = _with_backported_typed_dicts(field)
         make: Any = typing_extensions.TypedDict
         return make(hint.__name__, fields)
-    origin, before = get_origin(hint), get_args(hint)
-    after = tuple(map(_with_backported_typed_dicts, before))
-    if all(map(operator.is_, before, after)):
-        return hint
-    return union_of(after) if origin is UnionType else origin[after if after[1:] else after[0]]
+    return _map_arguments(_with_backported_typed_dicts, hint)
 
 
 def leaves_json(schema: Any) -> bool:
