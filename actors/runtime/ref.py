@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar, overload
 
 from perdure.definitions import Raises, exception_classes
 from perdure.engine.effects import opening_chunk
+from perdure.engine.incarnation import derive
 from perdure.engine.recording import latest_run, read_chunks
 from perdure.journal import codec, events, writes
 from perdure.journal.errors import (
@@ -412,5 +413,6 @@ class Ref(Generic[R_co]):
 def spawn_write(
     host: Host, id: str, name: str, arguments: bytes, detail: dict[str, Any], trace: str = ""
 ) -> writes.Spawn:
-    chunk = opening_chunk(name, host.world.now(), host.world.token(), trace, detail, arguments)
+    seed = derive(host.world.token(), id)  # Test runtimes with one seed draw the same tokens.
+    chunk = opening_chunk(name, host.world.now(), seed, trace, detail, arguments)
     return writes.Spawn(id, name, chunk, detail.get("start"))

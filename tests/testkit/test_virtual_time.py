@@ -433,7 +433,7 @@ async def test_options_reach_the_worker_and_the_client():
 
 async def test_the_seed_decides_ids():
     async def first_id(seed):
-        async with testing.open(app, seed=seed) as rt:
+        async with testing.open(app, seed=seed, start=NEW_YEAR) as rt:
             return (await rt.spawn(ticker, 1)).id
 
     assert await first_id(1) == await first_id(1) != await first_id(2)
