@@ -2,13 +2,13 @@
 
 import math
 import os
+import queue
 import random
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
-from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
@@ -33,7 +33,8 @@ class World:
         self._sleep: anyio.CancelScope | None = None
         self._threads = anyio.CapacityLimiter(math.inf)  # Not the host's: ours are bounded anyway.
         self._readers = anyio.CapacityLimiter(8)
-        self._lane: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        # Looked up in the module, because gevent may patch it after this one is imported.
+        self._lane: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
     # Chance
 
@@ -150,7 +151,7 @@ class World:
         while True:
             try:
                 job = self._lane.get(timeout=between_writes())
-            except Empty:
+            except queue.Empty:
                 continue
             if job is None:
                 return
