@@ -67,7 +67,7 @@ def shared_sql(statement: Statement) -> str:
             # Commits that spawn the same ids then wait for each other, and cannot deadlock.
             order = "ORDER BY id" if table is ACTORS else ""
             source = f"SELECT * FROM [{', '.join(table.columns)}] {order}"
-            return f"INSERT INTO @{table.name} {source} {statement.on_conflict}"
+            return f"INSERT INTO @{statement.into} {source} {statement.on_conflict}"
         case Update(table=table, columns=columns):
             names = tuple(f"new_{c}" if c in table.key else c for c in columns)
             assignments = ", ".join(f"{c} = v.{n}" for c, n in zip(columns, names, strict=True))

@@ -1,73 +1,102 @@
-"""Recognising and creating a store's schema."""
+"""Recognising a store's schema, and PostgreSQL's side of a migration."""
 
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Final
+
+from psycopg import errors
 
 from perdure.journal.errors import StoreError
 from perdure.journal.store import StoreOptions
 from perdure.plugins.postgres.session import PostgresSession
 from perdure.plugins.postgres.url import Target
-from perdure.plugins.sql import schema
-from perdure.plugins.sql.session import scalar
+from perdure.plugins.sql.migrations import runner
+from perdure.plugins.sql.migrations.steps import OnPostgres, Step, ToBytes
+from perdure.plugins.sql.schema import FORMAT, unreadable_format
+from perdure.plugins.sql.session import Presence, scalar
 
-_TYPES: Final[dict[schema.Kind, str]] = {
-    "integer": "bigint",
-    "text": 'text COLLATE "C"',  # By UTF-8 bytes, as SQLite has it.
-    "bytes": "bytea",
+_SPELLINGS: Final = {
+    "INTEGER": "bigint",
+    "TEXT": 'text COLLATE "C"',  # By UTF-8 bytes, as SQLite has it.
+    "BLOB": "bytea",
+    "X''": "CAST('' AS bytea)",
 }
+_SPELLED: Final = re.compile(r"\b(INTEGER\b|TEXT\b|BLOB\b|X'')")
 _RELATIONS: Final = """
     SELECT CAST(relname AS text) FROM pg_namespace AS n
     LEFT JOIN pg_class ON relnamespace = n.oid WHERE nspname = ?"""
-# Rows of these come and go all the time, however large the table is.
-_QUEUES: Final = (schema.ACTORS, schema.MAIL, schema.JOBS, schema.REQUESTS)
-_DEFINITIONS: Final = (
-    *(schema.create_table(table, _TYPES) for table in schema.TABLES),
-    *schema.INDEXES,
-    *(
-        f"""ALTER TABLE @{table.name}
-        SET (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_cost_delay = 0)"""
-        for table in _QUEUES
-    ),
-    "ALTER TABLE @actors SET (fillfactor = 70)",  # Room to update a row without its indexes.
-    "CREATE SEQUENCE @uids",
-    """CREATE TABLE @receipts (
-        client text PRIMARY KEY, stored bigint NOT NULL, void bigint NOT NULL, time timestamptz)""",
-    "CREATE TABLE @perdure_format (format bigint NOT NULL)",
-    f"INSERT INTO @perdure_format VALUES ({schema.FORMAT})",
-)
 
 
 def prepare(db: PostgresSession, target: Target, options: StoreOptions) -> None:
-    if _is_store(db, target, _relations(db, target)):
+    layout = _Layout(db, target)
+    if (found := layout.stored_format()) == FORMAT:
         return
-    if options.read_only or not options.create:
+    if not found and (options.read_only or not options.create):
         raise StoreError(f"There is no perdure store at {target}. Check the URL.")
     if (encoding := scalar(db.query("SHOW server_encoding"))) != "UTF8":
         raise StoreError(f"{target} has the encoding {encoding}. Use a UTF8 database.")
-    db.query("BEGIN ISOLATION LEVEL READ COMMITTED")
-    db.query("SELECT 1 FROM pg_advisory_xact_lock(hashtext(?))", f"perdure {target.schema}")
-    relations = _relations(db, target)
-    if not _is_store(db, target, relations):
-        if not relations:
-            db.execute(f'CREATE SCHEMA "{target.schema}"')
-        for definition in _DEFINITIONS:
-            db.execute(definition)
-    db.end("COMMIT")
+    try:
+        return runner.migrate(layout, str(target), Presence(), read_only=options.read_only)
+    except errors.InsufficientPrivilege as error:
+        refusal = error.diag.message_primary
+    raise StoreError(  # Out here, so as not to carry psycopg's error, which holds the password.
+        f"This role may not {'upgrade' if found else 'create'} the store at {target}: {refusal}. "
+        f"Run `perdure migrate {'' if found else '--create '}STORE` as a role that may."
+    )
 
 
-def _relations(db: PostgresSession, target: Target) -> list[str | None]:
-    """Nothing if there is no such schema, and one None if it is empty."""
-    return [name for (name,) in db.query(_RELATIONS, target.schema)]
+@dataclass
+class _Layout:
+    db: PostgresSession
+    target: Target
 
+    def _relations(self) -> list[str | None]:
+        """Nothing if there is no such schema, and one None if it is empty."""
+        return [name for (name,) in self.db.query(_RELATIONS, self.target.schema)]
 
-def _is_store(db: PostgresSession, target: Target, relations: list[str | None]) -> bool:
-    """False where one can be created. What is not ours, or is too new, is an error."""
-    if not any(relations):
-        return False
-    if "perdure_format" not in relations:
-        raise StoreError(
-            f"{target} has tables, and is not a perdure store. Name another schema by adding "
-            "?schema=name to the URL."
-        )
-    if (found := scalar(db.query("SELECT format FROM @perdure_format"))) != schema.FORMAT:
-        raise StoreError(schema.unreadable_format(str(target), found))
-    return True
+    def stored_format(self) -> int:
+        if not any(relations := self._relations()):
+            return 0
+        if "perdure_format" not in relations:
+            raise StoreError(
+                f"{self.target} has tables, and is not a perdure store. Name another schema by "
+                "adding ?schema=name to the URL."
+            )
+        found: int = scalar(self.db.query("SELECT format FROM @perdure_format"))
+        if found not in range(1, FORMAT + 1):
+            raise StoreError(unreadable_format(str(self.target), found))
+        return found
+
+    def exclusively(self, action: Callable[[], bool]) -> bool:
+        db = self.db
+        db.query("BEGIN ISOLATION LEVEL READ COMMITTED")
+        db.query("SET LOCAL idle_in_transaction_session_timeout = '1min'")  # If this process stops.
+        db.query("SELECT pg_advisory_xact_lock(hashtext(?))", f"perdure {self.target.schema}")
+        try:
+            done = action()
+            db.end("COMMIT")
+        except errors.DeadlockDetected:  # With a reader, which takes its locks in any order.
+            db.abort()
+            return False
+        return done
+
+    def stop_writers(self) -> None:
+        self.db.query("LOCK TABLE @workers, @actors")  # Every commit begins with one of these.
+
+    def apply(self, steps: list[Step]) -> None:
+        db = self.db
+        if not self._relations():
+            db.execute(f'CREATE SCHEMA "{self.target.schema}"')
+        for step in steps:
+            match step:
+                case str():
+                    db.execute(_SPELLED.sub(lambda word: _SPELLINGS[word[0]], step))
+                case OnPostgres(sql):
+                    db.execute(sql)
+                case ToBytes(table, column):
+                    change = f"{column} TYPE bytea USING convert_to({column}, 'UTF8')"
+                    db.execute(f"ALTER TABLE @{table} ALTER COLUMN {change}")
+                case _:
+                    step(db)
+        db.execute("UPDATE @perdure_format SET format = ?", FORMAT)

@@ -37,7 +37,7 @@ _ACTOR_FAULTS: Final = {
         children <> (
             SELECT count(*) FROM @actors WHERE parent_uid = a.uid AND status || '' IN {LIVE})""",
     "has KV changes that it would never merge": f"""
-        kv_changed = 0 AND EXISTS (SELECT 1 FROM @kv WHERE uid = a.uid AND layer = {CHANGES})""",
+        kv_changes = 0 AND EXISTS (SELECT 1 FROM @kv WHERE uid = a.uid AND layer = {CHANGES})""",
     "has a deleted key in the base of its KV": f"""
         EXISTS (SELECT 1 FROM @kv WHERE uid = a.uid AND layer = {BASE} AND value IS NULL)""",
     "has ended but still has mail": f"status NOT IN {LIVE} AND EXISTS (SELECT 1 {_MAIL})",

@@ -20,9 +20,8 @@ TRIM_MAIL: Final = Update(schema.MAIL, ("count",))
 BURY: Final = Insert(schema.DEAD)
 BURY_UNREAD: Final = Script(
     f"""INSERT INTO @dead_letters ({", ".join(schema.DEAD.columns)})
-    SELECT t.uid, last, channel, count, time, buried, 'the actor ended before reading it',
-        ticket, body
-    FROM [uid, buried] JOIN @mail AS t ON <<t.uid = v.uid>> WHERE {IS_MESSAGE}"""
+    SELECT t.uid, last, channel, count, time, buried, reason, ticket, body
+    FROM [uid, buried, reason] JOIN @mail AS t ON <<t.uid = v.uid>> WHERE {IS_MESSAGE}"""
 )
 CLEAR_MAIL: Final = Delete(schema.MAIL, ("uid =",))
 

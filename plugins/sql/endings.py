@@ -11,6 +11,7 @@ from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 
 _PARENT_HEARS: Final = {"completed": OK, "failed": ERROR, "cancelled": CANCELLED}
+_UNREAD: Final = b"the actor ended before reading it"
 
 # "|| ''" hides from PostgreSQL that the index on status, which holds every actor, would serve.
 _LIVE_CHILDREN: Final = f"SELECT uid FROM @actors WHERE parent_uid = ? AND status || '' IN {LIVE}"
@@ -74,7 +75,7 @@ def _close_requests(ledger: Ledger, actor: Actor) -> None:
 
 def _clear_mailbox(ledger: Ledger, actor: Actor) -> None:
     if actor.unread:
-        ledger.pending[changes.BURY_UNREAD][actor.uid] = (actor.uid, ledger.now)
+        ledger.pending[changes.BURY_UNREAD][actor.uid] = (actor.uid, ledger.now, _UNREAD)
         actor.dead += actor.unread
         actor.unread = 0
     if actor.last:

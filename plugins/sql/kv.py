@@ -10,7 +10,7 @@ from perdure.plugins.sql.schema import BASE, CHANGES
 
 
 def change(ledger: Ledger, actor: Actor, entries: list[KvEntry]) -> None:
-    actor.kv_changed = 1
+    actor.kv_changes = 1
     unstored = ledger.kv.setdefault(actor.uid, {})
     for key, value, updated in entries:
         unstored[key] = (actor.uid, CHANGES, key, updated, value)
@@ -19,8 +19,8 @@ def change(ledger: Ledger, actor: Actor, entries: list[KvEntry]) -> None:
 def settle(ledger: Ledger, actor: Actor, entries: Iterable[KvEntry] = ()) -> None:
     """Merge the layer of changes, and then `entries`, into the base."""
     uid, pending = actor.uid, ledger.pending
-    if actor.kv_changed:
-        actor.kv_changed = 0
+    if actor.kv_changes:
+        actor.kv_changes = 0
         pending[changes.MERGE_KV][uid] = pending[changes.MERGE_KV_DELETIONS][uid] = (uid,)
         pending[changes.CLEAR_KV_LAYER][uid] = (uid, CHANGES)
         for _, _, key, updated, value in ledger.kv.pop(uid, {}).values():

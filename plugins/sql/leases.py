@@ -44,7 +44,7 @@ _UNPIN: Final = f"""
 
 
 def live_workers(db: Session, presence: Presence, now: int) -> list[WorkerRow]:
-    rows = db.query("SELECT id, routes, load, expires FROM @workers ORDER BY id")
+    rows = db.query("SELECT id, route_list, load, expires FROM @workers ORDER BY id")
     return [
         WorkerRow(id, json.loads(routes), load, expires)
         for id, routes, load, expires in rows

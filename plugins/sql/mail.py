@@ -146,7 +146,7 @@ def complete_send(ledger: Ledger, actor: Actor, key: str | None, envelopes: list
         request = (actor.uid, ticket)
         ledger.open_requests[request] = True
         ledger.pending[changes.DROP_REQUEST].pop(request, None)
-        ledger.pending[changes.PUT_REQUEST][request] = (*request, None, "", b"")
+        ledger.pending[changes.PUT_REQUEST][request] = (*request, None, "", b"", "")
 
 
 def send_to(ledger: Ledger, actor: Actor, send: Send, ticket: str) -> str:
@@ -192,7 +192,7 @@ def answer(ledger: Ledger, actor: Actor, ticket: str, outcome: str, body: bytes 
         post_result(ledger, address, outcome, body)
     else:
         ledger.open_requests[request] = False
-        ledger.pending[changes.PUT_REQUEST][request] = (*request, ledger.now, outcome, body)
+        ledger.pending[changes.PUT_REQUEST][request] = (*request, ledger.now, outcome, body, "")
         ledger.notices.append(Answered(actor.id, ticket, outcome, body))
 
 

@@ -20,7 +20,8 @@ class Actor(ActorRow):
     jobs: int = 0
     children: int = 0  # Called, and still live.
     asks: int = 0  # Requests ever opened.
-    kv_changed: int = 0  # 1 if its KV has a layer of changes.
+    kv_changes: int = 0  # 1 if its KV has a layer of changes.
+    cancelling: int = 0
     parent_uid: int | None = None
     parent_incarnation: int | None = None
     parent_op: int | None = None
@@ -35,11 +36,11 @@ class Actor(ActorRow):
 # No index covers a hot column, and most commits change no other.
 HOT: Final = (
     *("turn", "base", "last", "unread", "dead", "wake", "clock", "updated", "waiting"),
-    *("jobs", "children", "asks", "kv_changed"),
+    *("jobs", "children", "asks", "kv_changes"),
 )
 COLD: Final = (
     *("route", "version", "status", "incarnation", "oldest", "owner", "crashes", "due", "start"),
-    *("custom_status", "result"),
+    *("custom_status", "result", "cancelling"),
 )
 STAMP: Final = 2  # Starting changes only the first so many, and leaves most indexes alone.
 hot_row: Final = attrgetter(*HOT, "uid")
@@ -75,6 +76,8 @@ class JobState:
     quota: str | None  # What its claim counts against.
     stopped: int
     affinity: str | None
+    started: int = 0
+    survived: int = 0
 
 
 JOB_STATE: Final = tuple(f.name for f in fields(JobState)[1:])

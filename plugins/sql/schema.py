@@ -1,4 +1,4 @@
-"""The tables and indexes of storage format 1."""
+"""The tables as the rules use them. `migrations` makes them, and their indexes."""
 
 from dataclasses import dataclass
 from typing import Final, Literal, TypeAlias
@@ -6,13 +6,13 @@ from typing import Final, Literal, TypeAlias
 from perdure.journal.rows import SUSPECT_AT
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 
 Kind: TypeAlias = Literal["integer", "text", "bytes"]
 
-_TEXT = """id name route status owner channel ticket outcome reason key actor_id affinity pin quota
-    worker routes""".split()  # noqa: SIM905
-_BYTES = ("waiting", "custom_status", "result", "body", "value", "last_error")
+_TEXT = """id name route status owner channel ticket outcome key actor_id affinity pin quota worker
+    route_list askers""".split()  # noqa: SIM905
+_BYTES = ("waiting", "custom_status", "result", "body", "value", "last_error", "reason")
 
 # Conditions that queries must spell exactly as the partial indexes do.
 CLAIMABLE: Final = f"owner IS NULL AND due IS NOT NULL AND crashes < {SUSPECT_AT}"
@@ -45,13 +45,13 @@ def _table(name: str, key: str, rest: str) -> Table:
     return Table(name, tuple(c.rstrip("?") for c in marked), tuple(key.split()), nullable)
 
 
-# Payloads come last, so that reading the other columns never has to step over one.
+# An inserted row has its values in this order, which need not be that of the stored table.
 ACTORS: Final = _table(
     "actors",
     "uid",
     """id name route version status incarnation turn base oldest last unread dead owner? crashes
-    wake? due? start? clock jobs children asks kv_changed parent_uid? parent_incarnation?
-    parent_op? created updated waiting custom_status result""",
+    wake? due? start? clock jobs children asks kv_changes parent_uid? parent_incarnation?
+    parent_op? created updated waiting custom_status result cancelling""",
 )
 JOURNAL: Final = _table("journal", "uid incarnation turn", "time body")
 MAIL: Final = _table("mail", "uid channel last", "count time ticket outcome body")
@@ -59,12 +59,13 @@ DEAD: Final = _table("dead_letters", "uid last", "channel count time buried reas
 JOBS: Final = _table(
     "jobs",
     "uid incarnation op",
-    "claim attempt crashes owner? due? pin quota? stopped affinity? route actor_id last_error body",
+    """claim attempt crashes owner? due? pin quota? stopped affinity? started survived route
+    actor_id last_error body""",
 )
 KV: Final = _table("kv", "uid layer key", "updated value?")
 KEYS: Final = _table("send_keys", "uid key", "time")
-REQUESTS: Final = _table("requests", "uid ticket", "answered? outcome body")
-WORKERS: Final = _table("workers", "id", "load expires routes")
+REQUESTS: Final = _table("requests", "uid ticket", "answered? outcome body askers")
+WORKERS: Final = _table("workers", "id", "load expires route_list")
 LOST: Final = _table("lost", "worker uid", "")
 AFFINITIES: Final = _table("affinities", "affinity", "worker used")
 QUOTAS: Final = _table("quotas", "name", "next_claim")
@@ -86,39 +87,12 @@ TABLES: Final = (
     COUNTERS,
 )
 
-INDEXES: Final = (
-    "CREATE UNIQUE INDEX actors_id ON @actors (id)",
-    f"CREATE INDEX actors_status ON @actors (status, id) WHERE {BY_STATUS}",
-    "CREATE INDEX actors_parent ON @actors (parent_uid, id) WHERE parent_uid IS NOT NULL",
-    "CREATE INDEX actors_owner ON @actors (owner, due) WHERE owner IS NOT NULL",
-    f"CREATE INDEX actors_claimable ON @actors (route, due, uid) WHERE {CLAIMABLE}",
-    f"CREATE INDEX actors_suspect ON @actors (route, due, uid) WHERE {SUSPECT}",
-    "CREATE INDEX jobs_owner ON @jobs (owner, due) WHERE owner IS NOT NULL",
-    f"CREATE INDEX jobs_claimable ON @jobs (route, pin, due, uid, op) WHERE {CLAIMABLE}",
-    f"CREATE INDEX jobs_suspect ON @jobs (route, pin, due, uid, op) WHERE {SUSPECT}",
-    f"CREATE INDEX jobs_pinned ON @jobs (pin, affinity) WHERE {PINNED}",
-    "CREATE INDEX jobs_quota ON @jobs (quota) WHERE quota IS NOT NULL",
-    "CREATE INDEX send_keys_time ON @send_keys (time)",
-    "CREATE INDEX requests_answered ON @requests (answered) WHERE answered IS NOT NULL",
-    "CREATE INDEX affinities_used ON @affinities (used)",
-    "CREATE INDEX affinities_worker ON @affinities (worker)",
-)
-
 # Deleting an actor raises the counter, so no spawn has to write it.
 NEWEST_UID: Final = """
     SELECT coalesce(max(uid), 0) FROM (
         SELECT max(uid) AS uid FROM @actors
         UNION ALL SELECT number FROM @counters WHERE name = 'deleted_uid'
     ) AS newest"""
-
-
-def create_table(table: Table, types: dict[Kind, str]) -> str:
-    columns = (
-        f"{column} {types[kind_of(column)]}{'' if column in table.nullable else ' NOT NULL'}"
-        for column in table.columns
-    )
-    lines = ",\n  ".join([*columns, f"PRIMARY KEY ({', '.join(table.key)})"])
-    return f"CREATE TABLE @{table.name} (\n  {lines}\n)"
 
 
 def unreadable_format(where: str, found: int) -> str:

@@ -48,6 +48,10 @@ class Insert(Statement):
     replace: bool = False
 
     @property
+    def into(self) -> str:
+        return f"{self.table.name} ({', '.join(self.table.columns)})"
+
+    @property
     def on_conflict(self) -> str:
         if not self.replace:
             return ""

@@ -126,7 +126,7 @@ def _bury(ledger: Ledger, actor: Actor, effect: Bury) -> None:
     actor.dead += letter.count
     ledger.pending[changes.BURY][actor.uid, letter.last] = (
         *(actor.uid, letter.last, letter.channel, letter.count, letter.time),
-        *(ledger.now, mail.storable(effect.reason), letter.ticket, letter.body),
+        *(ledger.now, mail.storable(effect.reason).encode(), letter.ticket, letter.body),
     )
 
 

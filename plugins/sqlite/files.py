@@ -1,4 +1,4 @@
-"""Opening, recognising and creating a database file, and putting its errors into words."""
+"""Opening and recognising a database file, and putting its errors into words."""
 
 import os
 import sqlite3
@@ -8,13 +8,12 @@ from urllib.parse import quote
 
 from perdure.journal.errors import StoreError
 from perdure.plugins.sql import schema
-from perdure.plugins.sqlite.session import STATEMENT_CACHE, plain
+from perdure.plugins.sqlite.session import STATEMENT_CACHE
 
 MEMORY: Final = ":memory:"
 APPLICATION_ID: Final = int.from_bytes(b"PRDR")
 
 _BUSY_SECONDS: Final = 0.05  # How long a wait goes on before it looks whether the store has closed.
-_TYPES: Final[dict[schema.Kind, str]] = {"integer": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
 _REMEDIES: Final = {
     sqlite3.SQLITE_FULL: "The disk is full. Free some space, and try again.",
     sqlite3.SQLITE_IOERR: "The disk may be full or failing.",
@@ -79,20 +78,3 @@ def inspect(path: str) -> int:
     if not version and os.path.getsize(path) == 1:  # SQLite takes any one byte for an empty file.
         raise StoreError(f"{path} is not a perdure store. Use another path.")
     return version
-
-
-def migrate(connection: sqlite3.Connection) -> None:
-    """Bring the schema up to date, inside the caller's write transaction."""
-    from sqlite_utils import Database, Migrations
-
-    migrations = Migrations("perdure")
-
-    @migrations()
-    def format_1(db: Database) -> None:
-        tables = [schema.create_table(table, _TYPES) for table in schema.TABLES]
-        for statement in (*tables, *schema.INDEXES):
-            db.execute(plain(statement))
-        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        db.execute("PRAGMA user_version = 1")
-
-    migrations.apply(Database(connection, execute_plugins=False, recursive_triggers=False))

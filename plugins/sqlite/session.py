@@ -135,7 +135,7 @@ def _render(statement: Statement, count: int) -> str:
             values = _values(len(table.columns), count)
             # A failure rolls back the whole transaction anyway. Saying so spares SQLite from
             # journaling each page that a statement of many rows changes.
-            return f"INSERT OR FAIL INTO {table.name} {values} {statement.on_conflict}"
+            return f"INSERT OR FAIL INTO {statement.into} {values} {statement.on_conflict}"
         case Update(table=table, columns=columns):
             assignments = ", ".join(sides([f"{column} =" for column in columns]))
             match = " AND ".join(sides([f"{key} =" for key in table.key], len(columns) + 1))

@@ -14,11 +14,13 @@ from perdure.journal.store import LocalStore, StoreOptions, Table
 from perdure.journal.writes import Beat, Fetch, Poll, Write
 from perdure.plugins.sql import commit, transfer
 from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.migrations import runner
 from perdure.plugins.sql.schema import FORMAT
 from perdure.plugins.sql.session import Presence, Session
 from perdure.plugins.sql.store import SqlStore
 from perdure.plugins.sqlite import files
 from perdure.plugins.sqlite.files import MEMORY
+from perdure.plugins.sqlite.layout import SqliteLayout
 from perdure.plugins.sqlite.locks import WorkerLocks, WriteLock
 from perdure.plugins.sqlite.session import SqliteSession, system_clock
 
@@ -59,8 +61,9 @@ class SqliteStore(SqlStore, LocalStore):
             else:
                 self._open_file(resources)
             self._ledger = Ledger(self._writer, options.admit, self.presence)
-            if self._patiently(lambda: files.stored_format(self._writer.connection, path)) < FORMAT:
-                self._write(self._upgrade)
+            layout = SqliteLayout(self._writer, self._path, self._write)
+            if self._patiently(layout.stored_format) < FORMAT:
+                runner.migrate(layout, self._path, self.presence, read_only=options.read_only)
             self._patiently(self._notice_others)
             self._changed = False
             self._resources = resources.pop_all()
@@ -119,10 +122,6 @@ class SqliteStore(SqlStore, LocalStore):
     def load(self, tables: Iterable[Table]) -> None:
         self._require_writable()
         self._write(lambda: transfer.load(self._writer, tables))
-
-    def _upgrade(self) -> None:
-        if files.stored_format(self._writer.connection, self._path) < FORMAT:
-            files.migrate(self._writer.connection)
 
     def _write(self, action: Callable[[], T], wait: bool = True, durable: bool = True) -> T:
         file_lock = self._file_lock

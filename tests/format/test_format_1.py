@@ -1,7 +1,6 @@
 """Stores that were written in format 1 still open, replay and run to their ends."""
 
 import re
-import shutil
 import sqlite3
 from contextlib import closing
 from datetime import timedelta
@@ -10,12 +9,10 @@ from decimal import Decimal
 import anyio
 import pytest
 from format import frozen
-from postgres_server import schema_of
 
 import perdure
 from perdure import testing
 from perdure.journal import codec, events
-from perdure.plugins.sql import schema
 
 pytestmark = pytest.mark.anyio
 
@@ -71,27 +68,6 @@ DEAD_LETTERS = {
     "tour": ["bad"],
     "typed": ["misfit"],
 }
-POSTGRES_LAYOUT = """
-    SELECT concat_ws(' ', table_name, ordinal_position, column_name, data_type, is_nullable,
-        collation_name, column_default) FROM information_schema.columns WHERE table_schema = %(s)s
-    UNION ALL SELECT replace(indexdef, %(s)s, '') FROM pg_indexes WHERE schemaname = %(s)s
-    UNION ALL SELECT concat_ws(' ', relname, relkind, reloptions) FROM pg_class
-        JOIN pg_namespace AS n ON n.oid = relnamespace WHERE nspname = %(s)s"""
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
-def old(store_url, request):
-    """A copy of the frozen store."""
-    if "://" not in store_url:
-        return shutil.copy(frozen.SQLITE, store_url)
-    dump = frozen.DUMP.read_text().replace(frozen.SCHEMA, schema_of(store_url))
-    request.getfixturevalue("postgres_server").sql(dump)
-    return store_url
 
 
 def a_day_later():
@@ -166,27 +142,9 @@ async def finish(rt):
     assert await rt.unschedule("noon")
 
 
-def test_a_new_store_has_the_frozen_layout(old, request, tmp_path):
-    """Any difference needs a new format number, a migration and new fixtures."""
-    assert (schema.FORMAT, events.FORMAT, events.RULES) == (1, 1, 1)
-    if "://" in old:
-        server = request.getfixturevalue("postgres_server")
-        with server.fresh_store() as new, perdure.connect_sync(new):
-            layouts = [server.sql(POSTGRES_LAYOUT, {"s": schema_of(url)}) for url in (new, old)]
-    else:
-        with perdure.connect_sync(new := tmp_path / "new.db"):
-            layouts = [sqlite_layout(path) for path in (new, old)]
-    assert len(layouts[1]) > len(schema.TABLES)
-    assert set(layouts[0]) == set(layouts[1])
-
-
-def sqlite_layout(path):
-    """Without the table in which sqlite-utils notes its migrations."""
-    with closing(sqlite3.connect(path)) as db:
-        return [
-            *db.execute("SELECT * FROM pragma_application_id, pragma_user_version"),
-            *db.execute("SELECT name, sql FROM sqlite_master WHERE tbl_name NOT GLOB '_*'"),
-        ]
+def test_the_journal_has_the_format_and_rules_of_the_fixtures():
+    """Raising either needs new fixtures beside these."""
+    assert (events.FORMAT, events.RULES) == (1, 1)
 
 
 def test_stored_tracebacks_name_no_directory():

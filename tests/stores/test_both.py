@@ -105,13 +105,14 @@ def test_check_names_every_kind_of_damage(rig, tamper):
     assert rig.store.check() == []
     tamper(
         """
-        UPDATE actors SET unread = 9, dead = 9, jobs = 9, children = 9, kv_changed = 0, clock = 0,
+        UPDATE actors SET unread = 9, dead = 9, jobs = 9, children = 9, kv_changes = 0, clock = 0,
             oldest = 1, base = 9, status = 'odd', owner = 'nobody' WHERE id = 'x';
         DELETE FROM journal WHERE turn = 2;
         UPDATE actors SET status = 'running', wake = 1 WHERE id = 'stalled';
         UPDATE kv SET value = NULL;
-        INSERT INTO jobs SELECT 99, 1, 1, 1, 1, 0, 'nobody', due, '', quota, 0, affinity, route,
-            'ghost', last_error, body FROM jobs;
+        INSERT INTO jobs (uid, incarnation, op, claim, attempt, crashes, owner, pin, stopped, route,
+            actor_id, last_error, body)
+        SELECT 99, 1, 1, 1, 1, 0, 'nobody', '', 0, route, 'ghost', last_error, body FROM jobs;
         UPDATE jobs SET due = NULL, pin = 'a';
         INSERT INTO send_keys VALUES (99, 'k', 0);
         """

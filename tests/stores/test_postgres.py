@@ -64,8 +64,8 @@ def test_a_foreign_or_newer_schema_is_refused(postgres_server, postgres_url):
         open_store(postgres_url)
     postgres_server.sql(f"DROP TABLE {schema}.actors")
     open_store(postgres_url).thing.close()
-    postgres_server.sql(f"UPDATE {schema}.perdure_format SET format = 2")
-    with pytest.raises(StoreError, match="format 2"):
+    postgres_server.sql(f"UPDATE {schema}.perdure_format SET format = 99")
+    with pytest.raises(StoreError, match="format 99"):
         open_store(postgres_url)
 
 

@@ -83,12 +83,12 @@ def test_what_is_not_ours_is_refused_untouched(path, kind):
         open_store(path).thing.close()
         Path(f"{path}-lock").unlink()
         with outside(path) as connection:
-            connection.execute("PRAGMA user_version = 2")
+            connection.execute("PRAGMA user_version = 99")
     else:
         with outside(path) as connection:
             connection.executescript(f"PRAGMA journal_mode = {kind}; CREATE TABLE actors (x)")
     before = contents(path.parent)
-    with pytest.raises(StoreError, match="format 2" if kind == "newer" else "not a perdure store"):
+    with pytest.raises(StoreError, match="format 99" if kind == "newer" else "not a perdure store"):
         open_store(path)
     assert contents(path.parent) == before
 

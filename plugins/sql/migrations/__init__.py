@@ -1,0 +1,5 @@
+"""The storage formats, each a list of steps from the one before, and the runner that takes them.
+
+A new store is made by running them all. A released format is frozen, so its file imports nothing
+that may change. `steps` says how a step is written.
+"""
