@@ -23,6 +23,6 @@ for _command in (
     *(looking.list_actors, show.show, looking.history, looking.stats),
     *(steering.spawn, steering.send, steering.signal, steering.ask, steering.result),
     *(steering.cancel, steering.terminate, steering.resume, steering.redrive),
-    *(upkeep.replay, upkeep.check, upkeep.copy, upkeep.prune, upkeep.delete),
+    *(upkeep.replay, upkeep.check, upkeep.migrate, upkeep.copy, upkeep.prune, upkeep.delete),
 ):
     main.add_command(_command)

@@ -97,6 +97,26 @@ async def check(store: Store, as_json: bool) -> None:
         raise click.ClickException(f"the store has {count(len(problems), 'problem')}")
 
 
+@store_command()
+@click.option("--create", is_flag=True, help="Create the store if there is none.")
+async def migrate(store: Store, create: bool, as_json: bool) -> None:
+    """Upgrade a store to this version's storage format.
+
+    Stop the workers of the older version first. It cannot be undone, and that version cannot open
+    the store afterwards.
+    """
+    changed = True
+    with suppress(perdure.StoreError):  # Only a store in the newest format opens read-only.
+        async with store.connect(read_only=True):
+            changed = False
+    if changed:
+        with working("Migrating"):
+            async with store.connect(create=create):
+                pass
+    sentence = f"The store {'now' if changed else 'already'} has the newest format."
+    report(as_json, sentence, changed=changed)
+
+
 @store_command(store="SOURCE")
 @click.argument("target", type=LOCATION)
 async def copy(store: Store, target: str, as_json: bool) -> None:
@@ -175,6 +195,9 @@ def _remove(
     **filters: Any,
 ) -> None:
     async def attempt(dry_run: bool, age: float) -> int:
+        if dry_run:  # Opening for writing would upgrade an older store, which this refuses.
+            async with store.connect(read_only=True):
+                pass
         async with store.connect() as client:
             with working("Counting" if dry_run else "Removing"):
                 return await method(client, dry_run=dry_run, older_than=age, **filters)

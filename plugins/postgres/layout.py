@@ -26,6 +26,15 @@ _SPELLED: Final = re.compile(r"\b(INTEGER\b|TEXT\b|BLOB\b|X'')")
 _RELATIONS: Final = """
     SELECT CAST(relname AS text) FROM pg_namespace AS n
     LEFT JOIN pg_class ON relnamespace = n.oid WHERE nspname = ?"""
+# Whichever role makes a new table, the others may use it as they may use `mail`.
+_SHARE: Final = """
+    DO $$ DECLARE statement text; BEGIN FOR statement IN
+        SELECT format('GRANT %s ON %s TO %s', privilege_type, added.oid::regclass,
+            CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        FROM pg_class AS added, pg_class AS mail,
+            aclexplode(coalesce(mail.relacl, acldefault('r', mail.relowner)))
+        WHERE added.oid = '@{}'::regclass AND added.relkind = 'r' AND mail.oid = '@mail'::regclass
+    LOOP EXECUTE statement; END LOOP; END $$"""
 
 
 def prepare(db: PostgresSession, target: Target, options: StoreOptions) -> None:
@@ -86,7 +95,7 @@ class _Layout:
 
     def apply(self, steps: list[Step]) -> None:
         db = self.db
-        if not self._relations():
+        if not (before := self._relations()):
             db.execute(f'CREATE SCHEMA "{self.target.schema}"')
         for step in steps:
             match step:
@@ -99,4 +108,7 @@ class _Layout:
                     db.execute(f"ALTER TABLE @{table} ALTER COLUMN {change}")
                 case _:
                     step(db)
+        if any(before):
+            for name in set(self._relations()) - set(before):
+                db.execute(_SHARE.format(name))
         db.execute("UPDATE @perdure_format SET format = ?", FORMAT)
