@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -118,6 +118,25 @@ class PostgresServer:
             WHERE application_name = %s AND pid <> pg_backend_pid()"""
         return len(self.sql(cut, [schema]))
 
+    @contextmanager
+    def suspended(self, schema, postmaster=True):
+        """Stop one store's backends, and with `postmaster` new connections too. TCP stays alive."""
+        if self._process is None:
+            pytest.skip("the server in PERDURE_TEST_POSTGRES is not this test run's to suspend")
+        found = self.sql("SELECT pid FROM pg_stat_activity WHERE application_name = %s", [schema])
+        pids = [pid for (pid,) in found] + [self._process.popen.pid] * postmaster
+
+        def send(number):
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+        try:
+            send(signal.SIGSTOP)
+            yield
+        finally:
+            send(signal.SIGCONT)
+
     def stop(self, crash=False):
         if self._process is None:
             pytest.skip("the server in PERDURE_TEST_POSTGRES is not this test run's to stop")
@@ -157,22 +176,39 @@ def postgres(fsync=False):
             stdout=subprocess.DEVNULL,
             **_unprivileged(),
         )
-        port = free_port()
-        settings = {
-            "port": port,
-            "listen_addresses": "127.0.0.1",
-            "unix_socket_directories": "",
-            "fsync": "on" if fsync else "off",
-            "max_connections": 200,
-        }
-        command = [Path(initdb).with_name("postgres"), "-D", "data"]
-        command += (f"--{name}={value}" for name, value in settings.items())
-        process = _Process(command, directory, f"postgresql://postgres@127.0.0.1:{port}/postgres")
-        process.start()
-        try:
-            yield PostgresServer(process.url, process)
-        finally:
-            process.stop(signal.SIGQUIT)
+        with _serving(directory, fsync) as server:
+            yield server
+
+
+@contextmanager
+def standby_of(server):
+    """Yields a PostgresServer that streams from `server`, and has all that it has now."""
+    with _server_directory(on_disk=False) as directory:
+        options = ["--pgdata=data", "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        command = [find_program("pg_basebackup"), f"--dbname={server.url}", *options]
+        subprocess.run(command, cwd=directory, check=True, **_unprivileged())
+        with _serving(directory, fsync=False) as standby:
+            yield standby
+
+
+@contextmanager
+def _serving(directory, fsync):
+    port = free_port()
+    settings = {
+        "port": port,
+        "listen_addresses": "127.0.0.1",
+        "unix_socket_directories": "",
+        "fsync": "on" if fsync else "off",
+        "max_connections": 200,
+    }
+    command = [find_program("postgres"), "-D", "data"]
+    command += (f"--{name}={value}" for name, value in settings.items())
+    process = _Process(command, directory, f"postgresql://postgres@127.0.0.1:{port}/postgres")
+    process.start()
+    try:
+        yield PostgresServer(process.url, process)
+    finally:
+        process.stop(signal.SIGQUIT)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import math
+import os
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -68,9 +69,14 @@ class Bridge(Link):
     def __init__(self, client: Client) -> None:
         self._client = client
         self._thread = threading.get_ident()
+        self._pid = os.getpid()
 
     def call(self, work: Callable[[Client], Awaitable[T]], timeout: Timeout = None) -> T:
         refuse_client_in_actor()
+        if self._pid != os.getpid():
+            raise RuntimeClosed(
+                "an activity's client cannot cross a fork. In the child, use perdure.connect_sync"
+            )
         host = self._client._host
         deadline = math.inf if timeout is None else time.monotonic() + seconds(timeout)
         if threading.get_ident() == self._thread and host.pump.closed is None:

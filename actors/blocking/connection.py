@@ -5,13 +5,17 @@ from __future__ import annotations
 import asyncio
 import atexit
 import os
+import sys
 import threading
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, wait
 from contextlib import AbstractAsyncContextManager
+from functools import cache
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from weakref import WeakSet
 
+# Its fork hook must be registered first, so that it locks stores after idle clients have closed.
+import perdure.plugins.sqlite.forks  # noqa: F401
 from perdure.blocking.bridge import Bridge, Link, Timeout
 from perdure.definitions import refuse_client_in_actor
 from perdure.journal.errors import PerdureError, RuntimeClosed
@@ -29,27 +33,27 @@ class Connection(Link):
         self._lock = threading.RLock()
         self._loop: _Loop | None = None
         self._callers = 0
-        self._refusal = ""
+        self._closed = False
         _CONNECTIONS.add(self)
 
     def call(self, work: Callable[[Client], Awaitable[T]], timeout: Timeout = None) -> T:
         refuse_client_in_actor()
         with self._lock:
-            if self._refusal:
-                raise RuntimeClosed(self._refusal)
+            if self._closed:
+                raise RuntimeClosed("the client has been closed")
             if self._loop is None or self._loop.failed():
                 self._loop = _Loop(self._connect)
             loop = self._loop
             self._callers += 1
         try:
-            return loop.bridge.result().call(work, timeout)
+            return _result(loop.bridge).call(work, timeout)
         finally:
             with self._lock:
                 self._callers -= 1
 
     def close(self) -> None:
         with self._lock:
-            self._refusal = self._refusal or "the client has been closed"
+            self._closed = True
             self._disconnect()
 
     def __del__(self) -> None:
@@ -60,10 +64,10 @@ class Connection(Link):
         loop, self._loop = self._loop, None
         if loop is not None:
             loop.stop()
-            loop.thread.join()
+            loop.join()
 
     def before_fork(self) -> None:
-        """A database connection cannot cross a fork, so an idle one is closed first."""
+        """An idle client closes first, so that the child inherits no thread or connection."""
         self._lock.acquire()
         if not self._callers:
             self._disconnect()
@@ -72,11 +76,8 @@ class Connection(Link):
         if in_child and self._loop is not None:
             _INHERITED.append(self._loop)
             self._loop = None
-            self._refusal = (
-                "this process was forked while another thread was using the client. Fork before "
-                'starting threads, or use the "spawn" or "forkserver" start method'
-            )
         if in_child:
+            self._callers = 0
             self._lock = threading.RLock()
         else:
             self._lock.release()
@@ -86,10 +87,7 @@ class _Loop:
     def __init__(self, connect: Connect) -> None:
         self.bridge: Future[Bridge] = Future()
         self._stopping: Future[None] = Future()
-        self.thread = threading.Thread(
-            target=asyncio.run, args=(self._serve(connect),), name="perdure-client", daemon=True
-        )
-        self.thread.start()
+        self.join = _start(self._serve(connect))
 
     def failed(self) -> bool:
         return self.bridge.done() and self.bridge.exception() is not None
@@ -107,6 +105,45 @@ class _Loop:
                 self.bridge.set_exception(error)
             elif not isinstance(error, PerdureError):  # A crash is logged, and raised by calls.
                 raise
+
+
+def _start(main: Coroutine[None, None, None]) -> Callable[[], object]:
+    """Run `main` on another thread, and return a function that waits for its end."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is None or not monkey.is_module_patched("threading"):
+        thread = threading.Thread(target=asyncio.run, args=[main], daemon=True)
+        thread.name = "perdure-client"
+        thread.start()
+        return thread.join
+    started: Future[Future[None]] = Future()
+    _loop_beside_gevent(os.getpid()).add_done_callback(
+        lambda loop: started.set_result(asyncio.run_coroutine_threadsafe(main, loop.result()))
+    )
+    return lambda: _result(_result(started))
+
+
+def _result(future: Future[T]) -> T:
+    while not future.done():
+        wait([future], 1)  # gevent takes a wait for another thread, with no timeout, for deadlock.
+    return future.result()
+
+
+@cache
+def _loop_beside_gevent(pid: int) -> Future[asyncio.AbstractEventLoop]:
+    """One event loop for all of a process's clients, on a thread of the operating system's.
+
+    On a greenlet, the loop would seem to be running in every other greenlet too. And anyio shares
+    its worker threads between loops, which fails once they are greenlets of different threads.
+    """
+    loop: Future[asyncio.AbstractEventLoop] = Future()
+
+    async def idle() -> None:
+        loop.set_result(asyncio.get_running_loop())
+        await asyncio.Event().wait()
+
+    sys.modules["gevent"].get_hub()  # Two threads that each make a first hub deadlock on an import.
+    sys.modules["gevent.monkey"].get_original("_thread", "start_new_thread")(asyncio.run, (idle(),))
+    return loop
 
 
 _CONNECTIONS: WeakSet[Connection] = WeakSet()

@@ -15,6 +15,7 @@ from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Final, TypeVar
+from urllib.parse import unquote
 
 import click
 
@@ -41,7 +42,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 def _location(word: str) -> str:
-    if word == ":memory:":
+    if re.fullmatch(r"""[\s'"]*((sqlite[\w+]*|file):/*)?:memory:[\s'"]*""", unquote(word), re.I):
         raise ValueError("a store in memory would be lost with this command; name a file or a URL")
     return word
 

@@ -16,7 +16,8 @@ import perdure
 _BEYOND_ASCII: Final = re.compile(r"[^ -~]")
 _PASSWORDS: Final = (
     re.compile(r"/[^/:@]*(:)(?!//)(.+)(@)", re.DOTALL),
-    re.compile(r"(password\s*=\s*)([^&]+)()", re.IGNORECASE),
+    re.compile(r"^[^/:@]*(:)(?!//)(.+)(@)(?=.*[/:])", re.DOTALL),
+    re.compile(r"((?:password|pwd)\s*=\s*)([^&]+)()", re.IGNORECASE),
 )
 _SPANS: Final = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 

@@ -1,13 +1,15 @@
-"""The PostgreSQL store, for postgresql:// and postgres:// URLs."""
+"""The PostgreSQL store, for postgresql:// URLs and libpq's keyword strings."""
 
 from perdure.journal.errors import StoreError
 from perdure.journal.store import Store, StoreOptions
+from perdure.plugins import address
 from perdure.plugins.hookspecs import hookimpl
 
 
 @hookimpl(trylast=True)
 def perdure_open_store(url: str, options: StoreOptions) -> Store | None:
-    if not url.startswith(("postgresql://", "postgres://")):
+    kind, url = address.parse(url)
+    if kind != "postgres":
         return None
     try:
         from perdure.plugins.postgres.store import PostgresStore

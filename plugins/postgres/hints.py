@@ -34,7 +34,7 @@ class Hints:
         self._client = client
         self._closed = closed
         self._heard = False
-        self._deaf = False  # Behind a pooler, LISTEN hears nothing.
+        self._deaf = False  # LISTEN hears nothing behind a pooler, and fails on a standby.
         self._guessed = 0.0
         self._owed = False
         self._bell, self._ear = socket.socketpair()
@@ -68,8 +68,8 @@ class Hints:
         db = None
         try:
             db = self._connect()
-            self._deaf = not db.direct
-            if db.direct:
+            self._deaf = db.standby or not db.direct
+            if not self._deaf:
                 db.query(f'LISTEN "{self._channel}"')
                 db.sync()
             return db

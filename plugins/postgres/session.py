@@ -3,8 +3,10 @@
 It drives libpq's pipeline itself, because psycopg's cursors cost more than these statements do.
 """
 
+import os
 import select
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
 from itertools import count
@@ -12,7 +14,7 @@ from typing import Any, Final
 
 import psycopg
 from psycopg.adapt import Transformer
-from psycopg.errors import error_from_result
+from psycopg.errors import ConnectionTimeout, error_from_result
 from psycopg.pq import ConnStatus, ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
@@ -20,12 +22,37 @@ from perdure.plugins.postgres import dialect
 from perdure.plugins.postgres.url import Target
 from perdure.plugins.sql.session import Row, Statement, scalar
 
+SILENCE_SECONDS = 5.0  # After this long without an answer, a second connection asks why.
+
 _QUEUE_BYTES: Final = 16 << 20  # More than this is sent without waiting for a reason to.
 _WAIT_MILLISECONDS: Final = 100  # How long a wait goes on before it looks whether to give up.
 _CLOCK: Final = "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 _UIDS: Final = "SELECT nextval('@uids') FROM generate_series(1, ?)"
+# Whether the backend (any other, for 0) is running a statement or waits for a lock that is
+# not held by one of the listed backends.
+_IS_WORKING: Final = """
+    SELECT count(*) FROM pg_stat_activity, CAST(? AS integer) AS wanted
+    WHERE (pid = wanted OR wanted = 0 AND usename = session_user AND pid <> pg_backend_pid())
+    AND coalesce(state, '') NOT LIKE 'idle%' AND CASE wait_event_type
+        WHEN 'Client' THEN false
+        WHEN 'Lock' THEN EXISTS (
+            SELECT FROM unnest(pg_blocking_pids(pid)) AS blocker
+            WHERE blocker <> ALL (CAST(? AS integer[])))
+        ELSE true END"""
+# A backend that waits for a lock would not notice that its connection had been closed.
+_END_WAIT: Final = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE pid = ? AND wait_event_type = 'Lock'"""
 
 _Signature = tuple[bytes, tuple[int, ...]]  # A statement, and the types of its parameters.
+
+
+class Silence(psycopg.OperationalError):
+    """The connection is open, and the server is neither answering nor working on an answer."""
+
+    def __init__(self, since: float) -> None:
+        super().__init__("the server stopped answering")
+        self.since = since
 
 
 class _Answer:
@@ -43,9 +70,17 @@ class _Answer:
 
 class PostgresSession:
     def __init__(
-        self, target: Target, clock: Callable[[], int] | None, closed: threading.Event
+        self,
+        target: Target,
+        clock: Callable[[], int] | None,
+        closed: threading.Event,
+        beside: psycopg.Connection[Any] | None = None,
     ) -> None:
-        self.connection = target.connect()
+        """`beside` is a silent connection that this one is opened to ask about."""
+        self.connection = target.connect(beside)
+        self._pid = os.getpid()
+        self._target = target
+        self._may_ask = beside is None
         self.wrote = False  # Since the owner last cleared it.
         self.direct = False
         self._schema = target.schema
@@ -59,7 +94,7 @@ class PostgresSession:
         try:
             # A pooler makes up the process id that it announces. Behind one, nothing that lasts
             # longer than a transaction is safe.
-            pid = scalar(self.query("SELECT pg_backend_pid()"))
+            [(pid, self.standby)] = self.query("SELECT pg_backend_pid(), pg_is_in_recovery()")
             self.direct = pid == self.connection.info.backend_pid
         except BaseException:
             self.close()
@@ -87,8 +122,17 @@ class PostgresSession:
     def stream(self, sql: str) -> Iterator[Row]:
         self.sync()
         text, _ = dialect.translate(sql, self._schema)
-        with closing(self.connection.cursor(binary=True)) as cursor:
-            yield from cursor.stream(text)
+        pgconn = self.connection.pgconn
+        pgconn.send_query_params(text, None, result_format=Format.BINARY)
+        pgconn.set_single_row_mode()
+        loader = Transformer(self.connection)
+        first = True
+        while (result := self._next_result()) is not None:
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise error_from_result(result)
+            loader.set_pgresult(result, set_loaders=first)
+            first = False
+            yield from loader.load_rows(0, result.ntuples, tuple)
 
     def now(self) -> int:
         if self._clock is None:
@@ -109,7 +153,8 @@ class PostgresSession:
         self.end("ROLLBACK")
 
     def close(self) -> None:
-        self.connection.close()
+        if self._pid == os.getpid():  # In a forked child it would end the parent's session.
+            self.connection.close()
 
     def sync(self) -> None:
         """Make one round trip for all that is waiting, and raise the first error."""
@@ -158,20 +203,50 @@ class PostgresSession:
         return expected
 
     def _receive(self) -> list[PGresult]:
-        pgconn = self.connection.pgconn
-        poller = select.poll()
         results: list[PGresult] = []
         while True:
-            poller.register(pgconn.socket, select.POLLIN | (select.POLLOUT * pgconn.flush()))
-            # `flush` may have read the answer already.
-            if pgconn.is_busy() and not poller.poll(_WAIT_MILLISECONDS) and self._closed.is_set():
+            if (result := self._next_result()) is None:  # It ends each statement's results.
+                if self.connection.pgconn.status != ConnStatus.OK:
+                    raise psycopg.OperationalError("the connection was lost")
+            elif result.status == ExecStatus.PIPELINE_SYNC:
+                return results
+            else:
+                results.append(result)
+
+    def _next_result(self) -> PGresult | None:
+        pgconn = self.connection.pgconn
+        while pgconn.is_busy():
+            events = select.POLLIN | (select.POLLOUT * pgconn.flush())
+            if pgconn.is_busy():  # `flush` may have read the answer already.
+                self._wait(events)
+                pgconn.consume_input()
+        return pgconn.get_result()
+
+    def _wait(self, events: int) -> None:
+        poller = select.poll()
+        poller.register(self.connection.pgconn.socket, events)
+        since = time.monotonic()
+        while not poller.poll(_WAIT_MILLISECONDS):
+            if self._closed.is_set():
                 raise psycopg.OperationalError("the store was closed")
-            pgconn.consume_input()
-            while not pgconn.is_busy():
-                if (result := pgconn.get_result()) is None:  # It ends each statement's results.
-                    if pgconn.status != ConnStatus.OK:
-                        raise psycopg.OperationalError("the connection was lost")
-                elif result.status == ExecStatus.PIPELINE_SYNC:
-                    return results
-                else:
-                    results.append(result)
+            if time.monotonic() > since + SILENCE_SECONDS:
+                if not self._is_working() and not poller.poll(_WAIT_MILLISECONDS):
+                    self._target.silent_backends.add(self.connection.info.backend_pid)
+                    raise Silence(since)
+                since = time.monotonic()
+
+    def _is_working(self) -> bool:
+        if not self._may_ask:
+            return False
+        pid = self.connection.info.backend_pid if self.direct else 0
+        silent = ",".join(map(str, list(self._target.silent_backends)))
+        try:
+            with closing(PostgresSession(self._target, None, self._closed, self.connection)) as db:
+                if scalar(db.query(_IS_WORKING, pid, f"{{{silent}}}")):
+                    return True
+                list(db.query(_END_WAIT, pid))
+                return False
+        except (Silence, ConnectionTimeout):
+            return False
+        except psycopg.OperationalError:  # A refusal, such as "too many clients", shows life.
+            return True

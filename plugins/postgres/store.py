@@ -1,5 +1,6 @@
 """Commits that outlast lock conflicts and lost connections, and reads beside them."""
 
+import os
 import struct
 import threading
 import time
@@ -17,7 +18,7 @@ from perdure.journal.store import StoreOptions, Table
 from perdure.journal.writes import Write
 from perdure.plugins.postgres import layout
 from perdure.plugins.postgres.hints import Hints
-from perdure.plugins.postgres.session import PostgresSession
+from perdure.plugins.postgres.session import PostgresSession, Silence
 from perdure.plugins.postgres.url import Target
 from perdure.plugins.sql import commit, transfer
 from perdure.plugins.sql.ledger import ActorKey, Ledger
@@ -64,7 +65,8 @@ def _is_lost(error: Exception) -> bool:
     """Whether the connection failed, rather than a statement."""
     if not isinstance(error, psycopg.Error):
         return False
-    return error.sqlstate is None or error.sqlstate.startswith(("08", "57P", "25P03"))
+    # 40001 is how a standby ends a read that is in the way of its recovery.
+    return error.sqlstate is None or error.sqlstate.startswith(("08", "57P", "25P03", "40001"))
 
 
 def _is_conflict(error: Exception) -> bool:
@@ -77,7 +79,8 @@ def _is_conflict(error: Exception) -> bool:
 class PostgresStore(SqlStore):
     def __init__(self, url: str, options: StoreOptions) -> None:
         self.presence = Presence()
-        self._target = Target(url)
+        self._target = Target(url, options.read_only)
+        self._pid = os.getpid()
         self._options = options
         self._closed = threading.Event()
         self._client = uuid.uuid4().hex
@@ -211,6 +214,7 @@ class PostgresStore(SqlStore):
                 self._close_readers()
             return result
 
+        self._require_open()
         with self._reading:
             return self._persistently(attempt)
 
@@ -232,11 +236,17 @@ class PostgresStore(SqlStore):
         deadline, pause = None, 0.0
         while True:
             self._require_open()
+            began = time.monotonic()
             try:
                 return action()
             except _FAILURES as error:
                 failure, lost = self._explain(error), _is_lost(error)
-            deadline = deadline or time.monotonic() + RECONNECT_SECONDS
+                if isinstance(error, Silence):
+                    began = error.since
+                    self._close_readers()  # Or each idle one would take as long to find out.
+                elif not isinstance(error, errors.ConnectionTimeout):
+                    began = time.monotonic()
+            deadline = deadline or began + RECONNECT_SECONDS
             if not lost or time.monotonic() >= deadline:
                 raise failure
             self._closed.wait(pause)
@@ -254,6 +264,8 @@ class PostgresStore(SqlStore):
         return StoreError(f"{self}: {text}", uncertain=uncertain)
 
     def _require_open(self) -> None:
+        if self._pid != os.getpid():
+            raise StoreError(f"{self} was opened before a fork. Open it again.")
         if self._closed.is_set():
             raise StoreError(f"{self} is closed.")
 
@@ -268,6 +280,8 @@ class PostgresStore(SqlStore):
                 self._idle_readers.pop().close()
 
     def close(self) -> None:
+        if self._pid != os.getpid():
+            return
         self._closed.set()
         self._hints.close()
         self._close_readers()

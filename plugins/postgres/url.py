@@ -1,5 +1,6 @@
 """What a URL says, kept so that its password reaches nothing but the server."""
 
+import os
 import re
 from contextlib import suppress
 from typing import Any, Final
@@ -23,9 +24,10 @@ _DEFAULTS: Final = {
 class Target:
     """A server, a database and a schema."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, read_only: bool = False) -> None:
         address, _, query = url.partition("?")
-        pairs = [pair for pair in query.split("&") if pair]
+        # asyncpg's URLs say ssl= for sslmode=.
+        pairs = [re.sub("^ssl=(?!true)", "sslmode=", pair) for pair in query.split("&") if pair]
         schemas = [pair for pair in pairs if pair.startswith("schema=")]
         others = "&".join(pair for pair in pairs if pair not in schemas)
         self.schema = unquote(schemas[-1].partition("=")[2]) if schemas else "perdure"
@@ -33,7 +35,7 @@ class Target:
         # An "@" out of place means that libpq would take part of the password for something else.
         if params is None or re.search(r"[/?@].*@", url.partition("://")[2], re.DOTALL):
             raise StoreError(
-                "The PostgreSQL URL is malformed, or has an unknown parameter. Its form is "
+                "The PostgreSQL address is malformed, or has an unknown parameter. Its form is "
                 "postgresql://user:password@host:port/database?schema=name, with any of "
                 "@ / ? & % and space inside a part percent-encoded."
             )
@@ -43,9 +45,14 @@ class Target:
                 "_ or -."
             )
         self._params: dict[str, Any] = {**_DEFAULTS, **params, "client_encoding": "UTF8"}
+        hosts = params.get("host") or params.get("hostaddr") or os.environ.get("PGHOST", "")
+        if not read_only and ("," in hosts or "service" in params):
+            self._params.setdefault("target_session_attrs", "primary")
+        self.silent_backends: set[int] = set()  # Given up on, and perhaps still holding locks.
 
     def __repr__(self) -> str:
         host, port, database = (self._params.get(key, "") for key in ("host", "port", "dbname"))
+        host = host or self._params.get("service", "")
         return self.scrub(f"{host}{port and f':{port}'}/{database} (schema {self.schema})")
 
     def scrub(self, text: str) -> str:
@@ -54,8 +61,13 @@ class Target:
                 text = text.replace(secret, "***")
         return text
 
-    def connect(self) -> psycopg.Connection[Any]:
-        return psycopg.connect(autocommit=True, prepare_threshold=None, **self._params)
+    def connect(self, beside: psycopg.Connection[Any] | None = None) -> psycopg.Connection[Any]:
+        """With `beside`, to the very server that has that connection."""
+        params = self._params
+        if beside is not None:
+            where = {key: getattr(beside.info, key) for key in ("host", "hostaddr", "port")}
+            params = {**params, **where, "target_session_attrs": "any"}
+        return psycopg.connect(autocommit=True, prepare_threshold=None, **params)
 
 
 def _parse(url: str) -> dict[str, Any] | None:

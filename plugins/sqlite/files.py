@@ -2,15 +2,16 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Final
 from urllib.parse import quote
 
 from perdure.journal.errors import StoreError
+from perdure.plugins.address import MEMORY as MEMORY
 from perdure.plugins.sql import schema
+from perdure.plugins.sqlite import forks
 from perdure.plugins.sqlite.session import STATEMENT_CACHE
 
-MEMORY: Final = ":memory:"
 APPLICATION_ID: Final = int.from_bytes(b"PRDR")
 
 _BUSY_SECONDS: Final = 0.05  # How long a wait goes on before it looks whether the store has closed.
@@ -22,6 +23,21 @@ _REMEDIES: Final = {
     sqlite3.SQLITE_CORRUPT: "The file is corrupt. Restore it from a backup.",
     sqlite3.SQLITE_NOTADB: "The file is not a perdure store, or is corrupt.",
 }
+
+
+def require_version() -> None:
+    if sqlite3.sqlite_version_info < (3, 33):  # The first to have UPDATE ... FROM.
+        raise StoreError(
+            f"perdure needs SQLite 3.33 or newer, and this Python has {sqlite3.sqlite_version}. "
+            "Use a Python built with a newer SQLite, or PostgreSQL."
+        )
+
+
+def create_private(path: str) -> None:
+    """Make an empty file for its owner alone. If that fails, opening the file will say why."""
+    # Closing the file would drop the locks of another thread that had connected to it meanwhile.
+    with forks.no_fork, suppress(OSError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
 
 
 def connect(path: str, mode: str) -> sqlite3.Connection:

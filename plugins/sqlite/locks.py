@@ -33,7 +33,17 @@ def _track(descriptor: int) -> FileIO:
 
 
 def _open(path: str, flags: int = 0) -> FileIO:
-    return _track(os.open(path, os.O_RDONLY | flags, 0o666))
+    return _track(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | flags, 0o600))
+
+
+def _create(path: str, database: str) -> FileIO:
+    """Open a lock file, with the database's permissions and owner as far as this user may."""
+    model = os.stat(database)
+    file = _open(path, os.O_CREAT)
+    with suppress(OSError):
+        os.fchmod(file.fileno(), model.st_mode & 0o666)
+        os.fchown(file.fileno(), model.st_uid if os.geteuid() == 0 else -1, model.st_gid)
+    return file
 
 
 def _try_lock(file: FileIO, kind: int) -> bool:
@@ -52,7 +62,7 @@ class WriteLock:
     """
 
     def __init__(self, database: str) -> None:
-        self._file = _open(f"{database}-lock", os.O_CREAT)
+        self._file = _create(f"{database}-lock", database)
         self._woken = threading.Event()
         self._interrupted = False
 
@@ -98,7 +108,7 @@ class WorkerLocks(Presence):
 
     def arrive(self, worker: str) -> None:
         self.depart(worker)
-        file = self._held[worker] = _open(self._path(worker), os.O_CREAT)
+        file = self._held[worker] = _create(self._path(worker), self._database)
         fcntl.flock(file, fcntl.LOCK_EX)
 
     def depart(self, worker: str) -> None:

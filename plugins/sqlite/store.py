@@ -12,14 +12,14 @@ from perdure.journal.errors import StoreError
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, StoreOptions, Table
 from perdure.journal.writes import Beat, Fetch, Poll, Write
+from perdure.plugins.address import MEMORY
 from perdure.plugins.sql import commit, transfer
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.migrations import runner
 from perdure.plugins.sql.schema import FORMAT
 from perdure.plugins.sql.session import Presence, Session
 from perdure.plugins.sql.store import SqlStore
-from perdure.plugins.sqlite import files
-from perdure.plugins.sqlite.files import MEMORY
+from perdure.plugins.sqlite import files, forks
 from perdure.plugins.sqlite.layout import SqliteLayout
 from perdure.plugins.sqlite.locks import WorkerLocks, WriteLock
 from perdure.plugins.sqlite.session import SqliteSession, system_clock
@@ -45,17 +45,25 @@ class SqliteStore(SqlStore, LocalStore):
     def __init__(self, path: str, options: StoreOptions) -> None:
         if not path or "\0" in path:
             raise StoreError(f"A store is a path, {MEMORY!r} or a URL, not {path!r}.")
-        self._path = path if path == MEMORY else os.path.realpath(path)
+        files.require_version()
+        self._path = path = path if path == MEMORY else os.path.realpath(path)
+        self._pid = os.getpid()
         self._options = options
         self._clock = options.clock or system_clock
         self._closed = False
         self._durable: bool | None = None
         self._changed = False
         self._version = 0
-        self._writing = self._reading = threading.RLock()  # A file gets a second one, to read.
+        self._writing = self._reading = threading.RLock()
+        if path != MEMORY:
+            forks.close_inherited(path)
+            self._writing = forks.guard(path, threading.RLock())
+            self._reading = forks.guard(path, threading.RLock())
+            if options.create and not options.read_only:
+                files.create_private(path)
         self._file_lock: WriteLock | None = None
         self.presence = Presence()
-        with ExitStack() as resources, self._explained():
+        with self._writing, ExitStack() as resources, self._explained():
             if path == MEMORY:
                 self._writer = self._reader = self._connect(resources, "memory")
             else:
@@ -84,10 +92,13 @@ class SqliteStore(SqlStore, LocalStore):
             self._patiently(self._configure)
         # Opened last, so closed first: only the writer can tidy away the WAL.
         self._reader = self._connect(resources, "ro")
-        self._reading = threading.RLock()
+        # A connection joins the WAL at its first read, and `forks` relies on the reader's having.
+        self._patiently(lambda: files.stored_format(self._reader.connection, path))
 
     def _connect(self, resources: ExitStack, mode: str) -> SqliteSession:
-        connection = resources.enter_context(closing(files.connect(self._path, mode)))
+        connection = files.connect(self._path, mode)
+        forks.track(connection, self._path, read_only=mode == "ro")
+        resources.callback(forks.close, connection)
         return SqliteSession(connection, self._clock)
 
     def _configure(self) -> None:
@@ -175,6 +186,7 @@ class SqliteStore(SqlStore, LocalStore):
             self._ledger.forget()
 
     def changed(self) -> bool:
+        self._require_own()
         if self._writing.acquire(blocking=False):  # Otherwise the commit under way will look.
             try:
                 self._notice_others()
@@ -200,13 +212,16 @@ class SqliteStore(SqlStore, LocalStore):
             finally:
                 self._reader.connection.rollback()
 
+        self._require_own()
         with self._reading, self._explained():
             self._require_open()
             return self._patiently(attempt)
 
     @contextmanager
     def _snapshot(self) -> Iterator[Session]:
-        with ExitStack() as resources, self._explained():
+        self._require_own()
+        in_use = forks.guard(self._path, threading.Lock())
+        with in_use, ExitStack() as resources, self._explained():
             self._require_open()
             db = self._connect(resources, "ro")
             if self._path == MEMORY:
@@ -247,12 +262,19 @@ class SqliteStore(SqlStore, LocalStore):
         if self._closed:
             raise StoreError(f"SQLite store {self._path} is closed.")
 
+    def _require_own(self) -> None:
+        if self._pid != os.getpid():
+            raise StoreError(f"SQLite store {self._path} was opened before a fork. Open it again.")
+
     def _require_writable(self) -> None:
+        self._require_own()
         if self._options.read_only:
             raise StoreError(f"SQLite store {self._path} was opened read-only.")
 
     def close(self) -> None:
         """Needs no file lock: SQLite checkpoints on closing only if no other connection is open."""
+        if self._pid != os.getpid():
+            return
         self._closed = True
         if self._file_lock is not None:
             self._file_lock.interrupt()

@@ -242,7 +242,7 @@ if child:
     assert run_script(script, store_url) == "40 []\n"
 
 
-def test_a_fork_during_a_call_gives_the_child_a_clear_error(store):
+def test_a_fork_during_a_call_gives_the_child_a_connection_of_its_own(store_url):
     script = """
 asker = threading.Thread(target=client.entity("Counter", "a").ask, args=("add", 1), daemon=True)
 asker.start()
@@ -250,16 +250,11 @@ while not client.stats().unread:
     pass
 if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0
-    print(ref.send("add", 1), flush=True)
+    print(ref.send("add", 1), ref.info().unread, flush=True)
     os._exit(0)
-try:
-    ref.info()
-except perdure.RuntimeClosed as error:
-    print(error)
+ref.send("add", 1)
 """
-    refusal, sent = run_script(script, store).splitlines()
-    assert "forked while another thread was using the client" in refusal
-    assert sent == "True"
+    assert run_script(script, store_url) == "True 2\n"
 
 
 def test_send_many_reads_its_values_in_the_callers_thread(store):

@@ -55,7 +55,7 @@ def child(code, path):
             process.kill()
 
 
-@pytest.mark.parametrize("url", ["redis://x", "postgresql:/u:secret@h", "host=h password=secret"])
+@pytest.mark.parametrize("url", ["redis://x", "postgresql://h", "host=h password=secret"])
 def test_a_url_is_not_taken_for_a_path(url):
     assert sqlite.perdure_open_store(url, StoreOptions()) is None
 
@@ -114,6 +114,30 @@ def test_bad_paths_are_explained(tmp_path):
     ]:
         with pytest.raises(StoreError, match=cause):
             open_store(path)
+
+
+def modes(directory):
+    return {file.name[:15]: file.stat().st_mode & 0o777 for file in directory.iterdir()}
+
+
+@pytest.mark.parametrize("chosen", [None, 0o660, 0o644])
+def test_a_stores_files_are_private_unless_its_mode_was_chosen(path, chosen):
+    if chosen:
+        open_store(path).thing.close()
+        path.chmod(chosen)
+    with open_store(path) as store:
+        Party(store, "a").join()
+        names = [f"store.db{end}" for end in ("", "-wal", "-shm", "-lock", "-worker")]
+        assert modes(path.parent) == dict.fromkeys(names, chosen or 0o600)
+
+
+def test_an_sqlite_that_is_too_old_is_refused_before_a_file_is_made(path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 32, 3))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.32.3")
+    for location in (path, ":memory:"):
+        with pytest.raises(StoreError, match=r"3\.33 or newer, and this Python has 3\.32\.3"):
+            open_store(location)
+    assert contents(path.parent) == {}
 
 
 def test_a_corrupt_file_is_explained(path):
