@@ -70,7 +70,7 @@ class App:
 
         def register(function: Any) -> Actor[..., Any]:
             actor: Actor[..., Any] = Actor(function, name, version, raises)
-            self._catalog.add(actor)
+            self._catalog.register(actor)
             return actor
 
         return register if function is None else register(function)
@@ -97,7 +97,7 @@ class App:
 
         def register(function: Any) -> Activity[..., Any]:
             activity: Activity[..., Any] = Activity(function, **settings)
-            self._catalog.add(activity)
+            self._catalog.register(activity)
             return activity
 
         return register if function is None else register(function)
@@ -113,7 +113,9 @@ class App:
         """
 
         def register(cls: Any) -> Any:
-            self._catalog.add(entity_actor(declare(cls, name, raises)))
+            actor = entity_actor(declare(cls, name, raises))
+            actor.origin = cls
+            self._catalog.register(actor)
             return cls
 
         return register if cls is None else register(cls)

@@ -1,9 +1,11 @@
 """The actors and activities that a worker has, by name."""
 
+import inspect
 from collections.abc import Collection, Iterable
+from types import CodeType
 from typing import Any
 
-from perdure.definitions import Activity, Actor, actor_route, as_job, job_route
+from perdure.definitions import Activity, Actor, Definition, actor_route, as_job, job_route
 from perdure.journal.errors import UsageError
 from perdure.journal.writes import Quota
 
@@ -18,13 +20,26 @@ class Catalog:
         for definition in definitions:
             self.add(definition)
 
-    def add(self, definition: Actor[..., Any] | Activity[..., Any]) -> None:
-        name = definition.name
-        versions = self.actors.get(name, {})
+    def _holder(
+        self, definition: Actor[..., Any] | Activity[..., Any]
+    ) -> Actor[..., Any] | Activity[..., Any] | None:
+        """What is registered under the definition's name and version."""
+        versions = self.actors.get(definition.name, {})
         if isinstance(definition, Activity):
-            holder = self.activities.get(name) or next(iter(versions.values()), None)
-        else:
-            holder = self.activities.get(name) or versions.get(definition.version)
+            return self.activities.get(definition.name) or next(iter(versions.values()), None)
+        return self.activities.get(definition.name) or versions.get(definition.version)
+
+    def register(self, definition: Actor[..., Any] | Activity[..., Any]) -> None:
+        """As `add`, but a definition that is run again, as in a notebook, replaces the old one."""
+        holder = self._holder(definition)
+        if type(holder) is type(definition) and _is_rerun(holder.origin, definition.origin):
+            self.definitions.remove(holder)
+            self.activities.pop(holder.name, None)
+            del self.actors[holder.name][getattr(holder, "version", 1)]
+        self.add(definition)
+
+    def add(self, definition: Actor[..., Any] | Activity[..., Any]) -> None:
+        name, holder = definition.name, self._holder(definition)
         if holder is definition:
             return
         if holder is not None:
@@ -36,7 +51,19 @@ class Catalog:
         if isinstance(definition, Activity):
             self.activities[name] = definition
             definition = as_job(definition)
-        self.actors[name] = versions | {definition.version: definition}
+        self.actors.setdefault(name, {})[definition.version] = definition
+
+    def require_no_namesake(self, target: object) -> None:
+        """Only a name is stored, so a call to `target` would run whatever has that name here."""
+        if not isinstance(target, Definition) or target.origin is None:
+            return
+        if versions := self.actors.get(target.name):
+            # Another version is a deploy. An activity is listed here too, as its one-step job.
+            holder = versions.get(target.version) if isinstance(target, Actor) else None
+            if holder is None and (target.name in self.activities or not isinstance(target, Actor)):
+                holder = versions[max(versions)]
+            if holder is not None and holder.origin is not target.origin:
+                _require_same_origin(target.name, holder.origin, target.origin)
 
     def newest(self, name: str) -> Actor[..., Any]:
         versions = self.actors[name]
@@ -54,3 +81,41 @@ class Catalog:
             untagged = [None] if activity.tag is None or activity.tag in tags else []
             routes |= {job_route(name, tag): quota for tag in (*untagged, *tags)}
         return routes
+
+
+def _require_same_origin(name: str, registered: Any, given: Any) -> None:
+    if registered == given:
+        return
+    # A script that is also imported defines everything twice. Two closures may differ.
+    code, other = _code_of(registered), _code_of(given)
+    same_place = code and other and _place(code) == _place(other)
+    if not same_place or getattr(inspect.unwrap(given), "__closure__", None):
+        raise UsageError(
+            f"this app has another function or class named {name!r}, which would run in place of "
+            f"the one that was passed{f' ({_place(other)})' if other else ''}. Pass the one that "
+            "the runtime was opened with, or give one of them another name= and include its app"
+        )
+
+
+def _is_rerun(old: Any, new: Any) -> bool:
+    """Whether `new` comes from compiling the top-level definition of `old` again."""
+    old_code, new_code = _code_of(old), _code_of(new)
+    if old_code is None or new_code is None or old_code is new_code:
+        return False
+    names = {
+        (getattr(each, "__module__", ""), getattr(each, "__qualname__", "")) for each in (old, new)
+    }
+    if len(names) > 1 or "<locals>" in new_code.co_qualname:
+        return False
+    return old_code.co_filename != new_code.co_filename or _place(old_code) == _place(new_code)
+
+
+def _code_of(origin: Any) -> CodeType | None:
+    """The code of a function, or of a class's first method."""
+    if isinstance(origin, type):
+        origin = next(filter(inspect.isfunction, vars(origin).values()), None)
+    return getattr(inspect.unwrap(origin), "__code__", None)
+
+
+def _place(code: CodeType) -> str:
+    return f"{code.co_filename}:{code.co_firstlineno}"

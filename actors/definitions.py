@@ -25,7 +25,7 @@ from perdure.engine.mistakes import here
 from perdure.journal.errors import UsageError
 from perdure.journal.events import FORMAT, RULES
 from perdure.journal.limits import require_name
-from perdure.journal.signature import Signature, encode_arguments
+from perdure.journal.signature import Signature, encode_arguments, signature_of, source_of
 from perdure.journal.time import Duration, seconds
 from perdure.plugins.retry import Retry
 
@@ -43,6 +43,9 @@ INSIDE_ACTOR: ContextVar[bool] = ContextVar("perdure_inside_actor", default=Fals
 
 class Definition(Generic[C_co]):
     """Its signature is a `Callable`, the one form in which mypy lets a call omit defaults."""
+
+    name: str
+    origin: Any  # The function or class that the user registered. Mocks and options keep it.
 
 
 # An actor or activity that takes these positional arguments.
@@ -69,7 +72,7 @@ class Actor(Definition[Callable[P, R_co]], Generic[P, R_co]):
         if type(version) is not int or not 1 <= version < 2**31:
             raise UsageError(f"a version is a whole number from 1, not {version!r}")
         functools.update_wrapper(self, function)
-        self.function = function
+        self.function = self.origin = function
         self.name = _checked_name(name, function)
         self.version = version
         self.raises = exception_classes(raises)
@@ -103,7 +106,7 @@ class Activity(Definition[Callable[P, R_co]], Generic[P, R_co]):
             raise UsageError(f"an activity must be a function, not {function!r}")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"an activity must return its result, but {_label(function)} yields")
-        if any(map(_is_context, getattr(function, "__annotations__", {}).values())):
+        if any(_is_context(each.annotation) for each in signature_of(function).parameters.values()):
             raise UsageError(
                 f"an activity gets no ctx, but {_label(function)} takes one. Use "
                 "perdure.current_activity() in it, or make it an actor with @app.actor"
@@ -113,9 +116,11 @@ class Activity(Definition[Callable[P, R_co]], Generic[P, R_co]):
         if rate is not None and not (isinstance(rate, int | float) and rate > 0):
             raise UsageError(f"rate is a positive number of starts per second, not {rate!r}")
         functools.update_wrapper(self, function)
-        self.function = function
+        self.function = self.origin = function
         self.name = _checked_name(name, function)
         self.is_async = inspect.iscoroutinefunction(function)
+        # True also under a plain wrapper, which may return the coroutine or run it by itself.
+        self.wraps_async = inspect.iscoroutinefunction(source_of(function))
         self.signature = Signature(function)
         self.raises = exception_classes(raises)
         self.concurrency = concurrency
@@ -166,7 +171,7 @@ def as_job(activity: Activity[..., Any]) -> Actor[..., Any]:
         return await ctx.run(step, *args, **kwargs)
 
     actor: Actor[..., Any] = Actor(job, activity.name)
-    actor.signature = activity.signature
+    actor.signature, actor.origin = activity.signature, activity.origin
     return actor
 
 
@@ -276,7 +281,7 @@ def _checked_name(name: str | None, function: Callable[..., Any]) -> str:
 
 
 def _may_take_ctx(function: Callable[..., Any]) -> bool:
-    for first in inspect.signature(function).parameters.values():
+    for first in signature_of(function).parameters.values():
         hint = first.annotation
         built_in = hint in _BUILT_IN_NAMES if isinstance(hint, str) else hint in _BUILT_IN_TYPES
         return not (built_in or is_dataclass(hint))

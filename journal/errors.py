@@ -32,6 +32,10 @@ class StoreError(PerdureError):
         self.uncertain = uncertain
 
 
+class WriteRejected(StoreError):
+    """Nothing was stored, because of what one of the commit's writes holds."""
+
+
 class CorruptJournal(StoreError):
     """Stored bytes are not the ones that were written."""
 

@@ -11,7 +11,8 @@ from typing import Any, Final, NamedTuple, TypeAlias
 from uuid import UUID
 
 from perdure.journal.codec import decode, encode, plain
-from perdure.journal.errors import PayloadError, UsageError
+from perdure.journal.errors import Fail, PayloadError, RetryAfter, UsageError
+from perdure.journal.time import seconds
 
 Declared: TypeAlias = tuple[type[BaseException], ...]
 
@@ -41,8 +42,37 @@ def read_error(data: bytes) -> ErrorInfo:
     return ErrorInfo(stored["type"], stored["message"], stored["traceback"])
 
 
+def decisive(error: BaseException, declared: Declared = ()) -> BaseException:
+    """The member of an exception group, at any depth, that says what is to happen next.
+
+    That is a declared error or `Fail`, else the longest `RetryAfter`, else its only error. Where
+    there is no such member, it is the group.
+    """
+    if not isinstance(error, BaseExceptionGroup) or type(error) in declared:
+        return error
+    members = [*_members(error)]
+    members = [each for each in members if isinstance(each, Exception)] or members[:1]
+    retries = [each for each in members if isinstance(each, RetryAfter)]
+    for member in members:
+        if isinstance(member, (Fail, *declared)) and member not in retries:
+            return member
+    with suppress(UsageError, ValueError):  # A bad duration, or no `RetryAfter`.
+        return max(retries, key=lambda retry: seconds(retry.seconds))
+    return members[0] if len(members) == 1 else error
+
+
+def _members(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _members(inner)
+    else:
+        yield error
+
+
 def encode_error(error: BaseException, declared: Declared = ()) -> bytes:
     """It never raises: a failure that cannot be recorded would be tried for ever."""
+    if isinstance(member := decisive(error, declared), declared):
+        error = member
     stored = _description(type(error).__name__, _text(str, error), _text(_traceback, error))
     if isinstance(error, declared):
         with suppress(Exception):

@@ -19,8 +19,10 @@ from perdure.journal.errors import (
 from perdure.journal.failures import read_error
 
 
-def write_error(id: str, outcome: str) -> WorkError | None:
+def write_error(id: str, outcome: writes.Answer, body: bytes = b"") -> WorkError | None:
     """The error for a write to this actor, unless it was accepted."""
+    if isinstance(outcome, writes.Refusal):
+        return write_error(id, writes.REFUSED, outcome.reason)
     match outcome:
         case writes.OK | writes.DUPLICATE:
             return None
@@ -30,12 +32,18 @@ def write_error(id: str, outcome: str) -> WorkError | None:
             return ActorEnded(f"actor {id!r} has ended")
         case writes.EXISTS:
             return ActorExists(f"the id {id!r} is taken, by a running actor or a finished one")
+        case writes.TAKEN:
+            return ActorExists(f"the id {id!r} is taken by an actor of another function")
         case writes.RUNNING:
             return ActorRunning(f"actor {id!r}, or a child that it called, has not ended")
         case writes.FULL:
             return MailboxFull(f"actor {id!r} has as many unread messages as its limit allows")
-    reason = outcome.removeprefix(writes.REFUSED)
-    return SendRefused(f"a policy refused the message for actor {id!r}: {reason}")
+    return SendRefused(f"a policy refused the message for actor {id!r}: {_reason(outcome, body)}")
+
+
+def _reason(outcome: str, body: bytes) -> str:
+    """Format 1 has it in the outcome, after the colon."""
+    return str(codec.plain(body)) if body else outcome.partition(":")[2]
 
 
 def ending_error(id: str, outcome: str, body: bytes) -> WorkError | None:
@@ -45,7 +53,7 @@ def ending_error(id: str, outcome: str, body: bytes) -> WorkError | None:
     if outcome == writes.CANCELLED:
         reason = codec.plain(body) if body else ""
         return ActorCancelled(f"actor {id!r} was cancelled" + (f": {reason}" if reason else ""))
-    return write_error(id, outcome)
+    return write_error(id, outcome, body)
 
 
 def reply_error(id: str, outcome: str, body: bytes) -> WorkError | None:
@@ -53,8 +61,13 @@ def reply_error(id: str, outcome: str, body: bytes) -> WorkError | None:
     if outcome == writes.ERROR:
         return AskFailed(f"the request to actor {id!r} failed", *read_error(body))
     if outcome.startswith(writes.NO_REPLY):
-        return NoReply(f"actor {id!r} will not reply: {outcome.removeprefix(writes.NO_REPLY)}")
-    return write_error(id, outcome)
+        return NoReply(f"actor {id!r} will not reply: {_reason(outcome, body)}")
+    return write_error(id, outcome, body)
+
+
+def key_ticket(key: str) -> str:
+    """The ticket of a keyed request, which clients and actors share. `key` is a scoped key."""
+    return f"k{key}"
 
 
 def scoped_key(action: str, channel: str, key: str) -> str:

@@ -11,7 +11,9 @@ from perdure.mailbox.envelope import Envelope
 Status: TypeAlias = Literal["running", "stalled", "completed", "failed", "cancelled"]
 LIVE: Final = ("running", "stalled")
 
-SUSPECT_AT: Final = 2  # Work that has outlived this many workers runs alone.
+# How many workers must have died with a piece of work for it to be treated so.
+SUSPECT_AT: Final = 2  # Suspects start one at a time.
+ALONE_AT: Final = 7  # No other job starts on its worker until it has outlasted its previous run.
 POISON_AT: Final = 10
 
 
@@ -83,12 +85,13 @@ class Job:
     owner: str | None
     due: int | None  # When an unclaimed job may next be claimed.
     last_error: bytes
+    survived: int = 0  # Of a suspect: the longest that its last run can have lasted.
 
 
 @dataclass(slots=True)
 class DeadRow:
     envelope: Envelope
-    reason: str
+    reason: bytes
     time: int
 
 

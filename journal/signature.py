@@ -3,11 +3,12 @@
 Arguments are a bundle: a list of the keywords, then the positional values, then the keywords'.
 """
 
+import copy
 import inspect
 import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property, partial
 from inspect import Parameter
 from operator import call
@@ -20,6 +21,15 @@ from perdure.journal.errors import PayloadError, UsageError
 
 _NO_KEYWORDS: Final = b"[]"
 _POSITIONAL: Final = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """`inspect.signature`, for annotations that may name what is not defined yet."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +57,7 @@ class _Plan:
     counts: range  # How many arguments a call may have if it needs no binding.
     encoders: list[Encoder]  # Of the positional parameters.
     decoders: list[Decoder]
+    mutable_defaults: dict[str, Any]  # Each call gets its own copy of these.
 
 
 class Signature:
@@ -56,7 +67,7 @@ class Signature:
         self._function = function
         self._skip = skip
         self._name: str = getattr(function, "__name__", type(function).__name__)
-        self._scopes = list(_enclosing_frames(_source_of(function)))
+        self._scopes = list(_enclosing_frames(source_of(function)))
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         plan = self._plan
@@ -74,13 +85,18 @@ class Signature:
     def decode(self, data: bytes) -> tuple[list[Any], dict[str, Any]]:
         plan = self._plan
         keywords, *payloads = data.split(SEPARATOR)
-        if keywords == _NO_KEYWORDS and len(payloads) in plan.counts:
+        if keywords == _NO_KEYWORDS and len(payloads) in plan.counts and not plan.mutable_defaults:
             try:
                 return list(map(call, plan.decoders, payloads)), {}
             except PayloadError:
                 pass
         bound = self._bind(*_split(data), "the stored arguments do not fit")
         self._convert(bound, lambda slot, payload: slot.convert(slot.decode, payload))
+        if plan.mutable_defaults:
+            omitted = plan.mutable_defaults.keys() - bound.arguments.keys()
+            bound.apply_defaults()
+            for name in omitted:
+                bound.arguments[name] = copy.deepcopy(plan.mutable_defaults[name])
         return list(bound.args), bound.kwargs
 
     def encode_result(self, value: Any) -> bytes:
@@ -119,7 +135,7 @@ class Signature:
     @cached_property
     def _plan(self) -> _Plan:
         """Made on first use, when the names that the hints refer to have been defined."""
-        whole = inspect.signature(self._function)
+        whole = signature_of(self._function)
         slots, parameters = {}, []
         for index, parameter in enumerate(whole.parameters.values()):
             if index >= self._skip or parameter.kind not in _POSITIONAL:
@@ -138,12 +154,14 @@ class Signature:
             range(0) if Parameter.KEYWORD_ONLY in required else range(fewest, len(positional) + 1),
             [slot.encode for slot in positional],
             [slot.decode for slot in positional],
+            # An activity is an ordinary function, and may keep a cache in a default.
+            {p.name: p.default for p in parameters if self._skip and _is_mutable(p.default)},
         )
 
     def _resolve(self, label: str, annotation: Any) -> Any:
         if isinstance(annotation, type) or "'" not in repr(annotation):  # Nothing is quoted.
             return annotation
-        source = _source_of(self._function)
+        source = source_of(self._function)
         local = {each.__name__: each for each in getattr(source, "__type_params__", ())}
         for frame in self._scopes:
             local = {**frame.f_locals, **local}
@@ -165,11 +183,19 @@ def _slot(label: str, annotation: Any) -> _Slot:
         raise UsageError(f"{label}: {error}") from None
 
 
-def _source_of(function: Any) -> Any:
+def _is_mutable(default: object) -> bool:
+    try:
+        hash(default)
+    except TypeError:
+        return True
+    return is_dataclass(type(default))
+
+
+def source_of(function: Any) -> Any:
     """The function whose `def` holds the annotations."""
     function = inspect.unwrap(function)
     if isinstance(function, partial):
-        return _source_of(function.func)
+        return source_of(function.func)
     return function if inspect.isroutine(function) else type(function).__call__
 
 

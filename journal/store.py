@@ -7,10 +7,10 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from perdure.journal.notices import Answered, Receipt
 from perdure.journal.rows import ActorRow, Chunk, DeadRow, Filter, Job, KvEntry, Stats, WorkerRow
-from perdure.journal.writes import Write
+from perdure.journal.writes import Answer, Write
 from perdure.mailbox.envelope import Envelope
 
-Admit: TypeAlias = Callable[[ActorRow, Envelope], str | None]
+Admit: TypeAlias = Callable[[ActorRow, Envelope], Answer | None]
 Table: TypeAlias = tuple[str, list[tuple[Any, ...]]]
 
 

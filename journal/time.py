@@ -9,6 +9,7 @@ from perdure.journal.errors import UsageError
 Duration: TypeAlias = float | timedelta
 
 SECOND: Final = 1_000_000
+CLOCK_STEP: Final = 2 * SECOND  # A clock that jumps by more than this has been set.
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND: Final = timedelta(microseconds=1)
 _LONGEST: Final = 5000 * 365 * 86_400  # Keeps every deadline within what `datetime` can hold.

@@ -15,15 +15,23 @@ ERROR: Final = "error"  # The body describes an exception.
 CANCELLED: Final = "cancelled"
 DUPLICATE: Final = "duplicate"
 EXISTS: Final = "exists"
+TAKEN: Final = "taken"  # The id belongs to an actor of another function.
 NOT_FOUND: Final = "not_found"
 ENDED: Final = "ended"
 RUNNING: Final = "running"
 FULL: Final = "full"
-REFUSED: Final = "refused:"  # Followed by the policy's reason.
-NO_REPLY: Final = "no_reply:"  # Followed by the reason.
+REFUSED: Final = "refused:"  # The body is the policy's reason.
+NO_REPLY: Final = "no_reply:"  # The body is the reason.
 FENCED: Final = "fenced"
 
 KEY_LIFETIME: Final = 7 * 86_400 * 1_000_000
+
+
+@dataclass(slots=True)
+class Refusal:
+    """The outcome of a send that an admission policy refused."""
+
+    reason: bytes
 
 
 # Anyone may write these.
@@ -35,7 +43,7 @@ class Send:
 
     Each part, a count and a body, becomes one envelope. A `key` that this actor accepted within
     KEY_LIFETIME gives DUPLICATE, even after its end. A `ticket` opens a request, which stays
-    open until a `Reply` or the actor's end.
+    open until a `Reply` or the actor's end. A repeat of a keyed request shares its reply.
     """
 
     id: str
@@ -51,7 +59,8 @@ class Spawn:
 
     `send` goes to the new actor, or with `exist_ok` to the one that holds the id; where it is not
     tried its outcome is "". If a new actor's `send` is refused, nothing is created and both
-    outcomes are the refusal. With `claim` and no `start` to wait for, the committing worker owns
+    outcomes are the refusal. With `exist_ok` both are TAKEN if the holder has another name.
+    With `claim` and no `start` to wait for, the committing worker owns
     the new actor, and hears `Claimed` before its mail.
     """
 
@@ -66,7 +75,11 @@ class Spawn:
 
 @dataclass(slots=True)
 class Cancel:
-    """Post to the CANCEL channel, and resume the actor if stalled: OK, NOT_FOUND or ENDED."""
+    """Post to the CANCEL channel, and resume the actor if stalled: OK, NOT_FOUND or ENDED.
+
+    Until a turn has dealt with the cancel, the actor and the children that it called start
+    nothing: their jobs are not claimed, and a turn that starts work is FENCED.
+    """
 
     id: str
     reason: bytes
@@ -169,8 +182,8 @@ class StopJob:
 class Post:
     """Send from an actor. The outcome is posted as the result of `op`.
 
-    With `ask`, the ticket is the operation's address, and an accepted send posts no result: the
-    reply does. A `Spawn` here must have `send` and `exist_ok`, and stands for its `send`.
+    With `ask`, an accepted or repeated send posts no result: the reply does.
+    A `Spawn` here must have `send` and `exist_ok`, and stands for its `send`.
     """
 
     op: int
@@ -213,7 +226,7 @@ class Bury:
     """Keep a message that the actor has taken as a dead letter."""
 
     envelope: Envelope
-    reason: str
+    reason: bytes  # UTF-8.
 
 
 Effect: TypeAlias = Schedule | StopJob | Post | Launch | StopChild | Reply | Bury
@@ -275,6 +288,7 @@ class Turn:
     stamp: tuple[str, int] | None = None  # A new route and version.
     ending: Continue | End | None = None
     probing: bool = False  # It has only asked for mail or for the time, so its crashes stand.
+    cancel_waits: bool = False  # It knows of a cancel that it has yet to give to the code.
 
 
 @dataclass(slots=True)
@@ -301,6 +315,14 @@ class Reschedule:
     claim: int
     delay: int
     error: bytes
+
+
+@dataclass(slots=True)
+class ClearCrashes:
+    """A claimed job has shown that it does not kill its worker: OK, or FENCED."""
+
+    address: Address
+    claim: int
 
 
 @dataclass(slots=True)
@@ -348,7 +370,8 @@ class Poll:
     actors: int  # Room.
     jobs: int
     # Whether to claim one suspect, an actor before a job. Suspects are claimed in no other way.
-    # It needs no room, but uses some if there is any.
+    # It needs no room, but uses some if there is any. The job with the most crashes goes first,
+    # and if it has ALONE_AT of them, no other job is claimed with it.
     suspect: bool
     patience: int = 0  # Leave actors to other workers until they have been due this long.
 
@@ -389,8 +412,11 @@ class Reset:
 ClientWrite: TypeAlias = (
     Send | Spawn | Cancel | Terminate | Resume | Redrive | Delete | Expire | Prune | Forget
 )
-WorkerWrite: TypeAlias = Turn | Finish | Reschedule | Release | Fetch | Poll | Join | Beat | Reset
+WorkerWrite: TypeAlias = (
+    Turn | Finish | Reschedule | ClearCrashes | Release | Fetch | Poll | Join | Beat | Reset
+)
 Write: TypeAlias = ClientWrite | WorkerWrite
+Answer: TypeAlias = str | Refusal
 Outcome: TypeAlias = (
-    str | int | list[int] | tuple[str, str] | list[Envelope] | list[WorkerRow] | None
+    Answer | int | list[int] | tuple[Answer, Answer] | list[Envelope] | list[WorkerRow] | None
 )

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 import pluggy
 
-from perdure.journal import writes
+from perdure.journal import codec, writes
 from perdure.journal.errors import MailboxFull, PerdureError, SendRefused, StoreError, UsageError
 from perdure.journal.failures import storable
 from perdure.journal.rows import ActorRow
@@ -105,7 +105,7 @@ class Plugins:
             )
         return SealedStore(store, self._sealer) if self._sealer else store
 
-    def _admit(self, actor: ActorRow, envelope: Envelope) -> str | None:
+    def _admit(self, actor: ActorRow, envelope: Envelope) -> writes.Answer | None:
         try:
             if not self.admits:
                 self._defaults.perdure_admit(actor, envelope)
@@ -123,7 +123,8 @@ class Plugins:
             reason = f"perdure_admit raised {error!r}"
         else:
             return None
-        return writes.REFUSED + storable(reason).replace("\0", r"\x00")
+        refused = writes.Refusal(codec.encode(storable(reason)))
+        return self._sealer.seal(refused) if self._sealer else refused
 
     def retry_delay(self, attempt: Attempt, error: Exception) -> float | None:
         """Seconds until the next attempt, or None to give up."""

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 from perdure.journal.codec import SEALED
-from perdure.journal.errors import StoreError
+from perdure.journal.errors import WriteRejected
 from perdure.journal.notices import Answered, Receipt
 from perdure.journal.rows import ActorRow, Chunk, DeadRow, Filter, Job, KvEntry, Stats, WorkerRow
 from perdure.journal.store import Store, Table
@@ -46,7 +46,7 @@ class Sealer:
         try:
             encoded, layers = _chain(self._encoders, data)
         except Exception as error:
-            raise StoreError(f"perdure_encode_payload failed: {error!r}") from error
+            raise WriteRejected(f"perdure_encode_payload failed: {error!r}") from error
         return b"%b%c%b" % (SEALED, layers, encoded) if layers else data
 
     def _unseal(self, data: bytes) -> bytes:

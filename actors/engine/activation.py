@@ -20,6 +20,7 @@ from perdure.journal.events import Event, new_event, pack
 from perdure.journal.failures import describe, encode_error
 from perdure.journal.notices import Claimed
 from perdure.journal.rows import POISON_AT
+from perdure.journal.time import CLOCK_STEP
 from perdure.journal.writes import Continue, End, Finish, Turn
 from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
 from perdure.mailbox.mailbox import Mailbox
@@ -146,7 +147,9 @@ class Activation:
 
     def _start(self, now: int) -> Event | None:
         detail = self.opening.detail
-        now = max(now, self.opening.at)
+        # A new actor does not take its time from a spawner whose clock was wrong.
+        if self.opening.at <= now + CLOCK_STEP or self.incarnation > 1 or self.version:
+            now = max(now, self.opening.at)
         start = detail.get("start", 0)
         if (self.doomed or start) and (channel := self.mailbox.unread(CANCEL)):
             unloaded = not channel.count
@@ -162,6 +165,8 @@ class Activation:
             return None
         self.engine = self._incarnate(version)
         stamp = {"version": version, "rules": events.RULES}
+        if CANCEL in self.mailbox.channels and self.mailbox.unread(CANCEL):
+            stamp["cancelled"] = True
         return new_event((events.STARTED, 0, self.name, now, 0, 0, stamp, b""))
 
     def _own_result(self, engine: Incarnation, now: int) -> Event | None:
@@ -245,11 +250,15 @@ class Activation:
             wake = now
         self.events = fresh = self.tape.drain()
         stuck = wake is not None and wake <= now
+        cancelled = CANCEL in mailbox.channels and mailbox.unread(CANCEL) is not None
+        force = force or (cancelled and self.dirty)  # The store holds work back until it hears.
         if not (fresh or mailbox.taken or self.ending or self.stamp):
             asks_the_time = stuck and not self.busy and not mailbox.missing
             if not asks_the_time and (stuck or not force):
                 return None
         turn = Turn(self.uid, self.number, mailbox.last, wake)
+        if cancelled or self.fault is not None:
+            turn.cancel_waits = self.fault is not None or engine is None or engine.cancellable
         if fresh:
             turn.chunk = pack(fresh)
             if self.effects is not None:

@@ -126,6 +126,7 @@ class Context(Branching, Messaging):
         engine.raised += 1  # In case the arguments are refused.
         arguments = activity.signature.encode(args, kwargs)
         engine.raised -= 1
+        engine.require_no_namesake(activity)
         engine.check("an activity's argument", arguments)
         if activity.call_options and "affinity" in activity.call_options:
             engine.check_name(activity.call_options["affinity"], "an affinity key")
@@ -168,7 +169,9 @@ class Context(Branching, Messaging):
     def entity(self, cls: str, key: str) -> EntityHandle[Any]: ...
     def entity(self, cls: type[Any] | str, key: str) -> EntityHandle[Any]:
         """A handle on the entity of this class, or name, and key."""
-        return EntityHandle(self, interface_of(cls), key)
+        interface = interface_of(cls)
+        self._engine.require_no_namesake(interface)
+        return EntityHandle(self, interface, key)
 
     @property
     def key(self) -> str:

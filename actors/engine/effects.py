@@ -8,7 +8,7 @@ from perdure.definitions import job_route
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, events, writes
 from perdure.journal.events import Event, new_event, pack
-from perdure.journal.outcomes import scoped_key
+from perdure.journal.outcomes import key_ticket, scoped_key
 from perdure.journal.rows import KvEntry
 from perdure.journal.signature import encode_arguments
 from perdure.journal.writes import Turn
@@ -82,6 +82,7 @@ class Effects:
         _, op, name, _, _, _, options, arguments = event
         header = orjson.dumps((name, f"{self.seed}-{op}", self.trace, options))
         tag, affinity = (options.get("tag"), options.get("affinity")) if options else (None, None)
+        affinity = affinity and scoped_key("affinity", "", affinity)
         return writes.Schedule(op, job_route(name, tag), b"%b\n%b" % (header, arguments), affinity)
 
     def _spawn(self, event: Event, now: int) -> writes.Effect:
@@ -103,6 +104,8 @@ class Effects:
         key = None if key is None else scoped_key(event.kind, event.name, key)
         send = writes.Send(id, event.name, [(1, self._traced(event.payload))], key)
         ask = event.kind == events.ASK
+        if ask and key is not None:
+            send.ticket = key_ticket(key)
         if name := event.detail.get("create"):  # The target is made by its first message.
             seed = derive(self.seed, f"child {event.op}")
             chunk = opening_chunk(name, now, seed, self.trace, {}, encode_arguments(()))
@@ -115,12 +118,15 @@ class Effects:
         return writes.StopJob(event.op) if event.name == events.ACTIVITY else None
 
     def _reply(self, event: Event, now: int) -> writes.Effect:
+        if event.name.startswith(writes.NO_REPLY):  # As bytes, the reason reaches payload plugins.
+            reason = codec.encode(event.name.removeprefix(writes.NO_REPLY))
+            return writes.Reply(event.detail, writes.NO_REPLY, reason)
         return writes.Reply(event.detail, event.name, event.payload)
 
     def _bury(self, event: Event, now: int) -> writes.Effect:
         arrived = event.detail.get("arrived", event.arrived)
         envelope = Envelope(event.name, event.position, 1, arrived, event.payload)
-        return writes.Bury(envelope, event.detail["reason"].replace("\0", "\\0"))
+        return writes.Bury(envelope, event.detail["reason"].replace("\0", "\\0").encode())
 
     def _traced(self, payload: bytes) -> bytes:
         return codec.with_trace(payload, self.trace) if self.trace else payload

@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
 
+class _UntilCancelled(Op[None]):
+    """Stands in for an operation that must not start, because its actor has been cancelled."""
+
+    __slots__ = ()
+
+    def _cancel(self, timed_out: bool) -> bool:
+        return True
+
+
 class Fiber(Op[T_co]):
     """One coroutine of an actor: its root, a task, or a branch."""
 
@@ -60,6 +69,10 @@ class Fiber(Op[T_co]):
                 op._discard()
                 error, self._pending = self._pending[1], None
             else:
+                if engine.cancel_is_next:
+                    op._discard()
+                    self.blocked_on = _UntilCancelled(engine)
+                    return
                 self.blocked_on = op
                 op._waiter = self
                 return op._open()

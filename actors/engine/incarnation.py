@@ -35,7 +35,7 @@ from perdure.journal.errors import (
     UsageError,
 )
 from perdure.journal.events import Event, new_event
-from perdure.journal.failures import encode_error, read_error
+from perdure.journal.failures import decisive, encode_error, read_error
 from perdure.journal.limits import Limits
 from perdure.mailbox.envelope import QUEUE
 from perdure.mailbox.groups import Groups
@@ -67,7 +67,7 @@ class Incarnation:
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
         "requests", "checks", "status_checks", "unwinds", "raised", "forgotten",
-        "good_name", "running", "dead", "fault", "ending", "closing",
+        "good_name", "running", "dead", "fault", "ending", "closing", "cancel_is_next",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -121,6 +121,8 @@ class Incarnation:
         self.unwinds = 0
         self.raised = 0  # Exceptions thrown into user code.
         self.forgotten: tuple[str, int] | None = None
+        # It started with a cancel waiting, so it opens no operation until it has been given that.
+        self.cancel_is_next = False
         self.running = self.dead = False
         self.fault: BaseException | None = None
         self.ending: tuple[str, bytes] | None = None  # The root has ended; tasks may not have.
@@ -169,6 +171,7 @@ class Incarnation:
 
     def _accept(self, event: Event) -> None:
         if event.kind == events.STARTED and self.inputs == 1:
+            self.cancel_is_next = "cancelled" in event.detail
             args, kwargs = self.definition.signature.decode(self.opening.payload)
             coroutine = self.definition.function(Context(self), *args, **kwargs)
             self.root = Fiber(self, coroutine, _BLANK.copy())
@@ -176,6 +179,7 @@ class Incarnation:
             self.root._open()
         elif event.kind == events.CANCEL_REQUESTED and not self.dead:
             reason = codec.plain(event.payload) if event.payload else "its parent cancelled it"
+            self.cancel_is_next = False
             self.root.cancel(reason, False)
         elif event.kind == events.DEAD_LETTER:
             if event.detail["ticket"]:
@@ -251,6 +255,14 @@ class Incarnation:
                 self.kv.require_room(kv_key, payload, self.rules.limits)
         except (LimitError, PayloadError) as error:
             self._refuse(self.checks, error)
+
+    def require_no_namesake(self, target: object) -> None:
+        """It stalls the actor rather than raise, because replay does not repeat the check."""
+        if self.recording is None and self.running:
+            try:
+                self.rules.catalog.require_no_namesake(target)
+            except UsageError as error:
+                self.halt(UsageError(f"{error},{mistakes.here()}"))
 
     def set_status(self, payload: bytes) -> None:
         self.status_checks -= 1
@@ -345,6 +357,8 @@ class Incarnation:
         return self.ending is None and not self.root.cancelled
 
     def _resume(self, root: Op[Any], value: Any, error: BaseException | None) -> None:
+        if isinstance(error, BaseExceptionGroup) and error.split((Cancelled, Restart))[1] is None:
+            error = decisive(error)  # As `except*` leaves it.
         if error is None:
             try:
                 self.ending = (events.COMPLETED, self.definition.signature.encode_result(value))

@@ -93,6 +93,7 @@ class Messaging:
         engine.raised += 1  # In case the arguments are refused.
         name, arguments, detail, signature = spawn_request(actor, args)
         engine.raised -= 1
+        engine.require_no_namesake(actor)
         engine.check("an actor's argument", arguments)
         engine.check_name(name, "a name")
         if id is None:  # The real one waits for the operation's number, and is as long as this.

@@ -39,7 +39,9 @@ class Task(Generic[T_co]):
         op._waiter = self
         engine.tasks = engine.tasks or {}
         engine.tasks[self] = None
-        if not op._answers:  # It runs user code, which has to wait for the caller to block.
+        if engine.cancel_is_next:
+            self.cancel()
+        elif not op._answers:  # It runs user code, which has to wait for the caller to block.
             engine.ready.append((self._start, None, None))
         elif not isinstance(op, Read):
             self._start(None, None)

@@ -163,7 +163,7 @@ class Remote(Work[T_co]):
             return declared or reply_error(id, outcome, body)
         if outcome == writes.EXISTS and self._detail.get("exist_ok"):
             return None
-        return write_error(id, outcome)
+        return write_error(id, outcome, body)
 
     def _value(self, outcome: str, body: bytes) -> Any:
         if self._kind == events.SEND:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from perdure import arguments
-from perdure.definitions import Raises, exception_classes, require_label
+from perdure.definitions import Definition, Raises, exception_classes, require_label
 from perdure.journal import codec
 from perdure.journal.codec.classes import fields_of
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import require_name
-from perdure.journal.signature import Signature, encode_arguments
+from perdure.journal.signature import Signature, encode_arguments, signature_of
 
 CALLS: Final = "calls"  # The one queue that an entity reads.
 _FIELDS: Final = frozenset({"method", "args", "types", "alarm"})  # Of a message.
@@ -20,14 +20,14 @@ _FORM: Final = 'a message to an entity has the form {"method": "name", "args": [
 _MARK: Final = "__perdure_entity__"
 
 
-class Interface:
+class Interface(Definition[Any]):
     """Without `cls` only the name is known, so nothing is checked before it reaches the entity."""
 
     def __init__(self, name: str, cls: type | None = None, raises: Raises = ()) -> None:
         if ":" in require_label(name, "an entity's name"):
             raise UsageError(f"an entity's name cannot hold ':', as {name!r} does")
         self.name = name
-        self.cls = cls
+        self.cls = self.origin = cls
         self.raises = exception_classes(raises)
         self._methods = {} if cls is None else _methods_of(cls)
 
@@ -78,7 +78,7 @@ def declare(cls: Any, name: str | None, raises: Raises) -> Interface:
             "Put @dataclass below @app.entity"
         )
     try:
-        inspect.signature(cls).bind()
+        signature_of(cls).bind()
     except TypeError as error:
         raise UsageError(
             f"an entity starts as {cls.__name__}(), so give every field a default: {error}"
@@ -123,5 +123,5 @@ def _defines(cls: type, name: str, method: object) -> bool:
 def _takes_ctx(member: object) -> bool:
     if not inspect.isfunction(member):
         return False
-    second = [*inspect.signature(member).parameters.values()][1:2]
+    second = [*signature_of(member).parameters.values()][1:2]
     return any(each.name == "ctx" or "Context" in str(each.annotation) for each in second)

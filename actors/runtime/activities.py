@@ -15,8 +15,8 @@ from perdure.catalog import Catalog
 from perdure.definitions import Activity
 from perdure.engine.effects import read_job
 from perdure.journal import codec, writes
-from perdure.journal.errors import PayloadError, UsageError
-from perdure.journal.failures import describe, encode_error
+from perdure.journal.errors import Fail, PayloadError, RetryAfter, UsageError
+from perdure.journal.failures import decisive, describe, encode_error
 from perdure.journal.limits import Limits
 from perdure.journal.rows import POISON_AT, Address, Job
 from perdure.journal.time import SECOND, micros
@@ -50,13 +50,14 @@ def current_activity() -> ActivityContext:
 
 
 class Running:
-    __slots__ = ("job", "scope", "context", "threaded", "stopped", "abandoned")
+    __slots__ = ("job", "scope", "context", "threaded", "timed_out", "stopped", "abandoned")
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.scope: Scope | None = None
         self.context: ActivityContext | None = None
         self.threaded = False
+        self.timed_out = False
         self.stopped = False  # Its actor no longer wants it.
         self.abandoned = False  # The claim is no longer ours, so nothing of it is recorded.
 
@@ -66,6 +67,10 @@ class Running:
             self.context.cancelled = True
         if self.scope is not None:
             self.scope.cancel()
+
+    def time_out(self) -> None:
+        self.timed_out = True
+        self.interrupt()
 
 
 class Activities:
@@ -156,43 +161,64 @@ class Activities:
             self._deps,
         )
         _CURRENT.set(context)
-        timeout, alarm = options.get("timeout"), None
-        if timeout is not None:
-            alarm = self._world.at(self._world.now() + micros(timeout), running.interrupt)
         try:
-            with self._world.backend.cancel_scope() as running.scope:
+            value = await self._call_in_time(running, activity, arguments, options.get("timeout"))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return self._fail(running, activity, context, error)
+        return self._succeed(job, activity, value)
+
+    async def _call_in_time(
+        self, running: Running, activity: Activity[..., Any], arguments: bytes, timeout: Any
+    ) -> Any:
+        """Past `timeout` it raises `TimeoutError`, whatever the function returned or raised."""
+        world = self._world
+        alarm = None if timeout is None else world.after(micros(timeout), running.time_out)
+        overrun: BaseException | None = None
+        try:
+            with world.backend.cancel_scope() as running.scope:
                 args, kwargs = activity.signature.decode(arguments)
                 if activity.is_async and not self._plugins.wraps_activities:
                     value = await activity.function(*args, **kwargs)
                 else:
                     call = partial(activity.function, *args, **kwargs)
-                    value = await self._call_wrapped(call, activity.is_async, context)
-                return self._succeed(job, activity, value)
-            raise TimeoutError(f"the attempt took longer than {timeout} s")
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            return self._fail(running, activity, context, error)
+                    value = await self._call_wrapped(running, activity, call)
+                # One that blocked the event loop has kept its own alarm from ringing.
+                late = alarm is not None and not running.threaded and world.is_overdue(alarm)
+                if not (late or running.timed_out):
+                    return value
+        except (Exception, BaseExceptionGroup) as error:
+            if not running.timed_out:
+                raise
+            overrun = error
         finally:
-            if alarm is not None:
-                self._world.cancel(alarm)
+            world.cancel(alarm)
+        raise TimeoutError(f"the attempt took longer than {timeout} s") from overrun
 
     async def _call_wrapped(
-        self, function: Callable[[], Any], is_async: bool, context: ActivityContext
+        self, running: Running, activity: Activity[..., Any], function: Callable[[], Any]
     ) -> Any:
-        plugins = self._plugins
+        """Call it inside the plugins' context managers, in the task or thread that it runs in."""
+        plugins, context = self._plugins, current_activity()
         around = plugins.around_activity(context) if plugins.wraps_activities else nullcontext()
-        if is_async:
-            with around:
-                return await function()
+        on_loop = activity.is_async or activity.wraps_async
 
-        def call() -> Any:
-            with around:
+        def in_thread() -> Any:
+            with nullcontext() if on_loop else around:
                 return function()
 
-        value = await self._world.in_thread(call)
-        # A plain decorator may be hiding an `async def`.
-        return await value if inspect.iscoroutine(value) else value
+        with around if on_loop else nullcontext():
+            if activity.is_async:
+                return await function()
+            value = await self._world.in_thread(in_thread)
+            if not inspect.isawaitable(value):
+                return value
+            # A plain decorator was hiding an `async def`, which from here on runs as any other.
+            running.threaded, context.client = False, self.clients[False]
+            if running.stopped:
+                running.interrupt()
+            return await self._world.on_loop(value)
 
     def _succeed(self, job: Job, activity: Activity[..., Any], value: Any) -> Finish:
         try:
@@ -212,8 +238,9 @@ class Activities:
         job = running.job
         if running.stopped or running.abandoned:
             return Finish(job.address, job.claim, writes.CANCELLED, b"")
+        error = decisive(error, activity.raises)
         described = encode_error(error, activity.raises)
-        if not isinstance(error, activity.raises):
+        if isinstance(error, RetryAfter) or not isinstance(error, (Fail, *activity.raises)):
             delay = self._plugins.retry_delay(context, _as_exception(error))
             log.warning(
                 "activity %s of actor %r failed on attempt %d, %s: %r",

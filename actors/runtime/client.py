@@ -82,6 +82,7 @@ class Client:
         host = self._host
         limits = host.limits
         name, arguments, detail, signature = spawn_request(actor, args)
+        host.catalog.require_no_namesake(actor)
         limits.check_payload(arguments, "an actor's argument")
         if id is None:
             id = automatic_id(name, host.world.now(), host.world.token())
@@ -99,7 +100,8 @@ class Client:
             spawn.send = writes.Send(id, QUEUE + queue, [(1, payload)])
         made, sent = await host.pump.write(spawn)
         ref.created = made == writes.OK
-        outcome = (sent or writes.OK) if ref.created or exist_ok else made
+        accepted = ref.created or (exist_ok and made == writes.EXISTS)
+        outcome = (sent or writes.OK) if accepted else made
         if (error := write_error(id, outcome)) is not None:
             raise error
         return ref
@@ -119,7 +121,9 @@ class Client:
     def entity(self, cls: str, key: str) -> EntityRef[Any]: ...
     def entity(self, cls: type[Any] | str, key: str) -> EntityRef[Any]:
         """A handle on the entity of this class, or name, and key."""
-        return EntityRef(self._host, interface_of(cls), key)
+        interface = interface_of(cls)
+        self._host.catalog.require_no_namesake(interface)
+        return EntityRef(self._host, interface, key)
 
     @overload
     async def schedule(
@@ -136,6 +140,7 @@ class Client:
 
         It replaces any other schedule with this id. Returns False if the same one was there.
         """
+        self._host.catalog.require_no_namesake(actor)
         return await manage.put(self, id, actor, args, cron, tz)
 
     async def unschedule(self, id: str) -> bool:
@@ -202,12 +207,14 @@ class Client:
 
         One that has not ended raises `ActorRunning` if named by `id`, and is otherwise skipped.
         """
+        _refuse_empty(prefix)
         filter = self._filter(name, version, status, prefix, older_than)
         if id is not None:
             return await self._delete_one(id, filter, dry_run)
         if filter == Filter():
             raise UsageError("say what to delete: an id, or a filter such as older_than=0")
-        filter.statuses = tuple(each for each in filter.statuses or _ENDED if each in _ENDED)
+        statuses = _ENDED if filter.statuses is None else filter.statuses
+        filter.statuses = tuple(each for each in statuses if each in _ENDED)
         total = 0
         doomed: set[int] = set()  # In a dry run, a child may come with its parent and by itself.
         async for page in self._pages(filter):
@@ -243,6 +250,7 @@ class Client:
 
         Returns the number of journal rows. No actor's newest incarnation or mailbox is touched.
         """
+        _refuse_empty(prefix)
         filter = replace(self._filter(name, version, status, prefix, None), prunable=True)
         if id is not None:
             filter.ids = [(await self.ref(id).info()).id]
@@ -271,7 +279,9 @@ class Client:
                 raise UsageError(f"a status is one of {', '.join(get_args(Status))}, not {each!r}")
         if name is not None:
             self._host.limits.check_name(name, "a name")
-        if prefix:
+        if version is not None and (type(version) is not int or not 1 <= version < 2**63):
+            raise UsageError(f"a version is a whole number from 1, not {version!r}")
+        if prefix not in (None, ""):
             self._host.limits.check_name(prefix, "a prefix")
         before = None if older_than is None else self._host.world.now() - micros(older_than) + 1
         return Filter(None, name, version, statuses, prefix or None, before)
@@ -291,6 +301,11 @@ class Client:
         return tuple(await self._host.pump.write_all([*all]))
 
 
+def _refuse_empty(prefix: str | None) -> None:
+    if prefix == "":
+        raise UsageError("an empty prefix would match every actor; leave prefix= out for that")
+
+
 class Runtime(Client):
     """A client that also runs actors and activities."""
 
@@ -308,8 +323,9 @@ class Runtime(Client):
 
     @property
     def healthy(self) -> bool:
-        """False once it has crashed or begun to close."""
-        return not self._host.stopping.is_set()
+        """False while its worker cannot commit, and once it has crashed or begun to close."""
+        worker = self._host.worker
+        return not self._host.stopping.is_set() and (worker is None or worker.healthy)
 
 
 def connect(

@@ -13,6 +13,7 @@ from typing import Final, Literal, TypeAlias, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from perdure.catalog import Catalog
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
 from perdure.journal.limits import Limits
 from perdure.journal.store import Store
@@ -36,6 +37,7 @@ _ALERT: Final = 0.001
 _WATCHFUL: Final = 0.005
 _AT_REST: Final = 0.015
 _REGARDLESS: Final = 0.5  # Hints can be lost.
+_NO_CODE: Final = Catalog(())
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ class Host:
         self._live = False
         self._looked = self._hinted = self._changed = 0.0
         self._hint_pending = False
+
+    @property
+    def catalog(self) -> Catalog:
+        """The code that this process runs. A client alone has none."""
+        return _NO_CODE if self.options.work is None else self.options.work.catalog
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:

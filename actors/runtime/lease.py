@@ -36,6 +36,7 @@ class Lease:
         self._load = load
         self._period = min(length / SECOND / 4, 1)
         self._due = time.monotonic() + self._period
+        self._renewed = time.monotonic()
         self._seen_step: object = None
         self._stuck_for = 0.0
         self._loop_thread = threading.get_ident()
@@ -44,8 +45,12 @@ class Lease:
         self.beats_before = len(self.beats)
         receipt = self._store.commit(self.id or None, writes)
         if not self.held:  # Joining has looked at the others' leases, as a beat does.
-            self._due = time.monotonic() + self._period
+            self._renewed = time.monotonic()
+            self._due = self._renewed + self._period
         return receipt
+
+    def has_lapsed(self) -> bool:
+        return (time.monotonic() - self._renewed) * SECOND > self.length
 
     def commit_now(self, store: LocalStore, writes: Sequence[Write]) -> Receipt | None:
         """On the event loop, where it must not overlap a beat or their order would be lost."""
@@ -73,6 +78,7 @@ class Lease:
         with self._beating:
             try:
                 receipt = self._store.commit(id, [Beat(self.length, self._load())])
+                self._renewed = time.monotonic()
             except StoreError as error:  # An outage shows in the worker's own commits.
                 if not error.uncertain:
                     return False

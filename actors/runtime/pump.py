@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
+from weakref import WeakSet
 
 from perdure.definitions import refuse_client_in_actor
 from perdure.journal import writes
-from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
+from perdure.journal.errors import RuntimeClosed, StoreError, UsageError, WriteRejected
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, Store
-from perdure.journal.writes import ClientWrite, Send, Spawn, Write
+from perdure.journal.writes import Cancel, ClientWrite, Send, Spawn, Write
 from perdure.runtime.backend import Flag
+from perdure.runtime.rejection import commit_in_parts
 from perdure.runtime.shortcut import Shortcut
 from perdure.runtime.watchers import Watchers
 from perdure.runtime.world import World
@@ -42,10 +46,11 @@ class Parcel:
 class Batch:
     """The clients' share of one commit."""
 
-    __slots__ = ("writes", "parcels", "latest", "done", "outcomes", "error")
+    __slots__ = ("writes", "joined", "parcels", "latest", "done", "outcomes", "error")
 
     def __init__(self, done: Flag) -> None:
         self.writes: list[ClientWrite] = []
+        self.joined: set[int] = set()  # Writes that must share a transaction with the one before.
         self.parcels: list[Parcel] = []
         self.latest: dict[str, Parcel] = {}  # By actor, while nothing else has been written to it.
         self.done = done
@@ -54,9 +59,9 @@ class Batch:
 
     def outcome(self, index: int) -> Any:
         """Each caller gets an exception of its own, so that their tracebacks stay apart."""
-        error = self.error
-        if error is None:
-            return self.outcomes[index]
+        error = self.error or self.outcomes[index]
+        if not isinstance(error, Exception):
+            return error
         if isinstance(error, StoreError):
             raise StoreError(str(error), uncertain=error.uncertain) from error.__cause__
         raise RuntimeClosed(str(error)) from error.__cause__
@@ -79,6 +84,7 @@ class Pump:
         self._in_flight: Batch | None = None
         self._wakeup: Flag | None = None
         self._thread = threading.get_ident()
+        _OPEN.add(self)
 
     # For callers
 
@@ -111,7 +117,7 @@ class Pump:
             return []
         batch, first = self.submit(all[0])
         for write in all[1:]:
-            self.submit(write)
+            batch.joined.add(self.submit(write)[1])
         await batch.done.wait()
         return [batch.outcome(index) for index in range(first, first + len(all))]
 
@@ -132,10 +138,11 @@ class Pump:
         parcel.payloads.append(payload)
         parcel.size += len(payload)
         await batch.done.wait()
-        outcome = batch.outcome(parcel.index)
-        if outcome == writes.FULL and len(parcel.payloads) > 1:  # Some of them may fit.
-            return await self.write(Send(id, channel, [(1, payload)]))
-        return outcome
+        if batch.error is None and len(parcel.payloads) > 1:
+            outcome = batch.outcomes[parcel.index]
+            if outcome == writes.FULL or type(outcome) is WriteRejected:  # It may do by itself.
+                return await self.write(Send(id, channel, [(1, payload)]))
+        return batch.outcome(parcel.index)
 
     def _open_batch(self) -> Batch:
         self._batch = batch = Batch(self._world.backend.event())
@@ -183,13 +190,23 @@ class Pump:
         last: list[Write] = []
         if worker is not None:
             last = worker.conclude([write for write in theirs if type(write) is Spawn])
-        everything = [*first, *theirs, *last]
+        # A turn that came before a cancel would start its activities after `cancel()` returned.
+        swap = worker is not None and worker.residents.turns and Cancel in map(type, theirs)
+        everything = [*theirs, *first, *last] if swap else [*first, *theirs, *last]
         if not everything:
             return
         asked = self._world.now()
         try:
-            receipt = self._commit_now(everything, asked)
-            receipt = receipt or await self._world.write(partial(self._commit, everything))
+            try:
+                receipt = self._commit_now(everything, self._world.elapsed())
+                receipt = receipt or await self._world.write(partial(self._commit, everything))
+            except WriteRejected:
+                groups: list[list[Write]] = []
+                for index, write in enumerate(everything, 0 if swap else -len(first)):
+                    if batch is None or index not in batch.joined:
+                        groups.append([])
+                    groups[-1].append(write)
+                receipt = await self._world.write(partial(commit_in_parts, self._commit, groups))
         except StoreError as error:
             if batch is not None:
                 batch.error = error
@@ -198,6 +215,9 @@ class Pump:
                 worker.commit_failed(error)
             return
         self.commits += 1
+        if swap:
+            outcomes, count = receipt.outcomes, len(theirs)
+            outcomes[: count + len(first)] = outcomes[count : count + len(first)] + outcomes[:count]
         self._world.observe(asked, receipt.now)
         if batch is not None:
             batch.outcomes = receipt.outcomes[len(first) : len(first) + len(theirs)]
@@ -218,10 +238,25 @@ class Pump:
         else:
             receipt = worker.lease.commit_now(store, everything)
         if receipt is not None:
-            self._shortcut.took(now, self._world.now())
+            self._shortcut.took(now, self._world.elapsed())
         return receipt
 
-    def _commit(self, everything: list[Write]) -> Receipt:
+    def _commit(self, everything: Sequence[Write]) -> Receipt:
         if self.worker is None:
             return self.store.commit(None, everything)
         return self.worker.lease.commit(everything)
+
+
+_OPEN: WeakSet[Pump] = WeakSet()
+
+
+def _close_in_child() -> None:
+    """No thread survives a fork, so nothing would commit the child's calls."""
+    for pump in _OPEN:
+        pump.closed = RuntimeClosed(
+            "this client or runtime belongs to the process that opened it. After a fork, open "
+            "a new one"
+        )
+
+
+os.register_at_fork(after_in_child=_close_in_child)

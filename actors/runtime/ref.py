@@ -22,7 +22,7 @@ from perdure.journal.errors import (
 from perdure.journal.events import Event, pack
 from perdure.journal.failures import read_error, rebuild
 from perdure.journal.notices import Answered, Settled
-from perdure.journal.outcomes import ending_error, reply_error, scoped_key, write_error
+from perdure.journal.outcomes import ending_error, key_ticket, reply_error, scoped_key, write_error
 from perdure.journal.rows import LIVE, ActorRow, Filter
 from perdure.journal.signature import Signature
 from perdure.mailbox.envelope import QUEUE, SIGNAL
@@ -126,7 +126,7 @@ class Ref(Generic[R_co]):
         host = self._host
         payload = self._payload("ask", queue, value)
         key = self._key(events.ASK, QUEUE + queue, key)
-        ticket = f"k{key}" if key else f"c{host.world.token()}"
+        ticket = key_ticket(key) if key else f"c{host.world.token()}"
         host.pump.require_usable()
         with host.watchers.watch(self.id, ticket) as waiter:
             try:
@@ -175,7 +175,7 @@ class Ref(Generic[R_co]):
     def _deliver(self, send: writes.Send) -> Awaitable[Any]:
         return self._host.pump.write(send)
 
-    def _accepted(self, outcome: str) -> bool:
+    def _accepted(self, outcome: writes.Answer) -> bool:
         if (error := write_error(self.id, outcome)) is not None:
             raise error
         return outcome == writes.OK
@@ -200,8 +200,7 @@ class Ref(Generic[R_co]):
         return value
 
     async def _result_decoder(self, name: str) -> Callable[[bytes], Any]:
-        work = self._host.options.work
-        versions = work.catalog.actors.get(name, {}) if work else {}
+        versions = self._host.catalog.actors.get(name, {})
         version = (await self._row()).version if len(versions) > 1 else next(iter(versions), 0)
         if version in versions:
             return versions[version].signature.decode_result
@@ -265,10 +264,10 @@ class Ref(Generic[R_co]):
         if to is not None:
             self._host.limits.check_name(to, "an id")
         moved = await self._host.pump.write(writes.Redrive(self.id, to))
-        if isinstance(moved, str):
+        if not isinstance(moved, int):
             await self._row()
             raise write_error(to or self.id, moved) or self._not_found()
-        return int(moved)
+        return moved
 
     def _termination(self, reason: str) -> writes.Terminate:
         payload = self._reason(reason)
@@ -335,9 +334,8 @@ class Ref(Generic[R_co]):
                 page := self._host.store.dead_letters(row.uid, cursor, wanted)
             ):
                 for dead in page:
-                    letters = (
-                        DeadLetter(*m, dead.reason) for m in views.messages_of(dead.envelope)
-                    )
+                    reason = views.reason_of(dead)
+                    letters = (DeadLetter(*m, reason) for m in views.messages_of(dead.envelope))
                     found += (letter for letter in letters if letter.position > after)
                 cursor = page[-1].envelope.last
             return found[:limit]

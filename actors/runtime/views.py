@@ -10,7 +10,7 @@ import orjson
 from perdure.journal import codec
 from perdure.journal.errors import PayloadError
 from perdure.journal.failures import ErrorInfo, read_error
-from perdure.journal.rows import ActorRow, Job, Status
+from perdure.journal.rows import ActorRow, DeadRow, Job, Status
 from perdure.journal.time import to_datetime
 from perdure.mailbox.envelope import QUEUE, SIGNAL, Envelope
 
@@ -117,6 +117,11 @@ def messages_of(envelope: Envelope) -> list[tuple[Kind, str, int, datetime, Any]
     payloads = [envelope.body] * envelope.count if sealed else envelope.payloads()
     numbered = enumerate(payloads, envelope.last - envelope.count + 1)
     return [(kind, envelope.name, position, time, shown(data)) for position, data in numbered]
+
+
+def reason_of(dead: DeadRow) -> str:
+    sealed = dead.reason.startswith(codec.SEALED)
+    return str(shown(dead.reason)) if sealed else dead.reason.decode()
 
 
 def backlog_of(channel: str, unread: int) -> Backlog:

@@ -12,10 +12,11 @@ from perdure.journal import writes
 from perdure.journal.errors import StoreError, UsageError
 from perdure.journal.limits import Limits
 from perdure.journal.notices import Claimed, Delivered, JobStopped, Lost, News, Notice, Receipt
-from perdure.journal.rows import SUSPECT_AT, Job, WorkerRow
+from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Job, WorkerRow
 from perdure.journal.store import Store
 from perdure.journal.time import SECOND
 from perdure.journal.writes import (
+    ClearCrashes,
     Finish,
     Join,
     Launch,
@@ -41,6 +42,7 @@ _CLAIMS: Final = 128  # Actors claimed at once, which bounds the journals held u
 _CROWD: Final = 16
 _SPAWNS: Final = 1024
 _PATIENCE: Final = 20_000  # How long a crowded worker leaves due actors to the others.
+_STAGGER: Final = 10_000  # Between the starts of suspect jobs. It doubles with each crash.
 _NEVER: Final = 2**63
 
 
@@ -99,7 +101,7 @@ class Worker:
         self._world = world
         self._plugins = plugins
         self._wake = wake
-        self._slots = settings.max_activities
+        self._slots = min(settings.max_activities, 2**31)  # A store takes no larger number.
         self._actor_routes = catalog.actor_routes()
         self._job_routes = catalog.job_routes(settings.tags) if self._slots else {}
         self._outbox: list[Write] = []
@@ -128,6 +130,10 @@ class Worker:
         self.draining = self._must_reset = True
         self._resting = False
         self._wake()
+
+    @property
+    def healthy(self) -> bool:
+        return not self._failures and not self.lease.has_lapsed()
 
     def has_work(self) -> bool:
         if self._resting:
@@ -195,14 +201,15 @@ class Worker:
     def conclude(self, spawns: list[Spawn]) -> list[Write]:
         """Claim the work that this commit creates, as far as there is room, and poll for more."""
         self._poll = None
-        if self._resting or self.draining or not self.lease.held:
+        if self._resting or not self.lease.held:
             return []
-        slots = self._claim_jobs(spawns)
-        places = self._claim_actors(spawns)
+        slots = 0 if self.draining else self._claim_jobs(spawns)
+        places = 0 if self.draining else self._claim_actors(spawns)
         if not self._may_poll():
             return []
         places = max(0, min(places, _CLAIMS - len(self.residents.settling)))
         routes, suspect = self._job_routes if slots else {}, self._suspect is None
+        suspect &= not self.draining
         patience = _PATIENCE if self._leave_share else 0
         self._poll = Poll(self._actor_routes, routes, places, slots, suspect, patience)
         self._poll_at = _NEVER
@@ -210,7 +217,7 @@ class Worker:
 
     def _claim_jobs(self, spawns: list[Spawn]) -> int:
         """Returns the slots that are left, and adds the turns' own spawns to the list."""
-        slots, routes = max(0, self._slots - self.activities.tasks), self._job_routes
+        slots, routes = self._free_slots(), self._job_routes
         self._jobs.begin()
         for actor, turn, _ in self.residents.turns:
             for effect in turn.effects:
@@ -229,6 +236,10 @@ class Worker:
                 elif type(effect) is Post and type(effect.write) is Spawn:
                     spawns.append(effect.write)
         return slots
+
+    def _free_slots(self) -> int:
+        alone = isinstance(self._suspect, Job) and self._suspect.crashes >= ALONE_AT
+        return 0 if alone else max(0, self._slots - self.activities.tasks)
 
     def _claim_actors(self, spawns: list[Spawn]) -> int:
         """Returns the places that are left."""
@@ -250,11 +261,11 @@ class Worker:
         return places
 
     def _may_poll(self) -> bool:
-        if self.draining:
-            return False
+        if self.draining:  # It claims nothing, but its running activities may be cancelled.
+            return bool(self.activities.running) and self._poll_at <= self._world.now()
         settling = len(self.residents.settling)
         return (
-            (self._jobs.waiting and self.activities.tasks < self._slots)
+            (self._jobs.waiting and self._free_slots() > 0)
             or (self._actors.waiting and settling < min(_CLAIMS, self.residents.capacity))
             or self._poll_at <= self._world.now()
         )
@@ -295,7 +306,7 @@ class Worker:
         for notice in notices:
             if type(notice) is Delivered:
                 residents.deliver(notice)
-            elif type(notice) is Job:
+            elif type(notice) is Job and not self.draining:  # Draining frees what is not running.
                 self.activities.start(notice)
                 if notice.crashes >= SUSPECT_AT:
                     self._try(notice)
@@ -312,11 +323,21 @@ class Worker:
                 self.on_loss()
 
     def _try(self, job: Job) -> None:
-        """A long job must not hold up other suspects, but the more suspect, the longer it may."""
+        """Start no other suspect for a while, so that a job that kills at once dies without them.
+
+        The last runs before poisoning keep all other jobs back, until the job has clearly
+        outlasted its previous run. So it is poisoned only for deaths that are its own.
+        """
         self._suspect = job
-        if job.crashes < SUSPECT_AT + 4:
-            probation = SECOND * 4 ** (job.crashes - SUSPECT_AT)
-            self._world.at(self._world.now() + probation, lambda: self._acquit(job))
+        if job.crashes < ALONE_AT:
+            self._world.after(_STAGGER << job.crashes - SUSPECT_AT, lambda: self._acquit(job))
+        else:
+            self._world.after(job.survived * 3 // 2 + SECOND, lambda: self._clear(job))
+
+    def _clear(self, job: Job) -> None:
+        if self._suspect is job:
+            self._outbox.append(ClearCrashes(job.address, job.claim))
+            self._acquit(job)
 
     def _acquit(self, suspect: Resident | Job) -> None:
         if self._suspect is suspect:
@@ -387,7 +408,7 @@ class Worker:
         self._suspect = self._suspect if isinstance(self._suspect, Job) else None
         self._resting = True
         pause = min(SECOND, 10_000 << min(self._failures, 10))
-        self._world.at(self._world.now() + pause, self._resume)
+        self._world.after(pause, self._resume)
 
     def _resume(self) -> None:
         self._resting = False

@@ -1,5 +1,6 @@
 """Time, chance and threads: all that the test kit replaces to make a runtime repeatable."""
 
+import logging
 import math
 import os
 import queue
@@ -14,11 +15,14 @@ from typing import Any, TypeAlias, TypeVar
 import anyio
 import anyio.to_thread
 
-from perdure.journal.time import SECOND
+from perdure.journal.time import CLOCK_STEP, SECOND
 from perdure.runtime.backend import Backend, Flag
 
 T = TypeVar("T")
-Alarm: TypeAlias = list[Any]  # Time, tie-breaker, and the callback or None once it is spent.
+# Its time, a tie-breaker, its callback (None once spent), and whether it was set by `after`.
+Alarm: TypeAlias = list[Any]
+
+log = logging.getLogger("perdure")
 
 
 class World:
@@ -27,6 +31,7 @@ class World:
     def __init__(self) -> None:
         self.backend = Backend()
         self._offset = 0
+        self._epoch: int | None = None  # `now()` less the monotonic clock, when last compared.
         self._alarms: list[Alarm] = []
         self._cancelled = 0
         self._order = count()
@@ -54,8 +59,33 @@ class World:
         """The store's clock read `answer` at some moment between `asked` and now."""
         self._offset += max(0, answer - self.now()) or min(0, answer - asked)
 
+    def elapsed(self) -> int:
+        """A clock that is never set."""
+        return time.monotonic_ns() // 1000
+
+    def _follow_steps(self) -> None:
+        """If the clock has been set, keep the delays of `after` as long as they were."""
+        epoch = self.now() - self.elapsed()
+        step, self._epoch = 0 if self._epoch is None else epoch - self._epoch, epoch
+        if abs(step) > CLOCK_STEP:
+            log.warning("the clock stepped by %+.1f s", step / SECOND)
+            for alarm in self._alarms:
+                alarm[0] += step * alarm[3]
+            heapify(self._alarms)
+
+    def after(self, delay: int, callback: Callable[[], object]) -> Alarm:
+        """Call back once this much time has passed, even if the clock is set meanwhile."""
+        self._follow_steps()
+        alarm = self.at(self.now() + delay, callback)
+        alarm[3] = True
+        return alarm
+
+    def is_overdue(self, alarm: Alarm) -> bool:
+        self._follow_steps()
+        return bool(alarm[0] < self.now())
+
     def at(self, moment: int, callback: Callable[[], object]) -> Alarm:
-        alarm = [moment, next(self._order), callback]
+        alarm = [moment, next(self._order), callback, False]
         heappush(self._alarms, alarm)
         if self._alarms[0] is alarm and self._sleep is not None:
             self._sleep.deadline = anyio.current_time() + self._until(moment)
@@ -79,6 +109,7 @@ class World:
 
     def ring(self) -> None:
         """Call back every alarm that is due."""
+        self._follow_steps()
         now = self.now()
         while (moment := self.next_alarm()) is not None and moment <= now:
             alarm = heappop(self._alarms)
@@ -95,7 +126,7 @@ class World:
     async def rest(self, duration: int) -> None:
         """Wait between rounds of upkeep. Virtual time does not stop for the end of it."""
         rested = anyio.Event()
-        self.at(self.now() + duration, rested.set)
+        self.after(duration, rested.set)
         await rested.wait()
 
     def wait(self, answer: Flag) -> Awaitable[object]:
@@ -119,6 +150,10 @@ class World:
             lambda: [function()], abandon_on_cancel=True, limiter=self._threads
         )
         return value
+
+    def on_loop(self, attempt: Awaitable[T]) -> Awaitable[T]:
+        """The rest of an activity's attempt that began `in_thread`."""
+        return attempt
 
     def start_lane(self, between_writes: Callable[[], float]) -> None:
         """Start the one thread that writes. `between_writes` says how soon to call it again."""

@@ -4,12 +4,13 @@ Its runs are detached and named after their ticks, and it keeps nothing but its 
 be replaced at any moment, and still no tick runs twice and no run overlaps another.
 """
 
+from contextlib import suppress
 from typing import Any, Final
 
 from perdure import arguments
 from perdure.definitions import Activity, Actor, Prepared
 from perdure.engine.context import Context
-from perdure.journal.errors import ActivityFailed
+from perdure.journal.errors import ActivityFailed, ActorExists
 from perdure.journal.rows import LIVE
 from perdure.journal.time import from_datetime, to_datetime
 from perdure.runtime.activities import current_activity
@@ -57,7 +58,8 @@ async def schedule(ctx: Context, plan: dict[str, Any], due: int, pause: int = 0)
     if following <= from_datetime(ctx.now()):  # The worker was away in between.
         restart(plan, following)
     run: Any = Prepared(plan["actor"], arguments.from_plain(plan), plan["detail"])
-    await ctx.spawn(run, id=run_id(ctx.id, tick), exist_ok=True)
+    with suppress(ActorExists):  # The tick was run under the schedule that this one replaced.
+        await ctx.spawn(run, id=run_id(ctx.id, tick), exist_ok=True)
     restart(plan, following)
 
 

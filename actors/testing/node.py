@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -122,6 +121,9 @@ class Node(World):
     def now(self) -> int:
         return self._conductor.now
 
+    def elapsed(self) -> int:
+        return self.now()
+
     def observe(self, asked: int, answer: int) -> None:
         """The store's clock is this one."""
 
@@ -174,11 +176,10 @@ class Node(World):
         raise AssertionError
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        async def call() -> Any:
-            value = await World.in_thread(self, function)
-            return await value if inspect.iscoroutine(value) else value
+        return await self.cluster.attempt(lambda: World.in_thread(self, function))
 
-        return cast(T, await self.cluster.attempt(call))
+    def on_loop(self, attempt: Awaitable[T]) -> Awaitable[T]:
+        return self.cluster.attempt(lambda: attempt)
 
     async def _pause(self, stage: Stage) -> None:
         self._conductor.stir()

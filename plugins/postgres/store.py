@@ -12,7 +12,7 @@ from typing import Final, TypeVar
 import psycopg
 from psycopg import errors
 
-from perdure.journal.errors import StoreError
+from perdure.journal.errors import StoreError, WriteRejected
 from perdure.journal.notices import Receipt
 from perdure.journal.store import StoreOptions, Table
 from perdure.journal.writes import Write
@@ -49,6 +49,8 @@ _DURABILITY: Final = {
     "full": "coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on')",
     "process": "'off'",
 }
+_SKIP_UIDS: Final = f"""
+    SELECT setval('@actor_uids', greatest(({NEWEST_UID}), nextval('@actor_uids')))"""
 _UNHURRIED: Final = "SET LOCAL idle_in_transaction_session_timeout = 0"
 
 # Each commit records its number, unless `_VOID` got there first: then the null makes it fail.
@@ -67,6 +69,13 @@ def _is_lost(error: Exception) -> bool:
         return False
     # 40001 is how a standby ends a read that is in the way of its recovery.
     return error.sqlstate is None or error.sqlstate.startswith(("08", "57P", "25P03", "40001"))
+
+
+def _is_bad_value(error: Exception) -> bool:
+    """Whether a value broke a type, a constraint, a limit or a trigger."""
+    if not isinstance(error, psycopg.Error):
+        return True
+    return (error.sqlstate or "").startswith(("22", "23", "54", "P0"))
 
 
 def _is_conflict(error: Exception) -> bool:
@@ -183,7 +192,7 @@ class PostgresStore(SqlStore):
                 db.query(_UNHURRIED)
                 db.query("LOCK TABLE @actors, @workers IN EXCLUSIVE MODE")
                 transfer.load(db, tables)
-                db.query(f"SELECT setval('@uids', greatest(({NEWEST_UID}), nextval('@uids')))")
+                db.query(_SKIP_UIDS)
                 db.sync()
                 try:
                     db.end("COMMIT")
@@ -261,7 +270,8 @@ class PostgresStore(SqlStore):
 
     def _explain(self, error: Exception, *, uncertain: bool = False) -> StoreError:
         text = self._target.scrub(" ".join(str(error).split()))
-        return StoreError(f"{self}: {text}", uncertain=uncertain)
+        kind = WriteRejected if _is_bad_value(error) else StoreError
+        return kind(f"{self}: {text}", uncertain=uncertain)
 
     def _require_open(self) -> None:
         if self._pid != os.getpid():

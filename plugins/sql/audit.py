@@ -4,7 +4,7 @@ from typing import Final
 
 from perdure.journal.rows import LIVE
 from perdure.plugins.sql import schema
-from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE, PINNED
+from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE, PAUSED, PINNED
 from perdure.plugins.sql.session import Session
 
 _EXAMPLES: Final = 20
@@ -56,8 +56,10 @@ _JOB_FAULTS: Final = {
     "is owned by a worker that has no lease": """
         owner IS NOT NULL AND owner NOT IN (SELECT id FROM @workers)""",
     "is pinned to a worker that does not hold its affinity key": f"""
-        {PINNED} AND NOT EXISTS (
+        {PINNED} AND pin <> '{PAUSED}' AND NOT EXISTS (
             SELECT 1 FROM @affinities WHERE affinity = j.affinity AND worker = j.pin)""",
+    "is paused though no cancel is pending": f"""
+        pin = '{PAUSED}' AND (SELECT cancelling FROM @actors WHERE uid = j.uid) = 0""",
     "has no actor": "stopped = 0 AND NOT EXISTS (SELECT 1 FROM @actors WHERE uid = j.uid)",
 }
 _OF_ACTORS: Final = (

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from perdure.journal.notices import Claimed, Lost
-from perdure.journal.rows import Address, Chunk, KvEntry
+from perdure.journal.rows import ALONE_AT, Address, Chunk, KvEntry
 from perdure.journal.writes import Poll
 from perdure.plugins.sql import jobs
 from perdure.plugins.sql.ledger import Ledger
@@ -41,7 +41,8 @@ _JOB_HEADS: Final = {
 }
 _DUE_JOBS: Final = {
     suspect: f"""SELECT {JOB_STATE_COLUMNS} FROM @jobs AS t
-    WHERE route = ? AND pin = ? AND {lane} AND due <= ? ORDER BY due, uid, op LIMIT ? {{skip}}"""
+    WHERE route = ? AND pin = ? AND {lane} AND due <= ?
+    ORDER BY {"crashes DESC, " * suspect}due, uid, op LIMIT ? {{skip}}"""
     for suspect, lane in _LANE.items()
 }
 _REPLAY_CHUNKS: Final = """
@@ -148,6 +149,7 @@ class _JobLanes:
     ledger: Ledger
     poll: Poll
     moved = False  # Whether the last `claim` pinned jobs to other workers.
+    alone = False  # Whether it has claimed a job that must start without others.
     allowances: Allowances = field(init=False)
 
     def __post_init__(self) -> None:
@@ -163,6 +165,8 @@ class _JobLanes:
         return [time for time in times if time is not None]
 
     def claim(self, heads: list[Row], suspect: bool, room: int) -> int:
+        if self.alone:
+            return 0
         lanes = [(route, pin) for route, pin, due in heads if due <= self.ledger.now]
         self.allowances.load(route for route, _ in lanes)
         taken: list[Address] = []
@@ -186,7 +190,7 @@ class _JobLanes:
             if (limit := self.allowances.room(route, room))
         ]
         due = [(route, job) for route, rows in answers for job in ledger.accept_jobs(rows)]
-        due.sort(key=lambda pair: (pair[1].due, pair[1].address))
+        due.sort(key=lambda pair: (-pair[1].crashes * suspect, pair[1].due, pair[1].address))
         chosen: list[tuple[str, JobState]] = []
         for route, job in due:
             if len(chosen) < room and self.allowances.reserve(route):
@@ -197,6 +201,8 @@ class _JobLanes:
             if job.affinity is None or holder[job.affinity] == ledger.me:
                 job.quota = self.allowances.spend(route)
                 job.owner, job.due, job.pin, job.claim = ledger.me, None, "", job.claim + 1
+                job.started = ledger.now
+                self.alone |= job.crashes >= ALONE_AT
                 jobs.use_affinity(ledger, job)
                 taken.append(job.address)
             else:

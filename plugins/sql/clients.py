@@ -11,6 +11,8 @@ from perdure.journal.writes import (
     NOT_FOUND,
     OK,
     RUNNING,
+    TAKEN,
+    Answer,
     Cancel,
     Forget,
     Redrive,
@@ -20,7 +22,7 @@ from perdure.journal.writes import (
     Terminate,
 )
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import changes, endings, mail
+from perdure.plugins.sql import cancelling, changes, endings, mail
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.schema import MAIL
@@ -41,31 +43,31 @@ def _live(ledger: Ledger, id: str) -> Actor | str:
     return actor if actor.status in LIVE else ENDED
 
 
-def send(ledger: Ledger, write: Send, ticket: str = "") -> str:
+def send(ledger: Ledger, write: Send, asker: str = "") -> Answer:
     actor = ledger.actor(write.id)
     if actor is None:
         return NOT_FOUND
-    return mail.send_to(ledger, actor, write, ticket or write.ticket)
+    return mail.send_to(ledger, actor, write, asker)
 
 
 def spawn(
-    ledger: Ledger, write: Spawn, ticket: str = "", parent: Address | None = None
-) -> tuple[str, str]:
+    ledger: Ledger, write: Spawn, asker: str = "", parent: Address | None = None
+) -> tuple[Answer, Answer]:
     first = write.send
     if (holder := ledger.actor(write.id)) is not None:
+        if write.exist_ok and holder.name != write.name:
+            return TAKEN, TAKEN
         if first is None or not write.exist_ok:
             return EXISTS, ""
-        return EXISTS, mail.send_to(ledger, holder, first, ticket or first.ticket)
+        return EXISTS, mail.send_to(ledger, holder, first, asker)
 
     actor = _new_actor(ledger, write, parent)
     claimed = None
     if write.claim and ledger.leased and actor.start is None:
         actor.owner, actor.due = ledger.worker, None
         claimed = Claimed(actor.public(), [Chunk(0, 1, write.chunk)], [], {})
-    mailed = (
-        [] if first is None else mail.prepare_send(ledger, actor, first, ticket or first.ticket)
-    )
-    if isinstance(mailed, str):
+    mailed = [] if first is None else mail.prepare_send(ledger, actor, first, asker)
+    if not isinstance(mailed, list):
         return mailed, mailed
     ledger.add_actor(actor)
     ledger.pending[changes.ADD_CHUNK][actor.uid, 0] = (actor.uid, 1, 0, ledger.now, write.chunk)
@@ -73,7 +75,7 @@ def spawn(
         ledger.notices.append(claimed)
     if first is None:
         return OK, ""
-    mail.complete_send(ledger, actor, first.key, mailed)
+    mail.complete_send(ledger, actor, first, asker, mailed)
     return OK, OK
 
 
@@ -114,7 +116,7 @@ def cancel(ledger: Ledger, write: Cancel) -> str:
     actor = _live(ledger, write.id)
     if isinstance(actor, str):
         return actor
-    mail.post_cancel(ledger, actor, write.reason)
+    cancelling.cancel(ledger, actor, write.reason)
     return OK
 
 
@@ -148,7 +150,7 @@ def forget(ledger: Ledger, write: Forget) -> str:
     return OK
 
 
-def redrive(ledger: Ledger, write: Redrive) -> int | str:
+def redrive(ledger: Ledger, write: Redrive) -> int | Answer:
     source = ledger.actor(write.id)
     if source is None:
         return NOT_FOUND

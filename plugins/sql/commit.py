@@ -6,6 +6,7 @@ from typing import Any, Final
 from perdure.journal import writes as w
 from perdure.journal.notices import Receipt
 from perdure.journal.rows import Address
+from perdure.journal.time import CLOCK_STEP
 from perdure.plugins.sql import claims, clients, jobs, leases, mail, removal, turns
 from perdure.plugins.sql.ledger import ActorKey, Ledger
 from perdure.plugins.sql.session import Row, scalar
@@ -30,6 +31,7 @@ _FOR_LEASEHOLDERS: Final[dict[type, _Handler]] = {
     w.Release: turns.release,
     w.Finish: jobs.finish,
     w.Reschedule: jobs.reschedule,
+    w.ClearCrashes: jobs.clear_crashes,
     w.Poll: claims.poll,
     w.Beat: leases.beat,
     w.Reset: leases.reset,
@@ -100,7 +102,7 @@ class _Needs:
             self.spawned.append(write.id)
             if write.send is not None and write.send.key is not None:
                 self.keys.append((write.id, write.send.key))
-        elif isinstance(write, w.Finish | w.Reschedule):
+        elif isinstance(write, w.Finish | w.Reschedule | w.ClearCrashes):
             self.actors.append(write.address.uid)
             self.jobs.append(write.address)
         elif isinstance(write, w.Poll):
@@ -122,7 +124,7 @@ class _Needs:
                 self._add(write)
             case w.Reply(ticket=ticket):
                 self.requests.append((uid, ticket))
-                if (address := mail.asker(ticket)) is not None:
+                if (address := mail.address_of(ticket)) is not None:
                     self.actors.append(address.uid)
             case w.StopJob(op=op):
                 self.stops.append((uid, op))
@@ -145,6 +147,8 @@ def _load(ledger: Ledger, needs: _Needs) -> None:
     new = needs.spawned and sum(id not in ledger.cache for id in needs.spawned)
     uids = db.new_uids(new) if new else ()
     ledger.now = db.now()
+    if ledger.promised > ledger.now + CLOCK_STEP:  # Made while the clock was wrong.
+        ledger.promised = ledger.now
 
     if worker is not None and scalar(lease):
         ledger.leased = True
@@ -154,8 +158,8 @@ def _load(ledger: Ledger, needs: _Needs) -> None:
         ledger.accept_jobs(held)
     if uids:
         ledger.accept_uids(uids)
-    for request in requests:
-        ledger.open_requests[request] = True
+    for uid, ticket, askers in requests:
+        ledger.open_requests[uid, ticket] = askers
     if needs.ending or needs.keys or needs.stops:
         _load_dependents(ledger, needs)
 

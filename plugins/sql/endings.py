@@ -3,19 +3,17 @@
 from typing import Final
 
 from perdure.journal.notices import Settled
-from perdure.journal.rows import LIVE, Status
+from perdure.journal.rows import Status
 from perdure.journal.writes import CANCELLED, ENDED, ERROR, OK
 from perdure.mailbox.envelope import RESULTS
-from perdure.plugins.sql import changes, jobs, kv, mail
+from perdure.plugins.sql import cancelling, changes, jobs, kv, mail
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 
 _PARENT_HEARS: Final = {"completed": OK, "failed": ERROR, "cancelled": CANCELLED}
 _UNREAD: Final = b"the actor ended before reading it"
 
-# "|| ''" hides from PostgreSQL that the index on status, which holds every actor, would serve.
-_LIVE_CHILDREN: Final = f"SELECT uid FROM @actors WHERE parent_uid = ? AND status || '' IN {LIVE}"
-_OPEN_TICKETS: Final = "SELECT ticket FROM @requests WHERE uid = ? AND answered IS NULL"
+_OPEN_TICKETS: Final = "SELECT ticket, askers FROM @requests WHERE uid = ? AND answered IS NULL"
 
 
 def continue_as_new(ledger: Ledger, actor: Actor, chunk: bytes) -> None:
@@ -37,7 +35,8 @@ def end(ledger: Ledger, actor: Actor, status: Status, result: bytes) -> None:
         return
     actor.wake, actor.waiting = None, b""
     _stop_jobs(ledger, actor)
-    _stop_children(ledger, actor)
+    for child in cancelling.live_children(ledger, actor):
+        cancelling.cancel(ledger, child)
     _close_requests(ledger, actor)
     _clear_mailbox(ledger, actor)
     if actor.parent is not None and (parent := ledger.actor(actor.parent.uid)) is not None:
@@ -51,25 +50,15 @@ def _stop_jobs(ledger: Ledger, actor: Actor) -> None:
             jobs.stop(ledger, job)
 
 
-def _stop_children(ledger: Ledger, actor: Actor) -> None:
-    if not actor.children:
-        return
-    ledger.flush()
-    uids = sorted(uid for (uid,) in ledger.db.query(_LIVE_CHILDREN, actor.uid))
-    ledger.load_actors(uids)
-    for uid in uids:
-        if (child := ledger.actor(uid)) is not None and child.status in LIVE:
-            mail.post_cancel(ledger, child)
-
-
 def _close_requests(ledger: Ledger, actor: Actor) -> None:
     if not actor.asks:
         return
     ledger.flush()
-    tickets = sorted(ticket for (ticket,) in ledger.db.query(_OPEN_TICKETS, actor.uid))
-    ledger.load_actors([address.uid for address in map(mail.asker, tickets) if address])
-    for ticket in tickets:
-        ledger.open_requests[actor.uid, ticket] = True
+    requests = sorted(ledger.db.query(_OPEN_TICKETS, actor.uid))
+    tickets = (each for ticket, askers in requests for each in (ticket, *askers.split()))
+    ledger.load_actors([address.uid for address in map(mail.address_of, tickets) if address])
+    for ticket, askers in requests:
+        ledger.open_requests[actor.uid, ticket] = askers
         mail.answer(ledger, actor, ticket, ENDED)
 
 

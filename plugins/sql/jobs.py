@@ -2,11 +2,12 @@
 
 from perdure.journal.notices import JobStopped
 from perdure.journal.rows import Address, Job
-from perdure.journal.writes import CANCELLED, FENCED, OK, Finish, Reschedule, Schedule
+from perdure.journal.writes import CANCELLED, FENCED, OK, ClearCrashes, Finish, Reschedule, Schedule
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.mail import post_result
 from perdure.plugins.sql.records import Actor, JobState, job_state_row
+from perdure.plugins.sql.schema import PAUSED
 
 
 def schedule(ledger: Ledger, actor: Actor, effect: Schedule) -> None:
@@ -81,6 +82,8 @@ def free(ledger: Ledger, job: JobState, due: int) -> None:
         return
     _end_claim(ledger, job)
     job.owner, job.quota, job.due = None, None, due
+    if (actor := ledger.actor(job.address.uid)) is not None and actor.cancelling:
+        job.pin = PAUSED
     ledger.save_job(job)
     ledger.note_due(due)
 
@@ -113,4 +116,13 @@ def reschedule(ledger: Ledger, write: Reschedule) -> str:
     job.crashes = 0
     ledger.pending[changes.SAVE_ERROR][job.address] = (write.error, *job.address)
     free(ledger, job, ledger.now + write.delay)
+    return OK
+
+
+def clear_crashes(ledger: Ledger, write: ClearCrashes) -> str:
+    job = held(ledger, write.address, write.claim)
+    if job is None:
+        return FENCED
+    job.crashes = 0
+    ledger.save_job(job)
     return OK

@@ -78,11 +78,11 @@ def beat(ledger: Ledger, write: Beat) -> list[WorkerRow]:
 
 def reset(ledger: Ledger, write: Reset) -> str:
     if write.leave:
-        _dismiss(ledger, ledger.me, blame=False)
+        _dismiss(ledger, ledger.me)
         ledger.overdue.pop(ledger.me, None)
         ledger.leased = False
     else:
-        _free_work(ledger, ledger.me, blame=False, keep=set(write.keep))
+        _free_work(ledger, ledger.me, keep=set(write.keep))
     return OK
 
 
@@ -104,15 +104,15 @@ def _reap(ledger: Ledger) -> None:
             ledger.db.query("SELECT 1 FROM @workers WHERE id = ? AND expires = ? {skip}", *lease)
         ):
             if vanished or lease in seen:
-                _dismiss(ledger, worker, blame=True)
+                _dismiss(ledger, worker, died_by=min(expires, ledger.now))
             overdue.add(lease)
     ledger.overdue[ledger.me] = overdue
 
 
-def _dismiss(ledger: Ledger, worker: str, *, blame: bool) -> None:
+def _dismiss(ledger: Ledger, worker: str, died_by: int | None = None) -> None:
     db = ledger.db
     db.execute("DELETE FROM @workers WHERE id = ?", worker)
-    _free_work(ledger, worker, blame=blame)
+    _free_work(ledger, worker, died_by)
     ledger.save()
     held = "SELECT worker, affinity FROM @affinities WHERE worker = ? ORDER BY affinity {lock}"
     _drop_affinities(ledger, list(db.query(held, worker)))
@@ -120,8 +120,11 @@ def _dismiss(ledger: Ledger, worker: str, *, blame: bool) -> None:
     ledger.presence.depart(worker)
 
 
-def _free_work(ledger: Ledger, worker: str, *, blame: bool, keep: Collection[Address] = ()) -> None:
-    db = ledger.db
+def _free_work(
+    ledger: Ledger, worker: str, died_by: int | None = None, keep: Collection[Address] = ()
+) -> None:
+    """If the worker has died, the work that it held gains a crash."""
+    db, blame = ledger.db, died_by is not None
     ledger.save()
     ledger.forget()
     wake = db.query("SELECT min(wake) FROM @actors WHERE owner = ?", worker)
@@ -130,10 +133,12 @@ def _free_work(ledger: Ledger, worker: str, *, blame: bool, keep: Collection[Add
     if (due := scalar(wake)) is not None:
         ledger.note_due(due)
     owned = ledger.select_jobs("owner = ? {lock}", worker)
-    ledger.load_actors([job.address.uid for job in owned if job.stopped])
+    ledger.load_actors([job.address.uid for job in owned])
     for job in owned:
         if job.address not in keep:
-            job.crashes += blame
+            if died_by is not None:
+                job.crashes += 1
+                job.survived = max(0, died_by - job.started) if job.started else 0
             jobs.free(ledger, job, ledger.now)
         elif job.stopped:
             jobs.tell_stopped(ledger, job)

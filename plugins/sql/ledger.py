@@ -93,7 +93,7 @@ class Ledger:
         self.no_jobs: set[Address] = set()
         self.vacated: dict[int, JobState] = {}  # The job that each actor last lost.
         self.key_times: dict[tuple[int, str], int | None] = {}
-        self.open_requests: dict[tuple[int, str], bool] = {}
+        self.open_requests: dict[tuple[int, str], str] = {}  # With their `askers`.
 
     @property
     def me(self) -> str:

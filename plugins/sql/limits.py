@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final
 
-from perdure.journal.time import SECOND
+from perdure.journal.time import micros
 from perdure.journal.writes import Quota
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.ledger import Ledger
@@ -65,7 +65,11 @@ class Allowances:
             places = math.inf
             if quota.concurrency is not None:
                 places = quota.concurrency - scalar(db.query(_RUNNING, name))
-            interval = 0 if quota.rate is None else math.ceil(SECOND / quota.rate)
+            interval = 0 if quota.rate is None else micros(1 / quota.rate)
+            # No claim is further off than one interval, unless the clock or the rate has changed.
+            if next_claim > ledger.now + interval:
+                next_claim = ledger.now + interval
+                ledger.pending[changes.SAVE_QUOTA][name] = (next_claim, name)
             next_claim = max(next_claim, ledger.now - max(0, _BURST - interval))
             self._loaded[name] = _Allowance(name, places, interval, next_claim)
 

@@ -3,10 +3,22 @@
 from collections.abc import Collection, Iterable
 from typing import Final
 
+from perdure.journal import codec
 from perdure.journal.notices import Answered, Delivered
 from perdure.journal.rows import LIVE, Address
-from perdure.journal.writes import DUPLICATE, ENDED, KEY_LIFETIME, OK, REFUSED, Fetch, Send
-from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
+from perdure.journal.writes import (
+    DUPLICATE,
+    ENDED,
+    KEY_LIFETIME,
+    NO_REPLY,
+    OK,
+    REFUSED,
+    Answer,
+    Fetch,
+    Refusal,
+    Send,
+)
+from perdure.mailbox.envelope import RESULTS, Envelope, counts_as_unread
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
@@ -30,17 +42,15 @@ _FETCH: Final = f"""
 _KEYS: Final = """
     SELECT t.uid, t.key, time FROM [uid, key] JOIN @send_keys AS t
     ON <<t.uid = v.uid AND t.key = v.key>>"""
+_REQUEST: Final = """
+    SELECT askers, answered, outcome, body FROM @requests WHERE uid = ? AND ticket = ?"""
+_NOT_KEPT: Final = codec.encode("its key was first used in storage format 1, which kept no reply")
 _OPEN_REQUESTS: Final = """
-    SELECT t.uid, t.ticket FROM [uid, ticket] JOIN @requests AS t
+    SELECT t.uid, t.ticket, askers FROM [uid, ticket] JOIN @requests AS t
     ON <<t.uid = v.uid AND t.ticket = v.ticket>> WHERE answered IS NULL"""
 
 
-def storable(text: str) -> str:
-    """Free text, such as a reason, with escapes for what a database would refuse."""
-    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-
-
-def asker(ticket: str) -> Address | None:
+def address_of(ticket: str) -> Address | None:
     """The operation that a ticket stands for, or None if it is a client's."""
     return Address(*map(int, ticket.split("."))) if ticket[:1].isdigit() else None
 
@@ -81,7 +91,9 @@ def deliver(ledger: Ledger, actor: Actor, envelope: Envelope) -> None:
         ledger.notices.append(Delivered(actor.uid, envelope))
 
 
-def post_result(ledger: Ledger, address: Address, outcome: str, body: bytes = b"") -> None:
+def post_result(ledger: Ledger, address: Address, outcome: Answer, body: bytes = b"") -> None:
+    if isinstance(outcome, Refusal):
+        return post_result(ledger, address, REFUSED, outcome.reason)
     actor = ledger.actor(address.uid)
     if actor is not None and actor.incarnation == address.incarnation and actor.status in LIVE:
         time = arrival_time(ledger, actor)
@@ -94,32 +106,25 @@ def resume(ledger: Ledger, actor: Actor) -> None:
     rouse(ledger, actor)
 
 
-def post_cancel(ledger: Ledger, actor: Actor, reason: bytes = b"") -> None:
-    actor.start = None
-    if actor.status == "stalled":
-        resume(ledger, actor)
-    time = arrival_time(ledger, actor)
-    deliver(ledger, actor, Envelope(CANCEL, actor.last + 1, 1, time, reason))
-
-
-def admit(ledger: Ledger, actor: Actor, envelopes: Iterable[Envelope]) -> str | None:
+def admit(ledger: Ledger, actor: Actor, envelopes: Iterable[Envelope]) -> Answer | None:
     """Count the envelopes as unread, or change nothing and return the refusal."""
     unread = actor.unread
     for envelope in envelopes:
-        try:
-            refusal = None if ledger.admit is None else ledger.admit(actor, envelope)
-        except Exception as error:  # A faulty policy must not fail the rest of the commit.
-            refusal = f"{REFUSED}the admission policy raised {error!r}"
-        if refusal is not None:
+        if ledger.admit is not None and (refusal := ledger.admit(actor, envelope)) is not None:
             actor.unread = unread
-            return storable(refusal)
+            return refusal
         actor.unread += envelope.count
     return None
 
 
-def prepare_send(ledger: Ledger, actor: Actor, send: Send, ticket: str) -> list[Envelope] | str:
-    """The admitted envelopes, which must go on to `complete_send`, or the outcome without them."""
+def prepare_send(ledger: Ledger, actor: Actor, send: Send, asker: str) -> list[Envelope] | Answer:
+    """The admitted envelopes, which must go on to `complete_send`, or the outcome without them.
+
+    `asker` is the ticket of the operation that awaits the reply, if an actor is asking.
+    """
     if send.key is not None and actor.last and _is_repeat(ledger, actor.uid, send.key):
+        if send.ticket:
+            _share_reply(ledger, actor, send.ticket, asker)
         return DUPLICATE
     if actor.status not in LIVE:
         return ENDED
@@ -127,33 +132,36 @@ def prepare_send(ledger: Ledger, actor: Actor, send: Send, ticket: str) -> list[
     envelopes = []
     for count, body in send.parts:
         last += count
-        envelopes.append(Envelope(send.channel, last, count, time, body, ticket))
+        envelopes.append(Envelope(send.channel, last, count, time, body, send.ticket or asker))
     if counts_as_unread(send.channel):
         return admit(ledger, actor, envelopes) or envelopes
     return envelopes
 
 
-def complete_send(ledger: Ledger, actor: Actor, key: str | None, envelopes: list[Envelope]) -> None:
+def complete_send(
+    ledger: Ledger, actor: Actor, send: Send, asker: str, envelopes: list[Envelope]
+) -> None:
     if not envelopes:
         return
     for envelope in envelopes:
         deliver(ledger, actor, envelope)
-    if key is not None:
-        ledger.key_times[actor.uid, key] = ledger.now
-        ledger.pending[changes.PUT_KEY][actor.uid, key] = (actor.uid, key, ledger.now)
     if ticket := envelopes[0].ticket:
         actor.asks += 1
-        request = (actor.uid, ticket)
-        ledger.open_requests[request] = True
-        ledger.pending[changes.DROP_REQUEST].pop(request, None)
-        ledger.pending[changes.PUT_REQUEST][request] = (*request, None, "", b"", "")
+        askers = asker if send.ticket else ""
+        if send.key is not None and ledger.key_times.get((actor.uid, send.key)):
+            # The key has expired, but its first request may still be open.
+            askers += "".join(f" {row[0]}" for row in _request(ledger, actor, ticket) if not row[1])
+        _open_request(ledger, (actor.uid, ticket), askers)
+    if send.key is not None:
+        ledger.key_times[actor.uid, send.key] = ledger.now
+        ledger.pending[changes.PUT_KEY][actor.uid, send.key] = (actor.uid, send.key, ledger.now)
 
 
-def send_to(ledger: Ledger, actor: Actor, send: Send, ticket: str) -> str:
-    prepared = prepare_send(ledger, actor, send, ticket)
-    if isinstance(prepared, str):
+def send_to(ledger: Ledger, actor: Actor, send: Send, asker: str) -> Answer:
+    prepared = prepare_send(ledger, actor, send, asker)
+    if not isinstance(prepared, list):
         return prepared
-    complete_send(ledger, actor, send.key, prepared)
+    complete_send(ledger, actor, send, asker, prepared)
     return OK
 
 
@@ -177,27 +185,49 @@ def _is_repeat(ledger: Ledger, uid: int, key: str) -> bool:
 
 
 def request_open(ledger: Ledger, requests: Collection[tuple[int, str]]) -> Iterable[Row]:
-    """Those that are open. `answer` takes the others to be closed."""
-    ledger.open_requests.update(dict.fromkeys(requests, False))
+    """Those that are open, with their askers. `answer` takes the others to be closed."""
     return ledger.db.query(_OPEN_REQUESTS, rows=requests)
+
+
+def _request(ledger: Ledger, actor: Actor, ticket: str) -> list[Row]:
+    ledger.flush()
+    return list(ledger.db.query(_REQUEST, actor.uid, ticket))
+
+
+def _open_request(ledger: Ledger, request: tuple[int, str], askers: str) -> None:
+    ledger.open_requests[request] = askers
+    ledger.pending[changes.DROP_REQUEST].pop(request, None)
+    ledger.pending[changes.PUT_REQUEST][request] = (*request, None, "", b"", askers)
+
+
+def _share_reply(ledger: Ledger, actor: Actor, ticket: str, asker: str) -> None:
+    """See that whoever repeats a keyed request gets the first one's reply, now or when it comes."""
+    request = (actor.uid, ticket)
+    match _request(ledger, actor, ticket):
+        case []:
+            ledger.open_requests[request] = asker
+            answer(ledger, actor, ticket, NO_REPLY, _NOT_KEPT)
+        case [(askers, None, _, _)] if asker:
+            _open_request(ledger, request, f"{askers} {asker}")
+        case [(_, _, outcome, body)] if address := address_of(asker):
+            post_result(ledger, address, outcome, body)
 
 
 def answer(ledger: Ledger, actor: Actor, ticket: str, outcome: str, body: bytes = b"") -> None:
     request = (actor.uid, ticket)
-    if not ledger.open_requests[request]:
+    if (askers := ledger.open_requests.pop(request, None)) is None:
         return
-    outcome = storable(outcome)
-    if (address := asker(ticket)) is not None:
-        drop_request(ledger, request)
+    for address in filter(None, map(address_of, (ticket, *askers.split()))):
         post_result(ledger, address, outcome, body)
+    if address_of(ticket):
+        drop_request(ledger, request)
     else:
-        ledger.open_requests[request] = False
         ledger.pending[changes.PUT_REQUEST][request] = (*request, ledger.now, outcome, body, "")
         ledger.notices.append(Answered(actor.id, ticket, outcome, body))
 
 
 def drop_request(ledger: Ledger, request: tuple[int, str]) -> None:
-    ledger.open_requests[request] = False
+    ledger.open_requests.pop(request, None)
     ledger.pending[changes.DROP_REQUEST][request] = request
 
 

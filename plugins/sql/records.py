@@ -21,7 +21,7 @@ class Actor(ActorRow):
     children: int = 0  # Called, and still live.
     asks: int = 0  # Requests ever opened.
     kv_changes: int = 0  # 1 if its KV has a layer of changes.
-    cancelling: int = 0
+    cancelling: int = 0  # The position of a cancel that no turn has dealt with yet, or 0.
     parent_uid: int | None = None
     parent_incarnation: int | None = None
     parent_op: int | None = None
@@ -76,8 +76,8 @@ class JobState:
     quota: str | None  # What its claim counts against.
     stopped: int
     affinity: str | None
-    started: int = 0
-    survived: int = 0
+    started: int = 0  # When a poll last claimed it.
+    survived: int = 0  # The longest that it can have run before its worker last died.
 
 
 JOB_STATE: Final = tuple(f.name for f in fields(JobState)[1:])

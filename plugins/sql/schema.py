@@ -18,6 +18,7 @@ _BYTES = ("waiting", "custom_status", "result", "body", "value", "last_error", "
 CLAIMABLE: Final = f"owner IS NULL AND due IS NOT NULL AND crashes < {SUSPECT_AT}"
 SUSPECT: Final = f"owner IS NULL AND due IS NOT NULL AND crashes >= {SUSPECT_AT}"
 PINNED: Final = "pin <> ''"
+PAUSED: Final = "paused"  # In place of a worker, it pins a job until a cancel is dealt with.
 BY_STATUS: Final = "status <> ''"  # Always true. It keeps other queries off this large index.
 IS_MESSAGE: Final = f"substr(channel, 1, {len(QUEUE)}) IN ('{QUEUE}', '{SIGNAL}')"
 

@@ -94,7 +94,7 @@ class SqlStore(ABC):
         sql = """SELECT channel, last, count, time, body, ticket, reason, buried FROM @dead_letters
             WHERE uid = ? AND last > ? ORDER BY last LIMIT ?"""
         rows = self._rows(sql, uid, after, limit)
-        return [DeadRow(Envelope(*row[:-2]), row[-2].decode(), row[-1]) for row in rows]
+        return [DeadRow(Envelope(*row[:-2]), *row[-2:]) for row in rows]
 
     def jobs(self, uid: int, limit: int) -> list[Job]:
         sql = f"SELECT {JOB_COLUMNS} FROM @jobs AS t WHERE uid = ? ORDER BY incarnation, op LIMIT ?"

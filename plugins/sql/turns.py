@@ -3,8 +3,10 @@
 from perdure.journal.rows import LIVE, Address
 from perdure.journal.writes import (
     CANCELLED,
+    DUPLICATE,
     FENCED,
     OK,
+    Answer,
     Bury,
     Continue,
     Effect,
@@ -18,7 +20,7 @@ from perdure.journal.writes import (
     StopJob,
     Turn,
 )
-from perdure.plugins.sql import changes, clients, endings, jobs, kv, mail
+from perdure.plugins.sql import cancelling, changes, clients, endings, jobs, kv, mail
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 
@@ -26,6 +28,8 @@ from perdure.plugins.sql.records import Actor
 def turn(ledger: Ledger, write: Turn) -> str:
     actor = ledger.actor(write.uid)
     if actor is None or actor.owner != ledger.worker or actor.turn != write.after:
+        return FENCED
+    if actor.cancelling and cancelling.refuses(actor, write):
         return FENCED
     if write.finished:
         finished = [jobs.held(ledger, *token) for token in dict.fromkeys(write.finished)]
@@ -43,6 +47,8 @@ def turn(ledger: Ledger, write: Turn) -> str:
         endings.continue_as_new(ledger, actor, ending.chunk)
     elif ending is not None:
         endings.end(ledger, actor, ending.status, ending.result)
+    if actor.cancelling and actor.status in LIVE:
+        cancelling.unpause_after(ledger, actor, write)
     return OK
 
 
@@ -94,7 +100,7 @@ def _apply_effects(ledger: Ledger, actor: Actor, effects: list[Effect], closing:
                 mail.post_result(ledger, address, outcome)
 
 
-def _operate(ledger: Ledger, actor: Actor, address: Address, effect: Effect) -> str | None:
+def _operate(ledger: Ledger, actor: Actor, address: Address, effect: Effect) -> Answer | None:
     """Returns the operation's outcome, if it has one already."""
     match effect:
         case Post(write=write, ask=ask):
@@ -103,7 +109,7 @@ def _operate(ledger: Ledger, actor: Actor, address: Address, effect: Effect) -> 
                 outcome = clients.send(ledger, write, ticket)
             else:
                 _, outcome = clients.spawn(ledger, write, ticket)
-            return None if ask and outcome == OK else outcome
+            return None if ask and outcome in (OK, DUPLICATE) else outcome
         case Launch(spawn=spawn, child=child):
             outcome, _ = clients.spawn(ledger, spawn, parent=address if child else None)
             if not child or outcome != OK:
@@ -117,7 +123,7 @@ def _operate(ledger: Ledger, actor: Actor, address: Address, effect: Effect) -> 
         case StopChild(id=id):
             called = ledger.actor(id)
             if called is not None and called.parent == address and called.status in LIVE:
-                mail.post_cancel(ledger, called)
+                cancelling.cancel(ledger, called)
     return None
 
 
@@ -126,7 +132,7 @@ def _bury(ledger: Ledger, actor: Actor, effect: Bury) -> None:
     actor.dead += letter.count
     ledger.pending[changes.BURY][actor.uid, letter.last] = (
         *(actor.uid, letter.last, letter.channel, letter.count, letter.time),
-        *(ledger.now, mail.storable(effect.reason).encode(), letter.ticket, letter.body),
+        *(ledger.now, effect.reason, letter.ticket, letter.body),
     )
 
 

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from typing import Final
 from urllib.parse import quote
 
-from perdure.journal.errors import StoreError
+from perdure.journal.errors import StoreError, WriteRejected
 from perdure.plugins.address import MEMORY as MEMORY
 from perdure.plugins.sql import schema
 from perdure.plugins.sqlite import forks
@@ -15,6 +15,7 @@ from perdure.plugins.sqlite.session import STATEMENT_CACHE
 APPLICATION_ID: Final = int.from_bytes(b"PRDR")
 
 _BUSY_SECONDS: Final = 0.05  # How long a wait goes on before it looks whether the store has closed.
+_BAD_VALUES: Final = (sqlite3.DataError, sqlite3.IntegrityError, OverflowError, UnicodeError)
 _REMEDIES: Final = {
     sqlite3.SQLITE_FULL: "The disk is full. Free some space, and try again.",
     sqlite3.SQLITE_IOERR: "The disk may be full or failing.",
@@ -62,7 +63,9 @@ def is_busy(error: BaseException) -> bool:
 
 def explain(path: str, error: Exception, *, uncertain: bool = False) -> StoreError:
     remedy = _REMEDIES.get(error_code(error) & 0xFF, "")
-    return StoreError(f"SQLite store {path}: {error}. {remedy}".rstrip(), uncertain=uncertain)
+    rejected = isinstance(error, _BAD_VALUES) and not uncertain
+    kind = WriteRejected if rejected else StoreError
+    return kind(f"SQLite store {path}: {error}. {remedy}".rstrip(), uncertain=uncertain)
 
 
 def stored_format(connection: sqlite3.Connection, path: str) -> int:

@@ -77,9 +77,10 @@ async def test_a_full_disk_acknowledges_nothing_and_work_goes_on_once_there_is_r
                 with pytest.raises(perdure.StoreError, match="disk") as caught:
                     await write
                 assert not caught.value.uncertain
-            assert ((await ref.info()).status, runs, rt.healthy) == ("running", ["first"], True)
+            assert ((await ref.info()).status, runs, rt.healthy) == ("running", ["first"], False)
         await ref.send("q", "after")
         assert await ref.result() == ["before", "after"]
+        assert rt.healthy
         assert [info.id async for info in rt.list()] == [ref.id]
     assert runs == ["first", "second"]
 

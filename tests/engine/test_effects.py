@@ -13,6 +13,7 @@ from perdure.builtin import BUILT_IN
 from perdure.engine.effects import read_job
 from perdure.journal import codec, events, writes
 from perdure.journal.failures import encode_error
+from perdure.journal.outcomes import scoped_key
 
 
 @dataclass
@@ -55,8 +56,9 @@ def test_an_activity_becomes_a_job_with_a_key_of_its_own():
         rig.restart().finish({"x": 1}).work()
     jobs = rig.effects(writes.Schedule)
     _, keys, _, options, arguments = zip(*(read_job(job.body) for job in jobs), strict=True)
+    hashed = scoped_key("affinity", "", "model")
     routes = [(job.op, job.route, job.affinity) for job in jobs[:2]]
-    assert routes == [(1, "locate\tactivity\t", None), (2, "locate\tactivity\tgpu", "model")]
+    assert routes == [(1, "locate\tactivity\t", None), (2, "locate\tactivity\tgpu", hashed)]
     assert locate.signature.decode(arguments[0]) == (["home"], {})
     assert options[1] == {"tag": "gpu", "affinity": "model"}
     assert len(set(keys)) == 3

@@ -13,9 +13,10 @@ def test_a_message_that_fits_no_read_is_a_dead_letter_and_its_asker_is_told():
 
     rig = start(actor).send("a", "one", ticket="t").send("a", "two", 3).work()
     assert (rig.result, rig.dead) == (3, ["one", "two"])
-    assert rig.stored.dead[0].reason.startswith("it fits no open read: ")
+    assert rig.stored.dead[0].reason.startswith(b"it fits no open read: ")
     [reply] = rig.effects(writes.Reply)
-    assert (reply.ticket, reply.outcome) == ("t", writes.NO_REPLY + rig.stored.dead[0].reason)
+    assert (reply.ticket, reply.outcome) == ("t", writes.NO_REPLY)
+    assert codec.plain(reply.body) == rig.stored.dead[0].reason.decode()
 
 
 def test_each_message_goes_to_the_oldest_read_of_its_type():
@@ -313,7 +314,7 @@ def test_a_stale_signal_says_why_it_is_a_dead_letter():
     assert rig.signal("s", "new").work().result == "new"
     [letter] = rig.stored.dead
     assert (letter.envelope.channel, letter.envelope.time) == ("s:s", rig.now)
-    assert letter.reason == "it came after its wait had timed out"
+    assert letter.reason == b"it came after its wait had timed out"
 
 
 def test_the_actor_s_time_is_never_before_a_message_s():
@@ -374,7 +375,7 @@ def test_failing_a_request_tells_its_asker_or_buries_a_plain_message():
     rig = start(actor).send("a", 1, ticket="t").at(1).send("a", 2).at(2).work()
     [reply], [letter] = rig.effects(writes.Reply), rig.stored.dead
     assert (reply.ticket, reply.outcome) == ("t", writes.ERROR)
-    assert (rig.dead, letter.reason) == ([2], "Fail: no\\0pe")
+    assert (rig.dead, letter.reason) == ([2], b"Fail: no\\0pe")
     assert (letter.envelope.channel, letter.envelope.time) == ("q:a", rig.now - 1_000_000)
 
 
@@ -389,8 +390,9 @@ def test_an_ask_that_will_get_no_reply_is_told_so():
     rig = start(actor)
     for ticket in "vwxyz":
         rig.send("a", 0, ticket=ticket)
-    outcomes = {reply.ticket: reply.outcome for reply in rig.work().effects(writes.Reply)}
-    plain = "no_reply:it was read with receive, not receive_request"
-    afresh = "no_reply:it started afresh without answering"
-    assert outcomes == {"v": plain, "w": plain, "x": plain, "y": afresh, "z": "ok"}
+    outcomes = {r.ticket: (r.outcome, r.body) for r in rig.work().effects(writes.Reply)}
+    plain = writes.NO_REPLY, b'"it was read with receive, not receive_request"'
+    afresh = writes.NO_REPLY, b'"it started afresh without answering"'
+    assert outcomes.pop("z")[0] == writes.OK
+    assert outcomes == {"v": plain, "w": plain, "x": plain, "y": afresh}
     assert len(rig.events(events.REPLY)) == 5

@@ -301,8 +301,8 @@ def test_a_mailbox_fills_to_its_limit_and_no_further(extra):
     ("error", "outcome"),
     [
         (MailboxFull(), writes.FULL),
-        (SendRefused("no\0\ud800"), writes.REFUSED + r"no\x00\ud800"),
-        (KeyError("k"), writes.REFUSED + "perdure_admit raised KeyError('k')"),
+        (SendRefused("no\0\ud800"), writes.Refusal(rb'"no\u0000\\ud800"')),
+        (KeyError("k"), writes.Refusal(b"\"perdure_admit raised KeyError('k')\"")),
     ],
     ids=["full", "refused", "bug"],
 )

@@ -89,7 +89,7 @@ def test_no_users_bytes_reach_the_file_and_all_come_back(opened, tmp_path):
         turn.effects = [
             writes.Schedule(1, "charge", b"secret job", claim=True),
             writes.Reply("t", writes.OK, b"secret reply"),
-            writes.Bury(Envelope("q:in", 1, 1, 0, b"secret letter"), "unfit"),
+            writes.Bury(Envelope("q:in", 1, 1, 0, b"secret letter"), b"secret reason"),
         ]
         untouched = copy.deepcopy(turn)
         receipt = store.commit("w", [turn, writes.Fetch(uid, "q:in", 0, 2, 999)])

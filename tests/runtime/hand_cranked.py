@@ -38,6 +38,8 @@ class StillWorld(World):
     def now(self):
         return self.time
 
+    elapsed = now
+
     async def write(self, function):
         self.hops += 1
         self.before_hop()

@@ -10,7 +10,7 @@ import pytest
 from postgres_server import schema_of
 from store_tools import in_thread, open_store, rig_at
 
-from perdure.journal.errors import StoreError
+from perdure.journal.errors import StoreError, WriteRejected
 from perdure.journal.rows import Filter
 from perdure.plugins.sql import audit
 from perdure.testing.conformance.rig import Party, message
@@ -114,9 +114,16 @@ def test_check_names_every_kind_of_damage(rig, tamper):
             actor_id, last_error, body)
         SELECT 99, 1, 1, 1, 1, 0, 'nobody', '', 0, route, 'ghost', last_error, body FROM jobs;
         UPDATE jobs SET due = NULL, pin = 'a';
+        UPDATE jobs SET pin = 'paused' WHERE uid <> 99;
         INSERT INTO send_keys VALUES (99, 'k', 0);
         """
     )
     report = "\n".join(rig.store.check())
     for fault in [*audit._ACTOR_FAULTS, *audit._JOB_FAULTS, "send_keys has rows for uid 99"]:
         assert fault in report
+
+
+def test_a_value_that_the_database_cannot_take_is_a_rejected_write(rig):
+    with pytest.raises(WriteRejected):
+        rig.client.spawn("x", start=2**70)
+    assert rig.client.spawn("x")

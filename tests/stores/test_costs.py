@@ -124,7 +124,7 @@ def fill(rig, count):
     ids = [f"idle {number}" for number in range(count)]
     sends = [message(id, key="k", ticket="c1") for id in ids]
     worker.commit(*(w.Spawn(s.id, "actor", b"", send=s, claim=True) for s in sends))
-    effects = [w.Schedule(1, "elsewhere", b""), w.Bury(rig.mail(ids[0])[0], "no")]
+    effects = [w.Schedule(1, "elsewhere", b""), w.Bury(rig.mail(ids[0])[0], b"no")]
     rows = worker.store.actors(Filter(limit=count))
     kv = [KvEntry("k", b"", 1)]
     worker.commit(*(w.Turn(r.uid, 0, 1, 2**60, b"e", effects=effects, changes=kv) for r in rows))

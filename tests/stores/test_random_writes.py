@@ -77,7 +77,7 @@ class Author:
                 turn.taken[channel] = (mail[-1].last - left, left)
                 if channel != RESULTS:
                     turn.read += sum(each.count for each in mail) - left
-                    turn.effects += [w.Bury(each, "no") for each in mail[:-1]]
+                    turn.effects += [w.Bury(each, b"no") for each in mail[:-1]]
         mine = [job for job in self.store.jobs(row.uid, 9) if job.owner == worker]
         turn.finished = [(job.address, job.claim) for job in mine[: pick([0, 1])]]
         turn.settled, turn.changes = maybe(0.2, self.entries()), maybe(0.5, self.entries())

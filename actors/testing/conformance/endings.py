@@ -140,7 +140,7 @@ class Endings:
     def test_a_refused_redrive_moves_nothing(self, rig: Rig) -> None:
         rig.a.spawn("x")
         rig.a.do(message("x", *[b"1"] * 100))
-        buried = [w.Bury(each, "no") for each in rig.mail("x")]
+        buried = [w.Bury(each, b"no") for each in rig.mail("x")]
         rig.a.turn("x", *buried, taken={INBOX: (100, 0)}, read=100)
         rig.admit = lambda actor, envelope: w.FULL if actor.unread == 99 else None
         assert rig.client.do(w.Redrive("x")) == w.FULL

@@ -104,16 +104,10 @@ class Messages:
         assert [each.last for each in rig.mail("x")] == [1, 2]
         assert rig.client.do(w.Cancel("x", b"")) == w.OK
 
-    def test_a_policy_that_raises_refuses_only_its_own_send(self, rig: Rig) -> None:
-        rig.client.spawn("x")
-        rig.admit = lambda actor, envelope: {b"good": None}[envelope.body]
-        bad, good = rig.client.commit(message("x", b"bad"), message("x", b"good"))
-        assert (bad.startswith(w.REFUSED), good) == (True, w.OK)
-
     def test_a_spawn_whose_send_is_refused_creates_nothing(self, rig: Rig) -> None:
-        rig.admit = lambda actor, envelope: w.REFUSED + "no"
+        rig.admit = lambda actor, envelope: w.Refusal(b"no")
         spawn = w.Spawn("x", "actor", b"start", send=message("x"), claim=True)
-        assert rig.a.do(spawn) == (w.REFUSED + "no", w.REFUSED + "no")
+        assert rig.a.do(spawn) == (w.Refusal(b"no"), w.Refusal(b"no"))
         assert (rig.a.receipt.notices, rig.store.actors(Filter())) == ([], [])
 
     def test_a_key_is_accepted_once_in_its_lifetime(self, rig: Rig) -> None:
@@ -200,12 +194,22 @@ class Messages:
     def test_an_actors_ask_is_answered_once_as_a_result(self, rig: Rig) -> None:
         ticket = Address(rig.a.spawn("asker"), 1, 7).ticket
         rig.b.spawn("x")
-        rig.a.turn("asker", w.Post(7, message("x", key="k"), ask=True))
+        rig.a.turn("asker", w.Post(7, message("x"), ask=True))
         assert (rig.mail("x")[0].ticket, rig.results("asker")) == (ticket, [])
-        rig.a.turn("asker", w.Post(8, message("x", key="k"), ask=True))
         for _ in range(2):
             rig.b.turn("x", w.Reply(ticket, w.ERROR, b"no"))
-        assert rig.results("asker") == [(8, w.DUPLICATE, b""), (7, w.ERROR, b"no")]
+        assert rig.results("asker") == [(7, w.ERROR, b"no")]
+
+    def test_all_who_repeat_a_keyed_request_get_its_reply(self, rig: Rig) -> None:
+        rig.a.spawn("asker")
+        rig.b.spawn("x")
+        request = message("x", key="k", ticket="kk")
+        rig.a.turn("asker", w.Post(1, request, ask=True), w.Post(2, request, ask=True))
+        assert (rig.client.do(request), len(rig.mail("x"))) == (w.DUPLICATE, 1)
+        rig.b.turn("x", w.Reply("kk", w.OK, b"yes"))
+        rig.a.turn("asker", w.Post(3, request, ask=True))
+        assert rig.results("asker") == [(op, w.OK, b"yes") for op in (1, 2, 3)]
+        assert rig.store.replies([("x", "kk")])[0].body == b"yes"
 
     def test_a_post_has_its_outcome_as_a_result(self, rig: Rig) -> None:
         rig.a.spawn("x")

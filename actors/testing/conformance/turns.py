@@ -66,18 +66,9 @@ class Turns:
         rig.a.do(message("x", b"1\n2"))
         letter = Envelope(INBOX, 1, 1, rig.now, b"1", "c1")
         rig.now += 5
-        rig.a.turn("x", w.Bury(letter, "wrong type"), taken={INBOX: (1, 1)}, read=1)
-        assert rig.store.dead_letters(uid, 0, 9) == [DeadRow(letter, "wrong type", rig.now)]
+        rig.a.turn("x", w.Bury(letter, b"wrong type"), taken={INBOX: (1, 1)}, read=1)
+        assert rig.store.dead_letters(uid, 0, 9) == [DeadRow(letter, b"wrong type", rig.now)]
         assert (rig.row("x").dead, rig.store.dead_letters(uid, 1, 9)) == (1, [])
-
-    def test_a_reason_may_hold_any_character(self, rig: Rig) -> None:
-        uid = rig.a.spawn("x")
-        rig.a.do(message("x", ticket="c1"))
-        reason = "bad \0 \ud800 value"
-        effects = w.Bury(rig.mail("x")[0], reason), w.Reply("c1", w.NO_REPLY + reason, b"")
-        rig.a.turn("x", *effects, taken={INBOX: (1, 0)}, read=1)
-        assert rig.store.dead_letters(uid, 0, 1)[0].reason.endswith(" value")
-        assert rig.store.replies([("x", "c1")])[0].outcome.endswith(" value")
 
     def test_g10_keys_are_in_byte_order(self, rig: Rig) -> None:
         uid = rig.a.spawn("x")

@@ -3,7 +3,7 @@
 from hashlib import blake2b
 from typing import Final
 
-from perdure.plugins.sql.migrations.steps import Step, ToBytes
+from perdure.plugins.sql.migrations.steps import OnPostgres, Step, ToBytes
 from perdure.plugins.sql.session import Session
 
 
@@ -26,6 +26,7 @@ STEPS: Final[tuple[Step, ...]] = (
     # that wakes finds no lease under its id, and its work is freed as any dead worker's is.
     "ALTER TABLE @actors RENAME COLUMN kv_changed TO kv_changes",
     "ALTER TABLE @workers RENAME COLUMN routes TO route_list",
+    OnPostgres("ALTER SEQUENCE @uids RENAME TO actor_uids"),  # For the target of a copy.
     "UPDATE @workers SET id = 'dead-' || id, expires = 0",
     "UPDATE @actors SET owner = 'dead-' || owner WHERE owner IS NOT NULL",
     "UPDATE @jobs SET owner = 'dead-' || owner WHERE owner IS NOT NULL",
@@ -39,4 +40,9 @@ STEPS: Final[tuple[Step, ...]] = (
     "ALTER TABLE @jobs ADD COLUMN started INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE @jobs ADD COLUMN survived INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE @requests ADD COLUMN askers TEXT NOT NULL DEFAULT ''",
+    # A cancel that no worker has seen pauses the actor's jobs.
+    """UPDATE @actors AS t SET cancelling = last WHERE status = 'running' AND wake <= (
+        SELECT min(time) FROM @mail WHERE uid = t.uid AND channel = 'cancel')""",
+    """UPDATE @jobs SET pin = 'paused'
+    WHERE owner IS NULL AND uid IN (SELECT uid FROM @actors WHERE cancelling > 0)""",
 )

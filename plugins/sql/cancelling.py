@@ -1,0 +1,80 @@
+"""Starting nothing between the moment that a cancel is stored and the turn that deals with it.
+
+Only the actor's code knows what the cancel will stop, so until then its work is paused: its
+unclaimed jobs, and at any depth the children that it called, with their jobs.
+"""
+
+from collections.abc import Iterator
+from typing import Final
+
+from perdure.journal.rows import LIVE
+from perdure.journal.writes import Launch, Post, Schedule, Turn
+from perdure.mailbox.envelope import CANCEL, Envelope
+from perdure.plugins.sql import mail
+from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.schema import PAUSED
+
+_BY_ANCESTOR: Final = 2**62  # In place of a cancel's position. No turn has ever seen that far.
+
+# "|| ''" hides from PostgreSQL that the index on status, which holds every actor, would serve.
+_LIVE_CHILDREN: Final = f"SELECT uid FROM @actors WHERE parent_uid = ? AND status || '' IN {LIVE}"
+
+
+def cancel(ledger: Ledger, actor: Actor, reason: bytes = b"") -> None:
+    if not actor.cancelling:
+        for each in _with_descendants(ledger, actor, 0):
+            each.cancelling = _BY_ANCESTOR
+            _pin_jobs(ledger, each, PAUSED)
+    actor.cancelling = actor.last + 1
+    actor.start = None
+    if actor.status == "stalled":
+        mail.resume(ledger, actor)
+    time = mail.arrival_time(ledger, actor)
+    mail.deliver(ledger, actor, Envelope(CANCEL, actor.last + 1, 1, time, reason))
+
+
+def refuses(actor: Actor, turn: Turn) -> bool:
+    """Whether the turn starts work, and was made with no knowledge of the cancel."""
+    starts = any(isinstance(effect, Schedule | Post | Launch) for effect in turn.effects)
+    if not starts or actor.cancelling <= turn.seen:
+        return False
+    if actor.cancelling == _BY_ANCESTOR:
+        actor.wake = None  # Running it again would change nothing.
+    return True
+
+
+def unpause_after(ledger: Ledger, actor: Actor, turn: Turn) -> None:
+    if actor.cancelling <= turn.seen and not turn.cancel_waits:
+        for each in _with_descendants(ledger, actor, _BY_ANCESTOR):
+            each.cancelling = 0
+            _pin_jobs(ledger, each, "")
+            if each is not actor:
+                mail.rouse(ledger, each)
+
+
+def live_children(ledger: Ledger, actor: Actor) -> list[Actor]:
+    if not actor.children:
+        return []
+    ledger.flush()
+    uids = sorted(uid for (uid,) in ledger.db.query(_LIVE_CHILDREN, actor.uid))
+    ledger.load_actors(uids)
+    return [child for child in map(ledger.actor, uids) if child and child.status in LIVE]
+
+
+def _with_descendants(ledger: Ledger, actor: Actor, cancelling: int) -> Iterator[Actor]:
+    """The actor, and those that it reaches through children with this value of `cancelling`."""
+    family = [actor]
+    for each in family:
+        yield each
+        family += (child for child in live_children(ledger, each) if child.cancelling == cancelling)
+
+
+def _pin_jobs(ledger: Ledger, actor: Actor, pin: str) -> None:
+    if not actor.jobs:
+        return
+    for job in ledger.select_jobs("uid = ? {lock}", actor.uid):
+        if job.owner is None and job.due is not None:
+            job.pin = pin
+            ledger.save_job(job)
+            ledger.note_due(job.due)
