@@ -97,6 +97,8 @@ async def guardian(ctx, name: str):
     try:
         if name == "deadly_activity":
             await ctx.run(deadly_activity)
+        if name == "deadly_later":
+            await ctx.run(deadly_later)
         child = ctx.task(ctx.call(name, id="deadly"))
         if name == "deadly_actor":  # Starting is progress, so that comes before the first death.
             await ctx.ask("deadly", "ready", None)
@@ -115,6 +117,26 @@ async def chore():
 async def innocent(ctx):
     for _ in range(3):
         await ctx.gather(ctx.run(chore), ctx.sleep(0.001))
+
+
+@app.activity
+async def endless():
+    note("endless", 1)
+    await anyio.sleep_forever()
+
+
+@app.activity
+async def deadly_later():
+    await anyio.sleep(0.02)
+    die()
+
+
+async def start_all(url, count):
+    """Dies once so many activities are running."""
+    async with app.open(url, lease=LEASE, grace=0) as rt:
+        while len(rt._host.worker.activities.running) < count:
+            await anyio.sleep(0.005)
+        die()
 
 
 @app.actor

@@ -103,6 +103,29 @@ async def test_g11_deadly_work_is_poisoned_after_10_attempts_and_its_neighbours_
 
 
 @once
+async def test_g11_a_long_activity_outlives_any_number_of_deadly_neighbours(rig, processes):
+    async with rig.connect(patience=100) as client:
+        long, guardians = await client.spawn("endless"), []
+        for _ in range(8):
+            guardians.append(await client.spawn("guardian", "deadly_later"))
+            for _ in range(2):
+                if await processes.run("finish", guardians[-1].id) == 0:
+                    break
+        while await processes.run("finish", *(ref.id for ref in guardians)):
+            pass
+        assert [await ref.result() for ref in guardians] == [["ActivityFailed", "Poisoned"]] * 8
+        assert (await long.info()).status == "running"
+
+
+@once
+async def test_g11_ordinary_kills_do_not_make_long_activities_restart_slowly(rig, processes):
+    async with rig.connect() as client:  # At one a second, this would run out of patience.
+        for _ in range(100):
+            await client.spawn("endless")
+        assert [await processes.run("start_all", 100) for _ in range(3)] == [KILLED] * 3
+
+
+@once
 async def test_g11_progress_clears_the_count_of_crashes(rig, processes):
     async with rig.connect() as client:
         ref = await client.spawn("unlucky", 12, id="unlucky")
