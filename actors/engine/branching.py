@@ -127,7 +127,6 @@ class Branching:
                 branch.close()
                 engine.require_running()
             return Fiber(engine, branch, engine.current.context.copy())
-        engine.raised += 1
         raise not_a_branch(branch)
 
 

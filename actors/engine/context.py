@@ -123,9 +123,7 @@ class Context(Branching, Messaging):
                 raise UsageError(f"{activity.name} is an actor. Use ctx.call or ctx.spawn")
             raise unregistered(activity, "@app.activity")
         engine = self._engine
-        engine.raised += 1  # In case the arguments are refused.
         arguments = activity.signature.encode(args, kwargs)
-        engine.raised -= 1
         engine.require_no_namesake(activity)
         engine.check("an activity's argument", arguments)
         if activity.call_options and "affinity" in activity.call_options:

@@ -53,13 +53,14 @@ class Fiber(Op[T_co]):
                 if error is None:
                     op = self.context.run(self.coroutine.send, value)
                 else:
-                    engine.raised += 1
+                    engine.note_error()
                     op = self.context.run(self.coroutine.throw, error)
             except StopIteration as stop:
                 return self._finish(stop.value, None)
             except (KeyboardInterrupt, Interrupt):
                 raise
             except BaseException as raised:
+                engine.note_error()
                 return self._finish(None, raised)
             if engine.dead:
                 return engine.require_sound()
@@ -111,7 +112,7 @@ class Fiber(Op[T_co]):
     def _discard(self) -> None:
         engine = self._engine
         engine.fibers.pop(self, None)
-        engine.raised += 1  # Operations that it was given now go unstarted through no fault.
+        engine.note_error()  # Operations that it was given now go unstarted through no fault.
         engine.unwinds = 0
         try:
             self.context.run(self.coroutine.close)

@@ -20,6 +20,7 @@ from perdure.definitions import INSIDE_ACTOR, Actor
 from perdure.engine import mistakes
 from perdure.engine.context import Context, Restart
 from perdure.engine.fiber import Fiber
+from perdure.engine.forgotten import Origin, place
 from perdure.engine.kv import Entries
 from perdure.engine.op import Op
 from perdure.engine.reads import Listener
@@ -66,7 +67,7 @@ class Incarnation:
         "id", "number", "definition", "opening", "kv", "tape", "rules", "recording",
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
-        "requests", "checks", "status_checks", "unwinds", "raised", "forgotten",
+        "requests", "checks", "status_checks", "unwinds", "errors", "forgotten", "suspect",
         "good_name", "running", "dead", "fault", "ending", "closing", "cancel_is_next",
     )  # fmt: skip
 
@@ -119,10 +120,12 @@ class Incarnation:
         self.checks = self.status_checks = 0
         self.good_name: object = _BLANK  # The last name to pass; at first, what no name can be.
         self.unwinds = 0
-        self.raised = 0  # Exceptions thrown into user code.
-        self.forgotten: tuple[str, int] | None = None
         # It started with a cancel waiting, so it opens no operation until it has been given that.
         self.cancel_is_next = False
+        self.errors = 0  # Those that passed between the engine and user code.
+        # Where operations that were dropped unstarted were made. An error clears a suspect.
+        self.forgotten: Origin = ()
+        self.suspect: Origin = ()
         self.running = self.dead = False
         self.fault: BaseException | None = None
         self.ending: tuple[str, bytes] | None = None  # The root has ended; tasks may not have.
@@ -193,8 +196,8 @@ class Incarnation:
         for step, value, error in self.ready:  # It grows as we go.
             step(value, error)
         self.ready.clear()
-        if self.forgotten is not None:
-            self.halt(mistakes.forgotten_await(*self.forgotten))
+        if self.forgotten or self.suspect:
+            self.halt_forgotten()
 
     # What user code does
 
@@ -279,11 +282,9 @@ class Incarnation:
         if not self.running:
             self.require_running()
         elif self.recording is not None and check in self.recording.refusals:
-            self.raised += 1
             self.recording.repeat_refusal(check)
 
     def _refuse(self, check: int, error: Exception) -> NoReturn:
-        self.raised += 1
         self.record(events.REFUSED, check, type(error).__name__, str(error))
         raise error
 
@@ -336,6 +337,14 @@ class Incarnation:
         self.running, self.dead = False, True
         raise mistakes.Halt
 
+    def halt_forgotten(self) -> NoReturn:
+        self.halt(mistakes.forgotten_await(*place(self.forgotten or self.suspect)))
+
+    def note_error(self) -> None:
+        """An error may be why the operations made so far are never started."""
+        self.errors += 1
+        self.suspect = ()
+
     def require_sound(self) -> None:
         if self.fault is not None:
             raise mistakes.Halt
@@ -374,7 +383,6 @@ class Incarnation:
         elif self.is_bug(error):
             self.halt(mistakes.diagnose(error))
         else:
-            self.raised += 1
             self.ending = (events.FAILED, encode_error(error))
         self.ready.append((self._cancel_tasks, None, None))
 

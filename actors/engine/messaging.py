@@ -90,9 +90,7 @@ class Messaging:
 
     def _spawn(self, kind: str, actor: Any, args: tuple[Any, ...], id: str | None) -> Remote[Any]:
         engine = self._engine
-        engine.raised += 1  # In case the arguments are refused.
         name, arguments, detail, signature = spawn_request(actor, args)
-        engine.raised -= 1
         engine.require_no_namesake(actor)
         engine.check("an actor's argument", arguments)
         engine.check_name(name, "a name")
@@ -143,9 +141,7 @@ class Messaging:
     def _message(self, name: str, value: Any) -> bytes:
         engine = self._engine
         engine.check_name(name, "a queue or signal name")
-        engine.raised += 1  # In case the value is refused.
         payload = codec.encode(value)
-        engine.raised -= 1
         engine.check("a message", payload)
         return payload
 

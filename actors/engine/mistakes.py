@@ -13,7 +13,7 @@ _HOSTS = ("asyncio", "trio", "anyio", "sniffio")
 _REMEDIES = {
     "await ctx.sleep(...)": ("sleep", "sleep_until", "sleep_forever", "checkpoint"),
     "await ctx.gather(...)": ("gather", "TaskGroup", "create_task_group", "open_nursery"),
-    "ctx.task(...)": ("create_task", "ensure_future", "shield"),
+    "ctx.task(...)": ("create_task", "ensure_future", "shield", "current_task"),
     "await ctx.receive(...) or await ctx.wait_signal(...)": ("Event", "Queue"),
     "await ctx.gather(..., limit=n)": ("Semaphore", "Lock", "CapacityLimiter"),
     "await ctx.race(...)": ("wait", "as_completed"),
@@ -124,6 +124,8 @@ def diagnose(error: BaseException) -> BaseException:
     if call is None and isinstance(error, ForeignCall):
         call = ("asyncio's event loop", str(error))
     place = where(frames)
+    if isinstance(error, AttributeError) and error.obj is None and "current_task()" in place:
+        call = call or ("asyncio.current_task", "current_task")  # It gave None.
     better: Exception
     if call is not None and isinstance(error, ForeignCall | RuntimeError | AttributeError):
         better = _foreign(frames, call)

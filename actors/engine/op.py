@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Generator
-from opcode import opname
-from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar
 
-from perdure.engine.mistakes import forgotten_await, used_unawaited
+from perdure.engine.forgotten import Verdict, judge
+from perdure.engine.mistakes import used_unawaited
 from perdure.journal.errors import UsageError
 from perdure.journal.events import Event
 
@@ -23,9 +22,6 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
-# Instructions that let go of a value with no exception involved: in any frame, and in its maker's.
-_DROPPING = ("POP_TOP", "RETURN_", "SEND", "END_")
-_REPLACING = (*_DROPPING, "STORE_", "DELETE_", "POP_JUMP", "JUMP", "IS_")
 _REUSED = (
     "this operation was already awaited or given to race, gather or task. Make a new one each "
     "time, or keep it in ctx.task(...) to await it more than once"
@@ -39,13 +35,12 @@ class Waiter(Protocol):
 class Op(Generic[T_co]):
     """Something that an actor can await. Nothing happens until it does."""
 
-    __slots__ = ("_engine", "_waiter", "_used", "_number", "_since", "_origin")
+    __slots__ = ("_engine", "_waiter", "_used", "_number", "_since")
     _answers: ClassVar[tuple[str, ...]] = ()  # The kinds of input that `_accept` takes.
 
     _waiter: Waiter
     _number: int
     _since: int
-    _origin: tuple[CodeType, int, int]
 
     def __init__(self, engine: Incarnation) -> None:
         self._engine = engine
@@ -114,7 +109,7 @@ class Op(Generic[T_co]):
 class Effect(Op[T_co]):
     """An operation that it is a mistake to make and never start."""
 
-    __slots__ = ()
+    __slots__ = ("_origin", "_errors")
 
     def __init__(self, engine: Incarnation) -> None:
         self._engine = engine
@@ -123,28 +118,27 @@ class Effect(Op[T_co]):
     def _made(self) -> Op[T_co]:
         """The last step of the `Context` method that made it."""
         engine = self._engine
-        if engine.forgotten is not None and engine.running:  # The code may never block.
-            engine.halt(forgotten_await(*engine.forgotten))
-        caller = sys._getframe(2)
-        self._origin = (caller.f_code, caller.f_lineno, engine.raised)
+        if (engine.forgotten or engine.suspect) and engine.running:  # The code may never block.
+            engine.halt_forgotten()
+        # To save time, skip two frames that are always the library's. `judge` skips any others.
+        frame: Any = sys._getframe(2)
+        self._origin = origin = [(frame.f_code, frame.f_lasti)]
+        if engine.running:
+            outermost = engine.current.coroutine.cr_frame  # type: ignore[attr-defined]
+            while frame is not outermost and (frame := frame.f_back):
+                origin.append((frame.f_code, frame.f_lasti))
+        self._errors = engine.errors
         self._used = False
         return self
 
     def __del__(self) -> None:
         if not self._used:
-            code, line, raised = self._origin
-            # An exception since then may be why the code never reached its await.
-            if raised == self._engine.raised and not _unwinding(sys._getframe().f_back, code):
-                self._engine.forgotten = (code.co_filename, line)
+            engine = self._engine
+            # Replay does not judge: whatever is in a journal was accepted when it was live.
+            if engine.recording is None and not engine.dead:
+                verdict = judge(self._origin, sys._getframe().f_back)
+                if verdict is Verdict.FORGOTTEN:
+                    engine.forgotten = self._origin
+                elif verdict is Verdict.SUSPECT and self._errors == engine.errors:
+                    engine.suspect = self._origin
             self._discard()
-
-
-def _unwinding(frame: FrameType | None, maker: CodeType) -> bool:
-    """Whether user code let go of a value because it raised, as in `[ctx.run(f, x[i]) for ...]`."""
-    if frame is None or frame.f_globals.get("__package__") == __package__:
-        return False
-    return not instruction(frame).startswith(_REPLACING if frame.f_code is maker else _DROPPING)
-
-
-def instruction(frame: FrameType) -> str:
-    return opname[frame.f_code.co_code[frame.f_lasti]]

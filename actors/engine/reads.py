@@ -7,8 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
+from perdure.engine.forgotten import is_statement
 from perdure.engine.mistakes import forgotten_await
-from perdure.engine.op import Op, T_co, instruction
+from perdure.engine.op import Op, T_co
 from perdure.journal import codec, events, writes
 from perdure.journal.errors import JournalMismatch, PayloadError, UsageError
 from perdure.journal.events import Event
@@ -63,7 +64,7 @@ class SignalWait(Listener[T_co]):
         # A wait may be dropped, so this is no stall. But as a whole statement it skips an answer.
         if not self._used and self._engine.running and self._engine.recording is None:
             frame = sys._getframe().f_back
-            if frame is not None and instruction(frame) == "POP_TOP":
+            if frame is not None and is_statement(frame, "wait_signal"):
                 slip, id = (
                     forgotten_await(frame.f_code.co_filename, frame.f_lineno),
                     self._engine.id,

@@ -113,7 +113,7 @@ class _Call:
         return state, alarms[0]
 
     def _roll_back(self, raised: BaseException) -> BaseException:
-        self.ctx._engine.raised += 1  # Operations that it left unstarted were not forgotten.
+        self.ctx._engine.note_error()  # Operations that it left unstarted were not forgotten.
         self.kv.undo()
         error = mistakes.diagnose(raised)
         if not isinstance(error, (Cancelled, Fail, *self.interface.raises)):

@@ -59,9 +59,7 @@ class EntityHandle(Generic[E]):
 
     def _post(self, kind: str, method: Any, args: tuple[Any, ...], key: str | None) -> Remote[Any]:
         ctx, interface = self._ctx, self._interface
-        ctx._engine.raised += 1  # In case the arguments are refused.
         message, decode = interface.message(method, args)
-        ctx._engine.raised -= 1
         op = ctx._post(kind, self.id, QUEUE, CALLS, message, key)
         op._detail["create"] = interface.name
         op.decode, op.raises = decode, interface.raises
