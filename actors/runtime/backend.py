@@ -57,12 +57,13 @@ class Backend:
 
         That lets a runtime be opened in one task and closed in another, and lets the host's own
         exception pass through without being wrapped in a group. It is also several times cheaper
-        than anyio's `start_soon`. `main` must not raise.
+        than anyio's `start_soon`. `main` must not raise, and never starts before this returns.
         """
         if self.is_trio:
             sys.modules["trio"].lowlevel.spawn_system_task(main, *args, context=Context())
         else:
-            task = self._native.create_task(main(*args), context=Context())
+            # Not `create_task`: the host's task factory could start it eagerly, inside the caller.
+            task = asyncio.Task(main(*args), loop=self._native, context=Context())
             self._tasks.add(task)  # The loop's own reference is weak.
 
     def protect(self, task: Callable[..., object]) -> None:
@@ -109,10 +110,14 @@ class Isolation:
     Neither library has a public way to do this.
     """
 
-    __slots__ = ("_loop", "_hooks", "_trio", "_task")
+    __slots__ = ("_loop", "_hooks", "_trio", "_task", "_asyncio_task")
 
     def __enter__(self) -> None:
-        self._loop = asyncio._get_running_loop()
+        self._loop: Any = asyncio._get_running_loop()
+        # From Python 3.14 the current task is found without asking for the loop.
+        self._asyncio_task = self._loop and self._loop is not _NO_LOOP and asyncio.current_task()
+        if self._asyncio_task:
+            asyncio._leave_task(self._loop, self._asyncio_task)
         asyncio._set_running_loop(_NO_LOOP)
         # The host would finalise an abandoned async generator later, outside the actor.
         self._hooks = sys.get_asyncgen_hooks()
@@ -126,6 +131,8 @@ class Isolation:
             self._trio["task"] = self._task
         sys.set_asyncgen_hooks(*self._hooks)
         asyncio._set_running_loop(self._loop)
+        if self._asyncio_task:
+            asyncio._enter_task(self._loop, self._asyncio_task)
 
 
 _NO_LOOP: Any = _NoLoop()

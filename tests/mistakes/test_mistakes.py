@@ -89,6 +89,11 @@ IN_AN_ACTOR = {
         ("with trio.CancelScope(): await ctx.receive('q')", TIMEOUT),
         ("with ctx.timeout(1): await ctx.receive('q')", TIMEOUT),
     ],
+    "the host's task": [
+        ("asyncio.current_task().cancel()", TASK),
+        ("trio.lowlevel.current_task().parent_nursery.cancel_scope.cancel()", TASK),
+        ("with anyio.CancelScope() as scope: scope.cancel()", TIMEOUT),
+    ],
     "forgotten await": [
         ("ctx.run(shout, 'a')", AWAIT),
         ("ctx.send('other', 'q', 1)", AWAIT),
