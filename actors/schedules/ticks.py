@@ -11,10 +11,26 @@ from perdure.journal.time import from_datetime, to_datetime
 _NICKNAMES: Final = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
     "@weekly": "0 0 * * SUN",
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
 }
+
+
+def _expanded(cron: str) -> str:
+    name = cron.strip().lower()
+    if name == "@reboot":
+        raise UsageError(
+            '"@reboot" is not a time, and a schedule outlives every process. '
+            "To run an actor when your program starts, spawn it there"
+        )
+    if name.startswith("@") and name not in _NICKNAMES:
+        raise UsageError(
+            f"{cron!r} is not a cron expression. The names are {', '.join(_NICKNAMES)}"
+        )
+    return _NICKNAMES.get(name, cron)
 
 
 class Ticks:
@@ -27,7 +43,7 @@ class Ticks:
             raise UsageError(
                 f'{tz!r} is not a time zone. Use a name such as "Europe/Paris" or "UTC"'
             ) from None
-        self._cron = _NICKNAMES.get(cron, cron)
+        self._cron = _expanded(cron)
 
     def after(self, time: int) -> int:
         # In an hour that repeats, cronsim can give a time that has passed.

@@ -4,6 +4,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from perdure import UsageError
 from perdure.journal.time import SECOND, from_datetime, to_datetime
 from perdure.schedules.ticks import Ticks
 
@@ -50,3 +51,27 @@ def test_the_ticks_are_the_same_from_whatever_moment_they_are_sought(tz, change)
                 now = from_datetime(change + timedelta(minutes=minutes)) + nudge
                 assert ticks.latest(every[0], now) == max(t for t in every if t <= now), cron
                 assert ticks.after(now) == min(t for t in every if t > now), cron
+
+
+@pytest.mark.parametrize(
+    ("cron", "first"),
+    [
+        ("@annually", datetime(2031, 1, 1, tzinfo=UTC)),
+        ("@midnight", datetime(2030, 3, 7, tzinfo=UTC)),
+        ("@DAILY", datetime(2030, 3, 7, tzinfo=UTC)),
+        (" @Weekly\n", datetime(2030, 3, 10, tzinfo=UTC)),
+        (" 0  0\t1 * * \n", datetime(2030, 4, 1, tzinfo=UTC)),
+        ("*/10 * * * * *", datetime(2030, 3, 6, 12, 0, 10, tzinfo=UTC)),
+    ],
+)
+def test_each_spelling_is_due_when_cron_says(cron, first):
+    now = from_datetime(datetime(2030, 3, 6, 12, tzinfo=UTC))
+    assert to_datetime(Ticks(cron, "UTC").after(now)) == first
+
+
+@pytest.mark.parametrize(
+    ("cron", "remedy"), [("@reboot", "spawn it there"), ("@every 5m", "names are @hourly, @daily")]
+)
+def test_a_name_that_is_no_time_is_refused_with_a_remedy(cron, remedy):
+    with pytest.raises(UsageError, match=remedy):
+        Ticks(cron, "UTC")
