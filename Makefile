@@ -7,13 +7,18 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
 SOURCES := find actors journal mailbox plugins -name __pycache__ -prune -o -type f -print | sort
 
-.PHONY: demo test test-deep test-mutation lint bench bench-wide bench-scale bench-peers ALWAYS
+.PHONY: demo test test-quick test-deep test-mutation lint bench bench-wide bench-scale bench-peers ALWAYS
 
 demo: build/installed
 	@$(BIN)/perdure demo
 
 test: build/installed-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal
+
+# What differs most between Pythons and between versions of the dependencies. It needs no server.
+QUICK := engine journal mistakes entities behaviour schedules embedding inspector/test_pages.py
+test-quick: build/installed-dev
+	$(BIN)/pytest --numprocesses auto --dist worksteal -k 'not postgres' $(QUICK:%=tests/%)
 
 test-deep: build/installed-dev
 	$(BIN)/pytest -m deep --timeout 3600
