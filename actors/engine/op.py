@@ -135,7 +135,7 @@ class Effect(Op[T_co]):
         if not self._used:
             engine = self._engine
             # Replay does not judge: whatever is in a journal was accepted when it was live.
-            if engine.recording is None and not engine.dead:
+            if engine.running and engine.recording is None:
                 verdict = judge(self._origin, sys._getframe().f_back)
                 if verdict is Verdict.FORGOTTEN:
                     engine.forgotten = self._origin

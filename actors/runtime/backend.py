@@ -111,9 +111,11 @@ class Isolation:
     """
 
     __slots__ = ("_loop", "_hooks", "_trio", "_task", "_asyncio_task")
+    _loop: Any
+    _asyncio_task: Any
 
     def __enter__(self) -> None:
-        self._loop: Any = asyncio._get_running_loop()
+        self._loop = asyncio._get_running_loop()
         # From Python 3.14 the current task is found without asking for the loop.
         self._asyncio_task = self._loop and self._loop is not _NO_LOOP and asyncio.current_task()
         if self._asyncio_task:

@@ -7,6 +7,7 @@ import pytest
 import uvloop
 
 import perdure
+from perdure.runtime.backend import Backend
 
 app = perdure.App()
 
@@ -37,15 +38,41 @@ def finished_tasks():
     return sum(type(each) is asyncio.Task and each.done() for each in gc.get_objects())
 
 
-@pytest.mark.parametrize("loop", [eager_loop, uvloop.new_event_loop])
-def test_an_actor_cannot_cancel_the_runtime_and_finished_tasks_are_freed(loop):
+@pytest.fixture(params=[eager_loop, uvloop.new_event_loop], ids=["eager", "uvloop"])
+def run(request):
+    with asyncio.Runner(loop_factory=request.param) as runner:
+        yield runner.run
+
+
+def test_the_tasks_of_finished_activities_are_freed(run):
     async def main():
         before = finished_tasks()
+        async with app.open(":memory:") as rt:
+            assert await (await rt.spawn(many)).result() == 9900
+            assert finished_tasks() - before < 10
+
+    run(main())
+
+
+def test_an_actor_cannot_cancel_the_runtime(run):
+    async def main():
         async with app.open(":memory:") as rt:
             with pytest.raises(perdure.ActorStalled, match="cannot be used in an actor"):
                 await (await rt.spawn(meddler)).result()
             assert await (await rt.spawn(many)).result() == 9900
-            assert finished_tasks() - before < 10
 
-    with asyncio.Runner(loop_factory=loop) as runner:
-        runner.run(main())
+    run(main())
+
+
+def test_a_detached_task_never_starts_inside_its_caller(run):
+    async def main():
+        started = asyncio.Event()
+
+        async def task():
+            started.set()
+
+        Backend().detach(task)
+        assert not started.is_set()
+        await started.wait()
+
+    run(main())
