@@ -241,22 +241,29 @@ class PostgresStore(SqlStore):
     # Both
 
     def _persistently(self, action: Callable[[], T]) -> T:
-        """Try again for a while if the connection fails."""
-        deadline, pause = None, 0.0
+        """Try again for a while if the connection fails.
+
+        Once one call has given up on a hung server, the calls queued behind it give up sooner.
+        """
+        deadline, pause, was_hung = None, 0.0, self._target.hung
         while True:
             self._require_open()
             began = time.monotonic()
             try:
-                return action()
+                result = action()
+                self._target.hung = False
+                return result
             except _FAILURES as error:
                 failure, lost = self._explain(error), _is_lost(error)
+                hung = isinstance(error, Silence | errors.ConnectionTimeout)
                 if isinstance(error, Silence):
                     began = error.since
                     self._close_readers()  # Or each idle one would take as long to find out.
-                elif not isinstance(error, errors.ConnectionTimeout):
+                elif not hung:
                     began = time.monotonic()
             deadline = deadline or began + RECONNECT_SECONDS
-            if not lost or time.monotonic() >= deadline:
+            if not lost or (hung and was_hung) or time.monotonic() >= deadline:
+                self._target.hung = hung
                 raise failure
             self._closed.wait(pause)
             pause = min(pause * 2 + 0.005, 0.25)

@@ -12,7 +12,6 @@ from psycopg.conninfo import conninfo_to_dict
 from perdure.journal.errors import StoreError
 
 _DEFAULTS: Final = {
-    "connect_timeout": 5,
     "keepalives_idle": 10,
     "keepalives_interval": 2,
     "keepalives_count": 5,
@@ -48,6 +47,7 @@ class Target:
         hosts = params.get("host") or params.get("hostaddr") or os.environ.get("PGHOST", "")
         if not read_only and ("," in hosts or "service" in params):
             self._params.setdefault("target_session_attrs", "primary")
+        self.hung = False  # A call gave up on its silence, and none has succeeded since.
         self.silent_backends: set[int] = set()  # Given up on, and perhaps still holding locks.
 
     def __repr__(self) -> str:
@@ -63,7 +63,7 @@ class Target:
 
     def connect(self, beside: psycopg.Connection[Any] | None = None) -> psycopg.Connection[Any]:
         """With `beside`, to the very server that has that connection."""
-        params = self._params
+        params = {"connect_timeout": 2 if self.hung else 5, **self._params}
         if beside is not None:
             where = {key: getattr(beside.info, key) for key in ("host", "hostaddr", "port")}
             params = {**params, **where, "target_session_attrs": "any"}

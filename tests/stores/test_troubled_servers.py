@@ -40,6 +40,16 @@ def test_a_silent_server_fails_every_call_and_stores_nothing(store, postgres_ser
     assert store.stats().unread == 1
 
 
+def test_calls_behind_one_that_gave_up_try_only_once(
+    store, postgres_server, postgres_url, monkeypatch
+):
+    with postgres_server.suspended(schema_of(postgres_url)):
+        assert in_thread(store.commit, None, [message("x")]).exception(PATIENCE)
+        monkeypatch.setattr(postgres_store, "RECONNECT_SECONDS", 3600)
+        assert "timeout" in str(in_thread(store.stats).exception(PATIENCE))
+    assert store.stats().unread == 0
+
+
 @pytest.mark.parametrize("postmaster", [True, False])
 def test_silence_at_the_commit_is_uncertain_unless_the_server_can_be_asked(
     store, postgres_server, postgres_url, postmaster, monkeypatch
