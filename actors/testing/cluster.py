@@ -26,6 +26,7 @@ from perdure.runtime.backend import Backend
 from perdure.runtime.client import Client
 from perdure.runtime.host import Options
 from perdure.runtime.views import Info, info_of
+from perdure.runtime.worker import Settings
 from perdure.testing.chaos import Calm
 from perdure.testing.conductor import Conductor, Deadlock
 from perdure.testing.node import Node
@@ -134,12 +135,14 @@ class Cluster:
         while not self._closing.is_set() and self.conductor.failure is None:
             assert self.options.work is not None
             catalog = Catalog(map(self._attended, self.catalog.definitions))
-            work = replace(self.options.work, catalog=catalog)
-            node = Node(self, replace(self.options, work=work), self.chaos)
+            node = self.new_worker(replace(self.options.work, catalog=catalog))
             self.workers[node] = None
             await node.run(partial(self.equip, node))
             del self.workers[node]
             await self.conductor.hold(self.chaos.delay("downtime"))
+
+    def new_worker(self, work: Settings) -> Node:
+        return Node(self, replace(self.options, work=work), self.chaos)
 
     def equip(self, node: Node) -> None:
         """The worker has joined, and has yet to run anything."""

@@ -55,6 +55,10 @@ class Node(World):
         """Only a node that is neither opening nor closing is held up or struck."""
         return self.opened.is_set() and self.host.pump.closed is None and not self.crashed
 
+    @property
+    def stopping(self) -> bool:
+        return self.host.stopping.is_set()
+
     # Its life
 
     async def run(self, on_open: Callable[[], object]) -> None:
@@ -86,6 +90,12 @@ class Node(World):
         self.host.group.cancel_scope.cancel()
         self.stop()
         raise Died
+
+    def beat(self) -> None:
+        """Renew the lease, as the store's thread does in a real worker."""
+        with suppress(Died):
+            if self.worker.lease.beat():
+                self.host.pump.wake()
 
     def evict(self) -> None:
         residents = self.worker.residents

@@ -22,6 +22,10 @@ class SharedStore(SqliteStore):
         self.gone: set[str] = set()
         self.presence = self._ledger.presence = _Roll(self.gone)
 
+    def forget_cached_rows(self) -> None:
+        """As when another process has written."""
+        self._ledger.forget()
+
     @property
     def changes(self) -> int:
         """It rises with every commit that writes a row."""

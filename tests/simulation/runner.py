@@ -3,34 +3,35 @@
 from collections import Counter
 from random import Random
 
-from simulation.stories import STORIES, together
-from simulation.storm import LEASE, Storm, StormyCluster
-from simulation.workload import Outside, app
+from simulation import attempts
+from simulation.cluster import StormyCluster
+from simulation.stories import STORIES, nothing_waits_once_all_is_well, together
+from simulation.storm import LEASE, Storm
+from simulation.workload import app
 
 import perdure
-from perdure.journal.time import SECOND, from_datetime, micros
-from perdure.testing.conductor import Delay
+from perdure.journal.time import SECOND, from_datetime
 from perdure.testing.exploration import START, audit, run_seeded
 from perdure.testing.virtual import VirtualRuntime
 
+SEEDS = range(1, 151)  # Those within which each planted fault must show.
 FAULTY_FOR = 15 * SECOND
 DONE_WITHIN = 200 * SECOND
-REAL_TIME_NEVER_MATTERS = 600
+REAL_TIME_NEVER_MATTERS = 60
 
 
 class Simulation:
     def __init__(self, seed):
         self.random = random = Random(f"workload {seed}")
         self.storm = Storm(seed)
-        self.outside = Outside(self.pause, self.kill_worker)
         self.stories = [story for story, odds in STORIES.items() if random.random() < odds]
         self.seed = seed
         self.workers = random.choice([1, 2, 2, 3])
+        self.slots = random.choice([1, 3, 100])
         self.options = app.open(
             ":memory:",
-            deps=self.outside,
             max_resident=random.choice([1, 2, 5, 1000]),
-            max_activities=random.choice([1, 3, 100]),
+            max_activities=self.slots,
             lease=LEASE / SECOND,
             grace=REAL_TIME_NEVER_MATTERS,
         ).options
@@ -38,29 +39,50 @@ class Simulation:
     async def run(self):
         clock = from_datetime(START), REAL_TIME_NEVER_MATTERS
         cluster = StormyCluster(self.options, self.storm, self.seed, *clock, workers=self.workers)
-        self.cluster = cluster
-        async with cluster.opened():
-            self.rt = rt = VirtualRuntime(cluster, app, None)
-            cluster.client.at(cluster.conductor.now + FAULTY_FOR, self.heal)
-            cluster.client.at(cluster.conductor.now + DONE_WITHIN, self.give_up)
-            try:
-                await together(*(story(self) for story in self.stories))
-            finally:
-                self.heal()
-            while (await rt.stats()).activities:  # Those that were told to stop.
-                await rt.advance(1)
-            await self.check()
+        self.cluster, self.pause = cluster, cluster.pause
+        try:
+            async with cluster.opened():
+                self.rt = VirtualRuntime(cluster, app, None)
+                try:
+                    await self.play()
+                    await self.check()
+                except BaseException:
+                    cluster.kill_workers()  # A broken one might take its whole grace to close.
+                    raise
+        except Exception:
+            if cluster.conductor.failure is None:
+                raise
+        if cluster.conductor.failure is not None:  # Such as a crash, which the rest follow from.
+            raise cluster.conductor.failure
+
+    async def play(self):
+        cluster = self.cluster
+        cluster.client.at(cluster.conductor.now + FAULTY_FOR, self.heal)
+        cluster.client.at(cluster.conductor.now + DONE_WITHIN, self.give_up)
+        try:
+            await together(*(story(self) for story in self.stories))
+        finally:
+            self.heal()
+        self.storm.end_delays(cluster.conductor.now)
+        while not await self.has_recovered():
+            await self.rt.advance(0.5)
+        await nothing_waits_once_all_is_well(self)
+
+    async def has_recovered(self):
+        cluster = self.cluster
+        return (
+            cluster.conductor.now >= self.storm.over_at
+            and sum(node.serving and not node.stopping for node in cluster.workers) == self.workers
+            and all(attempt.ended for attempt in cluster.attempts)
+            and not (await self.rt.stats()).activities  # Those that were told to stop.
+        )
 
     async def check(self):
         rt = self.rt
         assert await rt.check() == []
         assert (await rt.stats()).unread == 0
         assert {info.name async for info in rt.list(status="running")} <= {"Account"}
-        assert [task for task, keys in self.outside.keys.items() if len(keys) != 1] == []
-        keys = [key for keys in self.outside.keys.values() for key in keys]
-        assert len(keys) == len(set(keys))
-        if self.cluster.reached["Join"] == self.workers:  # Failed commits alone repeat no work.
-            assert [run for run, count in self.outside.runs.items() if count > 1] == []
+        attempts.check(self.cluster, self.slots)
         await audit(rt)
         self.histories = {info.id: await rt.ref(info.id).history() async for info in rt.list()}
 
@@ -70,26 +92,18 @@ class Simulation:
     def give_up(self):
         self.cluster.conductor.fail(AssertionError(f"still not done\n{self.cluster.describe()}"))
 
-    def kill_worker(self):
-        """From inside an activity."""
-        me = perdure.current_activity()
-        for node in self.cluster.workers:
-            running = node.worker.activities.running.values() if node.serving else ()
-            if any(each.context is me for each in running):
-                node.crash()
-
     # For stories
-
-    async def pause(self, seconds):
-        await self.cluster.conductor.hold(Delay(micros(seconds), 0))
 
     async def dawdle(self, most):
         await self.pause(self.random.choice([0, self.random.random() * most]))
 
+    def clients(self):
+        """A process of its own, and the workers, whose writes share the commits of their actors."""
+        nodes = [self.cluster.client, *(node for node in self.cluster.workers if node.serving)]
+        return [perdure.Client(node.host) for node in nodes]
+
     def any_client(self):
-        """A process of its own, or a worker, whose writes share the commits of its actors."""
-        hosts = [node.host for node in self.cluster.workers if node.serving]
-        return perdure.Client(self.random.choice([self.cluster.client.host, *hosts]))
+        return self.random.choice(self.clients())
 
     async def persist(self, call):
         while True:
@@ -100,8 +114,15 @@ class Simulation:
                     raise
                 await self.pause(0.1)
 
-    async def spawn(self, actor, *args, id):
-        await self.persist(lambda client: client.spawn(actor, *args, id=id, exist_ok=True))
+    async def spawn(self, actor, *args, **options):
+        await self.persist(lambda client: client.spawn(actor, *args, exist_ok=True, **options))
+
+    async def run_actor(self, actor, *args, id):
+        await self.spawn(actor, *args, id=id)
+        return await self.on(id).result()
+
+    async def ids(self, prefix):
+        return [info.id async for info in self.rt.list(prefix=prefix)]
 
     def on(self, id):
         return PersistentRef(self, id)

@@ -1,23 +1,15 @@
 """Worse weather than `explore` makes: a store that fails or lies, and leases that run out."""
 
-from collections import Counter
-from contextlib import suppress
 from functools import partial
 
 from perdure import StoreError
-from perdure.journal import writes
-from perdure.journal.notices import Claimed, JobStopped, Lost, News
-from perdure.journal.rows import SUSPECT_AT, Job
 from perdure.journal.time import SECOND
 from perdure.testing.chaos import Calm, Chaos
-from perdure.testing.cluster import Cluster
 from perdure.testing.conductor import Delay
-from perdure.testing.node import Died
 
 LEASE = 2 * SECOND
 FAULTS = ("crash", "silent crash", "freeze", "outage", "error", "restart", "eviction")
 DEADLY = FAULTS[:4]
-MOST_COMMITS = 20_000
 MOST_DEATHS = 6  # Any more, and innocent work could rightly be taken for poison.
 
 
@@ -35,6 +27,16 @@ class Storm(Chaos):
         self.deaths = 0
         self.down_until = 0
         self.side = "before"
+        self.over_at = 0  # When every fault and delay so far will have run its course.
+        self.still = False
+
+    def last_until(self, moment):
+        self.over_at = max(self.over_at, moment)
+
+    def end_delays(self, now):
+        """From now on nothing takes any time, and no hint is lost."""
+        self.still, self.tick, self.lost_hints = True, 0, 0
+        self.last_until(now + SECOND // 2)
 
     @property
     def can_lose_leases(self):
@@ -48,6 +50,8 @@ class Storm(Chaos):
 
     def delay(self, stage):
         delay = super().delay(stage)
+        if self.still and delay is not None:
+            return delay._replace(time=0)
         if stage == "commit" and delay is not None:
             return delay._replace(time=self.random.randint(0, self.commit_time))
         return delay
@@ -58,6 +62,7 @@ class Storm(Chaos):
     def strike(self, node, side):
         self.side = side
         if side == "before" and node.now() < self.down_until:
+            node.cluster.commit_failed(node)
             raise StoreError("the store is down")
         if self.commits >= self.calm_until:
             super().strike(node, side)
@@ -79,6 +84,7 @@ class Storm(Chaos):
 
     def _inflict(self, node, kind, fault):
         self.deaths += kind in DEADLY
+        self._troubled_until(node.now())
         reached = node.cluster.reached
         reached[f"{kind} {self.side} a commit"] += 1
         if self.side == "after" and kind in ("error", "crash"):
@@ -87,13 +93,20 @@ class Storm(Chaos):
 
     def _error(self, node):
         uncertain = self.side == "after" or self.random.random() < 0.5
+        node.cluster.commit_failed(node)
         raise StoreError("the commit failed", uncertain=uncertain)
 
     def _outage(self, node):
         self.down_until = node.now() + self.random.randint(0, 2 * LEASE)
+        self._troubled_until(self.down_until)
 
     def _freeze(self, node):
         node.chaos = Frozen(node, self, node.now() + self.random.randint(LEASE // 2, 3 * LEASE))
+        self._troubled_until(node.chaos.until)
+
+    def _troubled_until(self, moment):
+        """A worker may then still be backing off, or its successor be yet to start."""
+        self.last_until(moment + 3 * SECOND // 2)
 
 
 class Frozen(Calm):
@@ -105,83 +118,3 @@ class Frozen(Calm):
 
     def delay(self, stage):
         return Delay(max(self.until - self.node.now(), 0), 0)
-
-
-class StormyCluster(Cluster):
-    """Its workers renew their leases, and it counts the rare things that come to pass."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.reached = Counter()
-        self.latest = set()  # What was notable about the last commit.
-        for client in (self.client, self._inner_client):
-            self._poll(client)
-
-    def equip(self, node):
-        super().equip(node)
-        node.now = self._ticking
-        node.at(node.now() + LEASE // 4, partial(self._beat, node))
-        self._poll(node)
-
-    def _ticking(self):
-        self.conductor.now += self.chaos.random.randint(0, self.chaos.tick)
-        return self.conductor.now
-
-    def _beat(self, node):
-        node.at(node.now() + LEASE // 4, partial(self._beat, node))
-        with suppress(Died):
-            if node.serving and node.chaos is self.chaos and node.worker.lease.beat():
-                node.host.pump.wake()
-
-    def _poll(self, node):
-        if self.chaos.needs_polling:
-            node.at(self.conductor.now + SECOND // 2, partial(self._poll, node))
-            node.hint()
-
-    def hint_others(self, origin):
-        if self.chaos.random.random() >= self.chaos.lost_hints:
-            super().hint_others(origin)
-
-    def commit(self, origin, worker, batch):
-        if self.chaos.random.random() < 0.2:
-            self.store._ledger.forget()  # As when another process has written.
-        assert self.chaos.commits < MOST_COMMITS, f"no end in sight\n{self.describe()}"
-        receipt = super().commit(origin, worker, batch)
-        self.latest = set(features(batch, receipt))
-        if not origin.writing and not isinstance(batch[0], writes.Beat):
-            self.latest.add("commit on the loop")
-        self.reached.update(self.latest)
-        return receipt
-
-
-def features(batch, receipt):
-    for write, outcome in zip(batch, receipt.outcomes, strict=True):
-        name = type(write).__name__
-        if outcome in (writes.FENCED, writes.DUPLICATE):
-            yield f"{outcome} {name}"
-        elif isinstance(write, writes.Turn):
-            yield from turn_features(write)
-        elif isinstance(write, writes.Reset):
-            yield "Reset that keeps jobs" if write.keep else name
-        else:
-            yield name
-    for notice in receipt.notices:
-        if isinstance(notice, News | Lost | JobStopped):
-            yield type(notice).__name__
-        elif isinstance(notice, Job) and notice.crashes >= SUSPECT_AT:
-            yield "suspect job"
-        elif isinstance(notice, Claimed) and notice.actor.crashes >= SUSPECT_AT:
-            yield "suspect actor"
-
-
-def turn_features(turn):
-    yield from (type(effect).__name__ for effect in turn.effects)
-    if turn.ending is not None:
-        stalled = getattr(turn.ending, "status", None) == "stalled"
-        yield "stall" if stalled else type(turn.ending).__name__
-    elif turn.settled is not None:
-        yield "checkpoint"
-    if turn.finished:
-        yield "result applied at once"
-    if turn.probing:
-        yield "probe"

@@ -9,8 +9,7 @@ import pytest
 from simulation.runner import reached_by, simulate
 from simulation.storm import FAULTS
 
-from perdure.plugins.sql import mail
-from perdure.runtime.worker import Worker
+import perdure
 from perdure.testing import ScenarioFailed
 
 SLICE = range(1, 37)
@@ -60,17 +59,9 @@ def test_every_actor_finishes_right_for_many_more_seeds():
     assert (UNCOMMON | RARE) - set(reached_by(MANY)) == set()
 
 
-def forget_keys(monkeypatch):
-    monkeypatch.setattr(mail, "_is_repeat", lambda ledger, uid, key: False)
-
-
-def trust_a_failed_commit(monkeypatch):
-    monkeypatch.setattr(Worker, "commit_failed", lambda worker, error: None)
-
-
-@pytest.mark.parametrize("sabotage", [forget_keys, trust_a_failed_commit])
-def test_a_broken_runtime_fails_with_a_seed_that_repeats_the_failure(sabotage, monkeypatch):
-    sabotage(monkeypatch)
+def test_a_failure_names_a_seed_that_repeats_it(monkeypatch):
+    send = perdure.Ref.send_many
+    monkeypatch.setattr(perdure.Ref, "send_many", lambda ref, *args, key: send(ref, *args))
     with pytest.raises(ScenarioFailed) as first:
         reached_by(SLICE)
     assert f"seed={first.value.seed} " in str(first.value)

@@ -1,7 +1,6 @@
 """Actors that between them use every feature, and say enough to be checked exactly."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import perdure
@@ -10,25 +9,14 @@ from perdure import Context
 app = perdure.App()
 STOP = "stop"
 BUGS = set()  # Stands for the code that is deployed.
-
-
-@dataclass
-class Outside:
-    """What activities act on."""
-
-    pause: Any
-    kill_worker: Any
-    keys: dict = field(default_factory=lambda: defaultdict(set))  # Idempotency keys, by task.
-    runs: Counter = field(default_factory=Counter)  # By task and attempt.
-    inside: list = field(default_factory=list)
-    most_inside: int = 0
-    kills: int = 0
+RATE = 4  # Of `metered`.
+WIDTH = 2  # Of `narrow`.
 
 
 def note(task):
+    """An activity's `deps` is the `Process` that runs it."""
     activity = perdure.current_activity()
-    activity.deps.keys[task].add(activity.idempotency_key)
-    activity.deps.runs[task, activity.attempt] += 1
+    activity.deps.cluster.keys[task].add(activity.idempotency_key)
     return activity
 
 
@@ -37,6 +25,13 @@ async def flaky(task: str, failures: int) -> int:
     if (attempt := note(task).attempt) <= failures:
         raise ConnectionError(task)
     return attempt
+
+
+@app.activity(retry=perdure.Retry(2, delay=0.2))
+async def refund(task: str) -> None:
+    """The only activity that is run as a clean-up."""
+    if note(task).attempt == 1:
+        raise ConnectionError(task)
 
 
 @app.activity
@@ -50,24 +45,37 @@ async def slow(task: str, seconds: float) -> str:
     return task
 
 
-@app.activity(concurrency=2)
+@app.activity(concurrency=WIDTH)
 async def narrow(task: str) -> int:
     activity = note(task)
-    outside = activity.deps
-    outside.inside.append(activity)
-    outside.most_inside = max(outside.most_inside, sum(not a.cancelled for a in outside.inside))
-    try:
-        await outside.pause(0.2)
-    finally:
-        outside.inside = [other for other in outside.inside if other is not activity]
+    await activity.deps.pause(0.2)
     return activity.attempt
+
+
+@app.activity(rate=RATE)
+async def metered(task: str) -> int:
+    return note(task).attempt
+
+
+@app.activity
+async def sticky(task: str) -> int:
+    """It is always called with one affinity key."""
+    return note(task).attempt
+
+
+@app.activity
+async def endless() -> None:
+    """It ends with its worker only because the grace of a simulated worker never does."""
+    process = perdure.current_activity().deps
+    while not process.node.stopping:
+        await process.pause(0.5)
 
 
 @app.activity
 async def killer() -> None:
-    outside = perdure.current_activity().deps
-    outside.kills += 1
-    outside.kill_worker()
+    process = perdure.current_activity().deps
+    process.cluster.reached["kill"] += 1
+    process.node.crash()
 
 
 async def read_somehow(ctx):
@@ -156,7 +164,7 @@ async def tree(ctx: Context, path: str, depth: int, collector: str) -> list[int]
     return await ctx.gather(
         ctx.run(flaky, f"flaky {path}", path.count("r")),
         ctx.run(narrow, f"narrow {path}"),
-        ctx.run(flaky.options(affinity="shelf"), f"pinned {path}", 0),
+        ctx.run(sticky.options(affinity="shelf"), f"pinned {path}"),
     )
 
 
@@ -183,7 +191,7 @@ async def saga(ctx: Context) -> None:
             await ctx.run(slow, f"{ctx.id} charge {step}", 1)
         await ctx.receive("never")
     except perdure.Cancelled:
-        await ctx.run(flaky, f"{ctx.id} refund", 1)
+        await ctx.run(refund, f"{ctx.id} refund")
         ctx.kv["refunds"] = ctx.kv.get("refunds", 0) + 1
         raise
 
@@ -201,7 +209,7 @@ async def odds_and_ends(ctx: Context) -> list[Any]:
     found = [await ctx.kv_of(ctx.id), await ctx.run(threaded, "threaded")]
     failures = await ctx.gather(
         ctx.run(flaky, "hopeless", 9),
-        ctx.run(slow.options(timeout=0.3), "too slow", 5),
+        ctx.run(slow.options(timeout=0.3), "too slow", 2),
         ctx.call(idler, id=ctx.id),
         ctx.send("nobody", "in", 1),
         return_exceptions=True,
@@ -218,6 +226,70 @@ async def fragile(ctx: Context) -> list[Any]:
         found.append(await ctx.receive("in"))
         assert f"message {step}" not in BUGS
     return found
+
+
+@app.actor
+async def crowd(ctx: Context, name: str, size: int) -> list[int]:
+    activity = {"narrow": narrow, "metered": metered, "sticky": sticky.options(affinity="shelf")}
+    return await ctx.gather(*(ctx.run(activity[name], f"{ctx.id} {n}") for n in range(size)))
+
+
+@app.actor
+async def persistent(ctx: Context, failures: int) -> int:
+    """With no delay, the commit that stores a failure can claim the job again."""
+    return await ctx.run(flaky.options(retry=perdure.Retry(99, delay=0)), ctx.id, failures)
+
+
+@app.actor
+async def sequence(ctx: Context, length: int) -> list[int]:
+    return [await ctx.run(flaky, f"{ctx.id} {n}", 0) for n in range(length)]
+
+
+@app.actor
+async def vigil(ctx: Context) -> None:
+    while True:
+        await ctx.run(endless)
+
+
+@app.actor
+async def chatter(ctx: Context, listener: str) -> None:
+    """It is always about to commit something."""
+    for number in range(40):
+        await ctx.send(listener, "in", number)
+        if number % 3 == 2:
+            await ctx.spawn(napper, 0, id=f"{ctx.id}/{number}")
+    await ctx.receive("never")
+
+
+@app.actor
+async def tally(ctx: Context) -> None:
+    """It starts nothing and answers nobody, so its turns can be held."""
+    while True:
+        message = await ctx.receive("in", str)
+        ctx.kv[message] = ctx.kv.get(message, 0) + 1
+
+
+@app.actor
+async def picky(ctx: Context) -> int:
+    return await ctx.receive("in", int)
+
+
+@app.actor
+async def napper(ctx: Context, naps: int) -> None:
+    for _ in range(naps):
+        await ctx.sleep(0.1)
+
+
+@app.actor
+async def roller(ctx: Context, more: int) -> str:
+    if more:
+        ctx.continue_as_new(more - 1)
+    return await ctx.receive("in", str)
+
+
+@app.actor
+async def caller(ctx: Context) -> None:
+    await ctx.call(napper, 0, id=f"child of {ctx.id}")
 
 
 @app.actor
