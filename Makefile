@@ -24,6 +24,7 @@ test-deep: build/installed-dev
 	$(BIN)/pytest -m deep --timeout 3600
 
 test-mutation: build/installed-dev
+	$(BIN)/python tests/mutation/planted.py
 	$(BIN)/python tests/mutation/run.py
 
 lint: build/installed-dev
