@@ -189,3 +189,36 @@ class Jobs:
         rig.b.do(finish(job))
         assert taken_after(299) == []
         assert taken_after(2) == [2]
+
+    def test_a_job_waits_from_a_cancel_until_a_turn_has_dealt_with_it(self, rig: Rig) -> None:
+        rig.a.spawn("x")
+        schedule(rig, None)
+        [job] = rig.a.claim_jobs()
+        rig.client.do(w.Cancel("x", b""))
+        rig.a.do(w.Reschedule(job.address, job.claim, 0, b""))
+        assert rig.b.claim_jobs() == []
+        rig.a.turn("x", seen=0)
+        assert rig.b.claim_jobs() == []
+        rig.a.turn("x", cancel_waits=True)
+        assert rig.b.claim_jobs() == []
+        rig.a.turn("x")
+        assert ops(rig.b.claim_jobs()) == [1]
+
+    def test_only_the_current_claim_clears_a_jobs_crashes(self, rig: Rig) -> None:
+        rig.a.spawn("x")
+        schedule(rig, None)
+        [old] = rig.a.claim_jobs()
+        rig.outlive(rig.b)
+        [job] = rig.b.claim_jobs()
+        assert rig.b.do(w.ClearCrashes(old.address, old.claim)) == w.FENCED
+        assert rig.jobs("x")[0].crashes == 1
+        assert rig.b.do(w.ClearCrashes(job.address, job.claim)) == w.OK
+        assert rig.jobs("x")[0].crashes == 0
+
+    def test_a_job_that_is_left_to_another_worker_uses_no_quota(self, rig: Rig) -> None:
+        rig.a.spawn("x")
+        schedule(rig, "key")
+        [job] = rig.a.claim_jobs()
+        rig.a.do(finish(job))
+        schedule(rig, "key", None, first=2)
+        assert ops(rig.b.claim_jobs(job_routes={"job": w.Quota("job", 1, None)})) == [3]
