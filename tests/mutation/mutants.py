@@ -14,13 +14,14 @@ _OPPOSITES = {
 _EXTREMES = {"min": "max", "max": "min", "any": "all", "all": "any"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Mutant:
     path: str
     function: str  # Its qualified name.
     kind: str
     node: ast.AST
     replacement: ast.AST
+    definition: ast.AST  # Of the function.
     module: ast.Module
 
     @property
@@ -47,7 +48,7 @@ def mutants(path):
         tests = {id(test) for node in nodes for test in _tests(node)}
         for node in nodes:
             for kind, target, replacement in _changes(node, id(node) in tests):
-                yield Mutant(str(path), name, kind, target, replacement, module)
+                yield Mutant(str(path), name, kind, target, replacement, function, module)
 
 
 def _functions(scope, prefix):

@@ -1,175 +1,150 @@
-"""Break the engine and the mailbox one decision at a time, and check that a test notices.
+"""Break the code one decision at a time, and check that a test notices.
 
-    python tests/mutation/run.py [WORD ...]     # only mutants whose file or name has a WORD
-
-The tests run once on a copy of the package, to learn which functions each one calls. Each mutant is
-then a forked process, in which one function has its code replaced. It runs the tests that call that
-function, quickest first, until one fails. `equivalent.toml` lists the mutants that no test could
-notice, each with the reason.
+In the engine and the mailbox every mutant must be caught, or be listed with a reason in
+`equivalent.toml`. Of the runtime, the client and the SQL rules a fixed sample is tried, each mutant
+for a limited time, and the share that is caught must reach a floor.
 """
 
-import gc
+import argparse
+import importlib
+import math
 import os
-import pickle
-import resource
 import shutil
 import signal
 import sys
 import tempfile
-import time
 import tomllib
-from collections import Counter, defaultdict
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from types import FunctionType
 
 import pytest
+from forks import CAUGHT, SURVIVED, in_forks
 from mutants import mutants
+from trial import Trial
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 FOLDERS = {"actors": "", "journal": "journal", "mailbox": "mailbox", "plugins": "plugins"}
-TARGETS = ("engine", "mailbox")
-TESTS = ("engine", "mailbox_tests")
-LEAST = 90
-CAUGHT, SURVIVED, BROKEN = 10, 11, 12  # Exit codes that nothing else gives.
-MEMORY = 2 << 30
+LEAST = 90  # Fewer mutants than this fail a test only if the check itself is broken.
+OUT_OF_TIME = (-signal.SIGPROF, -signal.SIGALRM)
 
 
-class Check:
-    """A pytest plugin that takes over once the tests are collected."""
+@dataclass
+class Suite:
+    packages: tuple  # Each with its subfolders.
+    tests: tuple
+    floor: float | None = None  # Without one, no survivor may go unexplained.
+    one_in: int = 1  # The sample.
+    seconds: float = math.inf  # After which a mutant starts no more tests.
 
-    def __init__(self, mutants, scratch):
-        self.mutants, self.scratch = mutants, scratch
-        self.verdicts = []
-
-    def pytest_runtestloop(self, session):
-        if session.testsfailed:
-            return None  # pytest reports what it could not collect.
-        session.config.pluginmanager.unregister(name="terminalreporter")
-        self.items = session.items
-        if os.waitstatus_to_exitcode(os.waitpid(_fork(self._survey), 0)[1]) != SURVIVED:
-            print("That test fails without any mutant, so none was tried.")
-            return True
-        self.callers, self.costs = pickle.loads((self.scratch / "survey").read_bytes())
-        self.functions = defaultdict(list)
-        for function in gc.get_objects():
-            if isinstance(function, FunctionType):
-                self.functions[_key(function.__code__)].append(function)
-        gc.freeze()  # Or each fork would copy every page to collect its garbage.
-        self._try_all()
-        return True
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_makereport(self, item, call):
-        if call.excinfo is not None:
-            print(f"{item.nodeid}: {call.excinfo.exconly()}", file=sys.stderr, flush=True)
-            os._exit(CAUGHT)
-
-    def _survey(self):
-        callers, costs = defaultdict(list), []
-        for index in range(len(self.items)):
-            called, began = set(), time.process_time()
-            sys.settrace(lambda frame, event, arg, add=called.add: add(frame.f_code))
-            self._run(index)
-            sys.settrace(None)
-            costs.append(time.process_time() - began)
-            for key in set(map(_key, called)):
-                callers[key].append(index)
-        (self.scratch / "survey").write_bytes(pickle.dumps((callers, costs)))
-
-    def _try_all(self):
-        waiting, running = self.mutants[::-1], {}
-        while waiting or running:
-            while waiting and len(running) < os.cpu_count():
-                mutant = waiting.pop()
-                running[_fork(self._try, mutant)] = mutant
-            pid, status = os.wait()
-            self.verdicts.append((running.pop(pid), os.waitstatus_to_exitcode(status)))
-
-    def _try(self, mutant):
-        key = mutant.path, mutant.function
-        code = mutant.compile()
-        assert self.functions[key], f"{mutant.function} is not loaded"
-        for function in self.functions[key]:
-            function.__code__ = code
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
-        for index in sorted(self.callers[key], key=self.costs.__getitem__):
-            # Processor time, so that a busy machine cannot pass for an endless loop.
-            signal.setitimer(signal.ITIMER_PROF, 1 + 5 * self.costs[index])
-            self._run(index)
-
-    def _run(self, index):
-        item = self.items[index]
-        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    @property
+    def strict(self):
+        return self.floor is None
 
 
-def _key(code):
-    return code.co_filename, code.co_qualname
-
-
-def _fork(function, *args):
-    sys.stdout.flush()
-    if pid := os.fork():
-        return pid
-    try:
-        function(*args)
-    except KeyboardInterrupt:  # pytest lets it through when a test raises it.
-        os._exit(CAUGHT)
-    except BaseException as error:
-        print(f"the check itself failed: {error!r}", flush=True)
-        os._exit(BROKEN)
-    os._exit(SURVIVED)
+SUITES = {
+    "engine": Suite(("engine", "mailbox"), ("engine", "mailbox_tests")),
+    "runtime": Suite(
+        ("runtime", "client", "plugins/sql"),
+        (
+            *("stores/test_conformance.py::TestSqlite", "mutation/seeds.py"),
+            *("runtime", "testkit", "behaviour", "retention"),
+        ),
+        floor=0.72,
+        one_in=8,
+        seconds=2.5,
+    ),
+}
 
 
 def _copy_project(scratch):
     ignore = shutil.ignore_patterns("__pycache__")
     for folder, place in FOLDERS.items():
         shutil.copytree(ROOT / folder, scratch / "perdure" / place, ignore=ignore)
-    for folder in TESTS:
-        shutil.copytree(ROOT / "tests" / folder, scratch / "tests" / folder, ignore=ignore)
+    for folder in ("tests", "docs"):
+        shutil.copytree(ROOT / folder, scratch / folder, ignore=ignore)
     shutil.copy(ROOT / "pyproject.toml", scratch)
 
 
-def _report(verdicts, whole):
-    """Print what is wrong, and the counts. Returns whether all is well."""
-    listed = tomllib.loads((HERE / "equivalent.toml").read_text())
-    survivors = [mutant for mutant, code in verdicts if code == SURVIVED]
-    unexplained = [mutant for mutant in survivors if mutant.name not in listed]
-    for mutant in unexplained:
-        print(f"SURVIVED {Path(mutant.path).name}:{mutant.node.lineno} {mutant.name}")
-    outdated = sorted(listed.keys() - {mutant.name for mutant in survivors}) if whole else []
-    for name in outdated:
+def _choose(suite, source, options):
+    """The package of each mutant to try. A mutant's name decides whether it is in the sample."""
+    for package in suite.packages:
+        for path in sorted((source / package).rglob("*.py")):
+            module = path.relative_to(source.parent).with_suffix("")
+            importlib.import_module(".".join(module.parts).removesuffix(".__init__"))
+            for mutant in mutants(path):
+                if options.words:
+                    wanted = any(word in f"{module}.py {mutant.name}" for word in options.words)
+                else:
+                    wanted = options.all or zlib.crc32(mutant.name.encode()) % suite.one_in == 0
+                if wanted:
+                    yield mutant, package
+
+
+def _report(suite, verdicts, packages, whole):
+    """Print the survivors and the counts. Returns whether all is well."""
+    listed = tomllib.loads((HERE / "equivalent.toml").read_text()) if suite.strict else {}
+    counts = {package: Counter() for package in packages.values()}
+    for mutant, code in sorted(verdicts, key=lambda pair: (pair[0].path, pair[0].node.lineno)):
+        if code == SURVIVED:
+            kind = "are listed as equivalent" if mutant.name in listed else "survived"
+        elif code in OUT_OF_TIME:
+            kind = "ran out of time"
+        else:
+            kind = "failed a test" if code == CAUGHT else "could not be tried"
+        counts[packages[mutant]][kind] += 1
+        if kind in ("survived", "could not be tried"):
+            print(f"{kind.upper()} {Path(mutant.path).name}:{mutant.node.lineno} {mutant.name}")
+    survivors = {mutant.name for mutant, code in verdicts if code == SURVIVED}
+    for name in sorted(listed.keys() - survivors) if whole else ():
         print(f"Caught or gone, so remove it from equivalent.toml: {name}")
-    codes = Counter(code for _, code in verdicts)
-    caught, endless = codes[CAUGHT], codes[-signal.SIGPROF]
-    broken = len(verdicts) - caught - endless - len(survivors)
-    print(
-        f"{len(verdicts)} mutants: {caught} failed a test, {endless} ran out of time, "
-        f"{len(survivors) - len(unexplained)} are listed as equivalent, "
-        f"{len(unexplained)} survived, {broken} could not be tried"
-    )
-    return not unexplained and not broken and caught >= (LEAST if whole else 1)
+    for package, count in counts.items():
+        kinds = ", ".join(f"{number} {kind}" for kind, number in count.most_common())
+        print(f"{package}: {count.total()} mutants: {kinds}")
+    total = sum(counts.values(), Counter())
+    if not verdicts or total["could not be tried"] or (whole and total["failed a test"] < LEAST):
+        return False
+    if suite.strict:
+        return not total["survived"]
+    share = 1 - total["survived"] / total.total()
+    print(f"{share:.1%} were caught, and the floor is {suite.floor:.0%}")
+    return share >= suite.floor or not whole
 
 
-def main(words):
+def _check(options, suite):
+    """The exit code for one suite. It has a process to itself, as it imports a copy of perdure."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder).resolve()
         _copy_project(scratch)
         sys.path.insert(0, str(scratch))
-        paths = [p for name in TARGETS for p in sorted((scratch / "perdure" / name).glob("*.py"))]
-        chosen = [
-            mutant
-            for path in paths
-            for mutant in mutants(path)
-            if not words or any(word in f"{path.name} {mutant.name}" for word in words)
-        ]
-        check = Check(chosen, scratch)
+        packages = dict(_choose(suite, scratch / "perdure", options))
+        if not packages:
+            print(f"No mutant of {', '.join(suite.packages)} was chosen.", flush=True)
+            return 0 if options.words else 1
+        trial = Trial(suite, list(packages), scratch)
         os.chdir(scratch)
-        pytest.main(["-sqq", "-p", "no:cacheprovider", "--timeout=0"], [check])
+        os.environ["PYTEST_DEBUG_TEMPROOT"] = str(scratch)  # Each fork makes its own folder there.
+        arguments = ["-sqq", "-p", "no:cacheprovider", "--timeout=0"]
+        pytest.main([*arguments, *(f"tests/{test}" for test in suite.tests)], [trial])
         os.chdir(ROOT)
-        return 0 if _report(check.verdicts, whole=not words) else 1
+        well = _report(suite, trial.verdicts, packages, whole=not options.words)
+        sys.stdout.flush()
+        return 0 if well else 1
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="try the mutants whose file or name has one")
+    parser.add_argument("--all", action="store_true", help="try every mutant, not a sample")
+    parser.add_argument("--suite", choices=SUITES, help="try only this suite's mutants")
+    options = parser.parse_args()
+    suites = [suite for name, suite in SUITES.items() if options.suite in (None, name)]
+    codes = [code for suite in suites for _, code in in_forks(partial(_check, options), [suite])]
+    return int(any(codes))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
