@@ -3,13 +3,18 @@
 from perdure.app import App
 from perdure.blocking.client import SyncClient, connect_sync
 from perdure.blocking.ref import SyncEntityRef, SyncRef
-from perdure.definitions import Activity, Actor
+from perdure.client.client import Client, Runtime, connect
+from perdure.client.entity import EntityRef
+from perdure.client.ref import Ref
+from perdure.client.schedules import Schedule
+from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity, Wait
+from perdure.definitions.activity import Activity
+from perdure.definitions.actor import Actor
 from perdure.engine.context import Context
+from perdure.engine.entity_handle import EntityHandle
 from perdure.engine.op import Op
 from perdure.engine.reads import Request
 from perdure.engine.task import Task
-from perdure.entities.handle import EntityHandle
-from perdure.entities.ref import EntityRef
 from perdure.journal.errors import (
     ActivityFailed,
     ActorCancelled,
@@ -42,10 +47,6 @@ from perdure.journal.rows import Stats, Status
 from perdure.plugins.hookspecs import hookimpl
 from perdure.plugins.retry import Retry
 from perdure.runtime.activities import current_activity
-from perdure.runtime.client import Client, Runtime, connect
-from perdure.runtime.ref import Ref
-from perdure.runtime.views import Backlog, DeadLetter, Info, Message, PendingActivity, Wait
-from perdure.schedules.manage import Schedule
 
 __all__ = [
     "Activity",

@@ -6,17 +6,19 @@ from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 from perdure.builtin import BUILT_IN
-from perdure.catalog import Catalog
-from perdure.definitions import Activity, Actor, Raises, require_label
+from perdure.builtin.entities import entity_actor
+from perdure.client.client import Runtime
+from perdure.client.opening import Opening
+from perdure.definitions.activity import Activity
+from perdure.definitions.actor import Actor
+from perdure.definitions.catalog import Catalog
+from perdure.definitions.definition import Raises, require_label
+from perdure.definitions.entity import declare
 from perdure.engine.context import Context
-from perdure.entities.actor import entity_actor
-from perdure.entities.interface import declare
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import Limits
 from perdure.journal.time import Duration, micros, seconds
-from perdure.opening import Opening
 from perdure.plugins.retry import Retry
-from perdure.runtime.client import Runtime
 from perdure.runtime.host import Durability, Location, Options
 from perdure.runtime.worker import Settings
 

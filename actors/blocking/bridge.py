@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Final, Generic, TypeAlias, TypeVar
 
 import anyio
 
-from perdure.definitions import refuse_client_in_actor
+from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import RuntimeClosed, UsageError
 from perdure.journal.time import Duration, seconds
 
 if TYPE_CHECKING:
-    from perdure.runtime.client import Client
+    from perdure.client.client import Client
 
 T = TypeVar("T")
 Timeout: TypeAlias = Duration | None
@@ -79,33 +79,33 @@ class Bridge(Link):
             )
         host = self._client._host
         deadline = math.inf if timeout is None else time.monotonic() + seconds(timeout)
-        if threading.get_ident() == self._thread and host.pump.closed is None:
+        if threading.get_ident() == self._thread and host.committer.closed is None:
             raise UsageError(
                 "this blocking client would wait for the event loop that it is called on. "
                 "Use it only in the thread of its plain `def` activity"
             )
         call = _Call(work, self._client)
         try:
-            if host.pump.closed is None:
-                host.world.backend.post(partial(self._arrive, call))
-            while host.pump.closed is None or call.started:
+            if host.committer.closed is None:
+                host.env.backend.post(partial(self._arrive, call))
+            while host.committer.closed is None or call.started:
                 left = deadline - time.monotonic()
                 if call.done.acquire(timeout=max(0, min(left, _PATIENCE))):
                     return call.outcome()
                 if left <= _PATIENCE:
                     raise TimeoutError("timed out while waiting for the actor")
-            raise RuntimeClosed(str(host.pump.closed)) from host.pump.closed.__cause__
+            raise RuntimeClosed(str(host.committer.closed)) from host.committer.closed.__cause__
         finally:
             if not call.finished:  # By a timeout, or by Ctrl-C.
-                host.world.backend.post(call.cancel)
+                host.env.backend.post(call.cancel)
 
     def close(self) -> None:
         raise UsageError("an activity's client belongs to its runtime, so do not close it")
 
     def _arrive(self, call: _Call[Any]) -> None:
-        if self._client._host.pump.closed is None:
+        if self._client._host.committer.closed is None:
             call.started = True
-            self._client._host.world.backend.detach(call.run)
+            self._client._host.env.backend.detach(call.run)
 
 
 class _Call(Generic[T]):
@@ -144,7 +144,7 @@ class _Call(Generic[T]):
         except Exception as error:
             self._error = error
         finally:
-            self._client._host.world.backend.leave()
+            self._client._host.env.backend.leave()
             self.finished = True
             self.done.release()
 

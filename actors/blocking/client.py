@@ -9,13 +9,15 @@ from typing import Any, Concatenate, Final, ParamSpec, Self, TypeVar, TypeVarTup
 from perdure.blocking.bridge import Link
 from perdure.blocking.connection import Connection
 from perdure.blocking.ref import SyncEntityRef, SyncRef, Twin, blocking
-from perdure.definitions import Activity, Actor, Spawnable
-from perdure.entities.interface import interface_of
+from perdure.client.client import Client, Zone, connect
+from perdure.client.ref import Ref
+from perdure.definitions.activity import Activity
+from perdure.definitions.actor import Actor
+from perdure.definitions.definition import Spawnable
+from perdure.definitions.entity import interface_of
 from perdure.journal.limits import Limits, require_name
 from perdure.journal.time import Duration
-from perdure.runtime.client import Client, Zone, connect
 from perdure.runtime.host import Durability, Location
-from perdure.runtime.ref import Ref
 
 E = TypeVar("E")
 P = ParamSpec("P")

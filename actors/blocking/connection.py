@@ -17,11 +17,11 @@ from weakref import WeakSet
 # Its fork hook must be registered first, so that it locks stores after idle clients have closed.
 import perdure.plugins.sqlite.forks  # noqa: F401
 from perdure.blocking.bridge import Bridge, Link, Timeout
-from perdure.definitions import refuse_client_in_actor
+from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import PerdureError, RuntimeClosed
 
 if TYPE_CHECKING:
-    from perdure.runtime.client import Client
+    from perdure.client.client import Client
 
 T = TypeVar("T")
 Connect: TypeAlias = Callable[[], AbstractAsyncContextManager["Client"]]

@@ -17,16 +17,16 @@ from typing import (
 )
 
 from perdure.blocking.bridge import Link, Timeout
-from perdure.definitions import Raises
+from perdure.client.entity import EntityRef
+from perdure.client.ref import Ref
+from perdure.client.views import Info
+from perdure.definitions.definition import Raises
 from perdure.engine.context import Context
-from perdure.entities.ref import EntityRef
-from perdure.runtime.ref import Ref
-from perdure.runtime.views import Info
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-    from perdure.runtime.client import Client
+    from perdure.client.client import Client
 
 E = TypeVar("E")
 P = ParamSpec("P")

@@ -7,14 +7,14 @@ from typing import Final
 
 import orjson
 
-from perdure.definitions import actor_route
+from perdure.definitions.routes import actor_route
 from perdure.engine.chooser import Chooser
 from perdure.engine.effects import Effects
-from perdure.engine.incarnation import Incarnation, Rules, derive
+from perdure.engine.incarnation import EngineConfig, Incarnation, derive
 from perdure.engine.kv import Entries
 from perdure.engine.mistakes import Interrupt
 from perdure.engine.recording import Recording, latest_run, read_turns
-from perdure.engine.tape import Tape
+from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import events
 from perdure.journal.events import Event, new_event, pack
 from perdure.journal.failures import describe, encode_error
@@ -34,15 +34,15 @@ _WAITS_SHOWN: Final = 20
 class Activation:
     __slots__ = (
         "uid", "id", "name", "incarnation", "version", "number", "unread", "rules",
-        "mailbox", "chooser", "effects", "tape", "kv", "opening", "engine", "claimed",
-        "results", "applied", "bounced", "busy", "dirty", "stamp", "ending", "fault", "events",
-        "doomed",
+        "mailbox", "chooser", "effects", "buffer", "kv", "opening", "engine", "claimed",
+        "results", "applied", "results_to_store", "busy", "dirty", "stamp", "ending", "fault",
+        "events", "cancel_before_start",
     )  # fmt: skip
 
     opening: Event
     kv: Entries
 
-    def __init__(self, claimed: Claimed, rules: Rules) -> None:
+    def __init__(self, claimed: Claimed, rules: EngineConfig) -> None:
         row = claimed.actor
         self.uid, self.id, self.name = row.uid, row.id, intern(row.name)
         self.incarnation, self.version, self.number = row.incarnation, row.version, row.turn
@@ -52,7 +52,7 @@ class Activation:
         if row.last:
             self.mailbox.announce(row.last, claimed.channels)
         self.chooser = Chooser(self.mailbox, row.uid, row.incarnation)
-        self.tape = Tape()
+        self.buffer = TurnBuffer()
         self.effects: Effects | None = None
         self.claimed: Claimed | None = claimed  # Until its journal is read.
         self.engine: Incarnation | None = None  # None until it starts, and between incarnations.
@@ -60,12 +60,12 @@ class Activation:
         # compete with it, which saves a commit. Otherwise it is bounced through the mailbox.
         self.results: list[Finish] = []
         self.applied: list[Finish] = []
-        self.bounced: list[Finish] = []
+        self.results_to_store: list[Finish] = []
         self.busy = True  # It could go on without any new input.
         self.dirty = True  # The store may believe that it has something to do.
         self.stamp: tuple[str, int] | None = None
         self.ending: Continue | End | None = None
-        self.doomed = False  # It cannot start, and has been cancelled.
+        self.cancel_before_start = False  # It cannot start, and has been cancelled.
         self.fault: BaseException | None = None
         self.events: Sequence[Event] = ()  # Of the turn in flight.
 
@@ -77,7 +77,7 @@ class Activation:
 
     def step(self, clock: Callable[[], int], until: int) -> None:
         """Go on until it is blocked or the clock passes `until`. A bug stalls it."""
-        fresh, taken, applied = self.tape.fresh, self.mailbox.taken, self.applied
+        fresh, taken, applied = self.buffer.fresh, self.mailbox.taken, self.applied
         chooser = self.chooser
         mark = (0, 0, 0)
         self.busy = True
@@ -113,10 +113,10 @@ class Activation:
         except BaseException as error:
             starting = len(fresh) > mark[0] and fresh[mark[0]].kind == events.STARTED
             del fresh[mark[0] :], taken[mark[1] :]
-            self.bounced[:0], applied[mark[2] :] = applied[mark[2] :], ()
+            self.results_to_store[:0], applied[mark[2] :] = applied[mark[2] :], ()
             if starting and self.mailbox.unread(CANCEL):  # It has no await to be cancelled at.
                 self.close()
-                self.engine, self.doomed = None, True
+                self.engine, self.cancel_before_start = None, True
             else:
                 self.fault, self.ending = error, End("stalled", encode_error(error))
         finally:
@@ -132,17 +132,17 @@ class Activation:
         # It stays for as long as the actor does, so it shares its strings.
         self.opening = new_event((intern(opening.kind), 0, intern(opening.name), *opening[3:]))
         detail = self.opening.detail
-        self.tape.count, self.tape.size = detail.get("events", 1), detail.get("size", 0)
+        self.buffer.count, self.buffer.size = detail.get("events", 1), detail.get("size", 0)
         self.kv = Entries(claimed.kv)
         self.effects = Effects(self.id, self.opening)
         if rest or row.turn > row.base:
             self.engine = self._incarnate(self.version)
-            replayed = _accounted(chain([rest], turns), self.tape, self.effects)
-            self.engine.recording = Recording(replayed, self.tape.count + 1)
+            replayed = _accounted(chain([rest], turns), self.buffer, self.effects)
+            self.engine.recording = Recording(replayed, self.buffer.count + 1)
 
     def _incarnate(self, version: int) -> Incarnation:
         definition = self.rules.catalog.actors[self.name][version]
-        parts = self.opening, self.mailbox, self.kv, self.tape, self.rules
+        parts = self.opening, self.mailbox, self.kv, self.buffer, self.rules
         return Incarnation(self.id, self.incarnation, definition, *parts)
 
     def _start(self, now: int) -> Event | None:
@@ -151,11 +151,11 @@ class Activation:
         if self.opening.at <= now + CLOCK_STEP or self.incarnation > 1 or self.version:
             now = max(now, self.opening.at)
         start = detail.get("start", 0)
-        if (self.doomed or start) and (channel := self.mailbox.unread(CANCEL)):
+        if (self.cancel_before_start or start) and (channel := self.mailbox.unread(CANCEL)):
             unloaded = not channel.count
-            if self.doomed or unloaded or channel.envelopes[0].time < start:
+            if self.cancel_before_start or unloaded or channel.envelopes[0].time < start:
                 if (cancel := self.chooser.take_cancel(now)) is not None:
-                    self.tape.fresh.append(cancel)
+                    self.buffer.fresh.append(cancel)
                     self._end(events.CANCELLED, cancel.payload)
                 return None
         now = max(now, start)
@@ -184,7 +184,7 @@ class Activation:
             result = self.results.pop()
             _, incarnation, op = result.address
             if contested or incarnation != self.incarnation or op not in engine.open:
-                self.bounced.append(result)
+                self.results_to_store.append(result)
                 continue
             self.applied.append(result)
             at = now if now > engine.now else engine.now
@@ -193,7 +193,7 @@ class Activation:
         return None
 
     def _close(self, engine: Incarnation, closing: Event) -> None:
-        fresh = self.tape.fresh
+        fresh = self.buffer.fresh
         if closing.kind not in (events.CHECKPOINT, events.CONTINUED):
             self.ending = End(closing.kind, closing.payload)  # type: ignore[arg-type]
             return
@@ -209,7 +209,7 @@ class Activation:
         self.engine = None
         if closing.kind == events.CHECKPOINT:
             self.version = self.version or self._stamped(engine.definition.version)
-            detail["events"], detail["size"] = self.tape.measure()
+            detail["events"], detail["size"] = self.buffer.measure()
             detail["ops"] = engine.ops
             fresh[-1] = self.opening = new_event(
                 (events.CHECKPOINT, 0, "", engine.now, 0, 0, detail, closing.payload)
@@ -227,18 +227,18 @@ class Activation:
         return version
 
     def _end(self, kind: str, payload: bytes, name: str = "") -> None:
-        self.tape.fresh.append(Event(kind, name=name, payload=payload))
+        self.buffer.fresh.append(Event(kind, name=name, payload=payload))
         self.ending = End(kind, payload)  # type: ignore[arg-type]
 
     def can_wait(self, now: int) -> bool:
         """Whether it has done something, and neither it nor other work needs that stored yet."""
-        tape, wake = self.tape, self.chooser.wake
-        if tape.urgent or self.busy or self.ending or self.applied or self.bounced:
+        buffer, wake = self.buffer, self.chooser.wake
+        if buffer.urgent or self.busy or self.ending or self.applied or self.results_to_store:
             return False
         if 2 * self.unread >= self.rules.limits.unread:  # What is held still counts as unread.
             return False
         return (
-            0 < len(tape.fresh) < _HELD
+            0 < len(buffer.fresh) < _HELD
             and not self.mailbox.missing
             and (wake is None or wake > now)
         )
@@ -248,7 +248,7 @@ class Activation:
         mailbox, engine, wake = self.mailbox, self.engine, self.chooser.wake
         if self.busy or mailbox.missing or engine is None:
             wake = now
-        self.events = fresh = self.tape.drain()
+        self.events = fresh = self.buffer.drain()
         stuck = wake is not None and wake <= now
         cancelled = CANCEL in mailbox.channels and mailbox.unread(CANCEL) is not None
         force = force or (cancelled and self.dirty)  # The store holds work back until it hears.
@@ -293,7 +293,7 @@ class Activation:
             self.incarnation += 1
             self.version, self.ending, self.busy = 0, None, True
             self.chooser = Chooser(self.mailbox, self.uid, self.incarnation)
-            self.tape = Tape(1, len(self.opening.payload))
+            self.buffer = TurnBuffer(1, len(self.opening.payload))
             self.effects = Effects(self.id, self.opening)
         self.chooser.horizon = now
         self.chooser.synced = self.engine.now if self.engine else 0
@@ -303,9 +303,11 @@ class Activation:
             self.engine.close()
 
 
-def _accounted(turns: Iterable[list[Event]], tape: Tape, effects: Effects) -> Iterator[list[Event]]:
+def _accounted(
+    turns: Iterable[list[Event]], buffer: TurnBuffer, effects: Effects
+) -> Iterator[list[Event]]:
     for turn in turns:
-        tape.account(turn)
+        buffer.account(turn)
         effects.follow(turn)
         yield turn
 

@@ -10,19 +10,17 @@ from random import Random
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, TypeVarTuple, overload
 from uuid import UUID
 
-from perdure.definitions import (
-    Activity,
-    Actor,
-    unregistered,
-)
+from perdure.definitions.activity import Activity
+from perdure.definitions.actor import Actor
+from perdure.definitions.definition import unregistered
+from perdure.definitions.entity import interface_of
 from perdure.engine.branching import Branching, require_positive
+from perdure.engine.entity_handle import EntityHandle
 from perdure.engine.kv import KV
 from perdure.engine.messaging import Messaging
 from perdure.engine.op import Op
 from perdure.engine.reads import Read, ReadMany, ReadRequest, Request, SignalWait, TryRead
 from perdure.engine.work import Run, Timer
-from perdure.entities.handle import EntityHandle
-from perdure.entities.interface import interface_of
 from perdure.journal import codec, events
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import require_name
@@ -32,8 +30,8 @@ from perdure.mailbox.envelope import QUEUE, SIGNAL
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
+    from perdure.builtin.alarms import Alarms
     from perdure.engine.incarnation import Incarnation
-    from perdure.entities.alarms import Alarms
 
 P = ParamSpec("P")
 Ts = TypeVarTuple("Ts")
@@ -238,7 +236,7 @@ class Context(Branching, Messaging):
 
     def _suggest(self) -> bool:
         engine = self._engine
-        count, size = engine.tape.measure()
+        count, size = engine.buffer.measure()
         # Replay cannot tell two reads apart unless an input came between them.
         if self._asked_at == engine.inputs:
             return False

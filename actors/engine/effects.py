@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from perdure.definitions import job_route
+from perdure.definitions.routes import job_route
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, events, writes
 from perdure.journal.events import Event, new_event, pack

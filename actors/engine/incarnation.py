@@ -15,8 +15,9 @@ from hashlib import blake2b
 from heapq import heapify, heappop, heappush
 from typing import Any, NoReturn
 
-from perdure.catalog import Catalog
-from perdure.definitions import INSIDE_ACTOR, Actor
+from perdure.definitions.actor import Actor
+from perdure.definitions.catalog import Catalog
+from perdure.definitions.places import INSIDE_ACTOR, here, where
 from perdure.engine import mistakes
 from perdure.engine.context import Context, Restart
 from perdure.engine.fiber import Fiber
@@ -25,8 +26,8 @@ from perdure.engine.kv import Entries
 from perdure.engine.op import Op
 from perdure.engine.reads import Listener
 from perdure.engine.recording import Recording
-from perdure.engine.tape import Tape
 from perdure.engine.task import Task
+from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import codec, events, writes
 from perdure.journal.errors import (
     Cancelled,
@@ -54,7 +55,7 @@ _BLANK.run(INSIDE_ACTOR.set, True)
 
 
 @dataclass(frozen=True)
-class Rules:
+class EngineConfig:
     """What a worker brings. Replay uses only the catalog."""
 
     catalog: Catalog
@@ -64,7 +65,7 @@ class Rules:
 
 class Incarnation:
     __slots__ = (
-        "id", "number", "definition", "opening", "kv", "tape", "rules", "recording",
+        "id", "number", "definition", "opening", "kv", "buffer", "rules", "recording",
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
         "requests", "checks", "status_checks", "unwinds", "errors", "forgotten", "suspect",
@@ -82,15 +83,15 @@ class Incarnation:
         opening: Event,
         mailbox: Mailbox,
         kv: Entries,
-        tape: Tape,
-        rules: Rules,
+        buffer: TurnBuffer,
+        rules: EngineConfig,
     ) -> None:
         self.id = id
         self.number = number
         self.definition = definition
         self.opening = opening
         self.kv = kv
-        self.tape = tape
+        self.buffer = buffer
         self.rules = rules
         self.recording: Recording | None = None  # Set while replaying.
 
@@ -152,7 +153,7 @@ class Incarnation:
             if self.recording is None:
                 raise PayloadError(f"a {kind} arrived, but {mismatch}") from None
             waiting = mistakes.suspended(self.root.coroutine) if self.fibers else ()
-            raise self.recording.explain(str(mismatch), mistakes.where(waiting)) from None
+            raise self.recording.explain(str(mismatch), where(waiting)) from None
         except mistakes.Halt:
             pass
         finally:
@@ -214,16 +215,16 @@ class Incarnation:
             return
         command = new_event((kind, op, name, 0, 0, position, detail, payload))
         if self.recording is None:
-            self.tape.fresh.append(command)
+            self.buffer.fresh.append(command)
             if kind not in _INWARD and (kind != events.DROPPED or name != events.TIMER):
-                self.tape.urgent = True
+                self.buffer.urgent = True
             return
         try:
             self.recording.expect(command)
         except JournalMismatch as mismatch:
             coroutine: Any = self.current.coroutine
             blocked = mistakes.suspended(coroutine)
-            place = mistakes.here() if coroutine.cr_running else mistakes.where(blocked)
+            place = here() if coroutine.cr_running else where(blocked)
             self.halt(self.recording.explain(str(mismatch), place))
 
     def decide(self, kind: str, name: str, live: Callable[[], bool]) -> bool:
@@ -265,7 +266,7 @@ class Incarnation:
             try:
                 self.rules.catalog.require_no_namesake(target)
             except UsageError as error:
-                self.halt(UsageError(f"{error},{mistakes.here()}"))
+                self.halt(UsageError(f"{error},{here()}"))
 
     def set_status(self, payload: bytes) -> None:
         self.status_checks -= 1

@@ -4,13 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
 
-from perdure.definitions import (
-    Raises,
-    Spawnable,
-    automatic_id,
-    exception_classes,
-    spawn_request,
-)
+from perdure.definitions.definition import ContextBase, Raises, Spawnable, exception_classes
+from perdure.definitions.spawning import automatic_id, spawn_request
 from perdure.engine.op import Op
 from perdure.engine.work import Remote, Run
 from perdure.journal import codec, events
@@ -21,8 +16,8 @@ from perdure.mailbox.envelope import QUEUE, SIGNAL
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
+    from perdure.builtin.alarms import Alarms
     from perdure.engine.incarnation import Incarnation
-    from perdure.entities.alarms import Alarms
 
 Ts = TypeVarTuple("Ts")
 T = TypeVar("T")
@@ -30,7 +25,7 @@ T = TypeVar("T")
 _ANY = codec.decoder(Any)
 
 
-class Messaging:
+class Messaging(ContextBase):
     _engine: Incarnation
     _alarms: Alarms | None = None  # Set while a method of an entity runs.
 

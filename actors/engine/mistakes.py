@@ -1,15 +1,13 @@
 """Telling an actor's bugs from its failures, and pointing at the line that has them."""
 
-import linecache
-import sys
-from collections.abc import Coroutine, Iterable, Iterator
-from traceback import walk_stack, walk_tb
+from collections.abc import Coroutine, Iterator
+from traceback import walk_tb
 from types import FrameType
 from typing import Any, cast
 
+from perdure.definitions.places import EVENT_LOOPS, at, here, package_of, where
 from perdure.journal.errors import Fail, PayloadError, UsageError, WorkError
 
-_HOSTS = ("asyncio", "trio", "anyio", "sniffio")
 _REMEDIES = {
     "await ctx.sleep(...)": ("sleep", "sleep_until", "sleep_forever", "checkpoint"),
     "await ctx.gather(...)": ("gather", "TaskGroup", "create_task_group", "open_nursery"),
@@ -50,22 +48,6 @@ def is_failure(error: BaseException, declared: tuple[type[Exception], ...]) -> b
         return all(is_failure(inner, declared) for inner in error.exceptions)
     failures: tuple[type[Exception], ...] = (Fail, WorkError, TimeoutError, *declared)
     return isinstance(error, failures) or "_perdure_outcome" in error.__dict__
-
-
-def at(file: str, line: int) -> str:
-    source = linecache.getline(file, line).strip()
-    return f" at {file}:{line}" + (f" (`{source}`)" if source else "")
-
-
-def where(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """The innermost of these frames that is the user's."""
-    own = [(frame, line) for frame, line in frames if _package(frame) not in _LIBRARIES]
-    return at(own[-1][0].f_code.co_filename, own[-1][1]) if own else ""
-
-
-def here() -> str:
-    """The line of the user's that is running now."""
-    return where(reversed(list(walk_stack(sys._getframe()))))
 
 
 def suspended(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
@@ -144,7 +126,7 @@ def _is_about_an_operation(error: BaseException, frames: list[tuple[FrameType, i
 
     if isinstance(error, AttributeError):
         return isinstance(error.obj, Op)
-    if type(error) is not TypeError or not frames or _package(frames[-1][0]) == "perdure":
+    if type(error) is not TypeError or not frames or package_of(frames[-1][0]) == "perdure":
         return False
     family: list[type] = [Op]
     for cls in family:
@@ -164,15 +146,8 @@ def _foreign(frames: list[tuple[FrameType, int]], call: tuple[str, str]) -> Usag
 
 def _host_call(frames: list[tuple[FrameType, int]]) -> tuple[str, str] | None:
     for frame, _ in frames:
-        if (package := _package(frame)) in _HOSTS:
+        if (package := package_of(frame)) in EVENT_LOOPS:
             function = frame.f_code.co_qualname.partition(".")[0]
             function = _PUBLIC_NAMES.get(function, function)
             return f"{package}.{function}", function
     return None
-
-
-_LIBRARIES = (*_HOSTS, "perdure", "contextlib", "collections")
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from perdure.definitions import Activity, automatic_id
+from perdure.definitions.activity import Activity
+from perdure.definitions.spawning import automatic_id
 from perdure.engine.op import Effect, T_co
 from perdure.journal import events, writes
 from perdure.journal.errors import ActivityFailed, Cancelled, JournalMismatch, PayloadError
@@ -109,7 +110,10 @@ class Run(Work[T_co]):
     __slots__ = ("_activity", "_stopping")
 
     def __init__(self, engine: Incarnation, activity: Activity[..., Any], arguments: bytes) -> None:
-        super().__init__(engine, events.ACTIVITY, activity.name, activity.call_options, arguments)
+        options = activity.call_options
+        if engine.definition.is_job:
+            options = engine.opening.detail.get("options", options)
+        super().__init__(engine, events.ACTIVITY, activity.name, options, arguments)
         self._activity = activity
         self._stopping = False
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import anyio
 
-from perdure.catalog import Catalog
-from perdure.definitions import Activity
+from perdure.definitions.activity import Activity
+from perdure.definitions.catalog import Catalog
 from perdure.engine.effects import read_job
 from perdure.journal import codec, writes
 from perdure.journal.errors import Fail, PayloadError, RetryAfter, UsageError
@@ -25,7 +25,7 @@ from perdure.plugins.hookspecs import Attempt
 from perdure.plugins.manager import Plugins
 from perdure.plugins.retry import Retry
 from perdure.runtime.backend import Scope
-from perdure.runtime.world import World
+from perdure.runtime.environment import Environment
 
 log = logging.getLogger("perdure")
 
@@ -77,7 +77,7 @@ class Activities:
     def __init__(
         self,
         catalog: Catalog,
-        world: World,
+        env: Environment,
         plugins: Plugins,
         limits: Limits,
         deps: Any,
@@ -88,7 +88,7 @@ class Activities:
         self.on_crash: Callable[[BaseException], None]
         self.clients: tuple[Any, Any] = (None, None)  # For async activities, and for threads.
         self._catalog = catalog
-        self._world = world
+        self._env = env
         self._plugins = plugins
         self._limits = limits
         self._deps = deps
@@ -98,7 +98,7 @@ class Activities:
     def start(self, job: Job) -> None:
         running = self.running[job.address] = Running(job)
         self.tasks += 1
-        self._world.backend.detach(self._run, running)
+        self._env.backend.detach(self._run, running)
 
     def stop(self, address: Address) -> None:
         if (running := self.running.get(address)) is not None:
@@ -135,7 +135,7 @@ class Activities:
         except BaseException as error:
             self.on_crash(error)
         finally:
-            self._world.backend.leave()
+            self._env.backend.leave()
             self.tasks -= 1
             if not self.tasks and self._drained is not None:
                 self._drained.set()
@@ -173,11 +173,11 @@ class Activities:
         self, running: Running, activity: Activity[..., Any], arguments: bytes, timeout: Any
     ) -> Any:
         """Past `timeout` it raises `TimeoutError`, whatever the function returned or raised."""
-        world = self._world
-        alarm = None if timeout is None else world.after(micros(timeout), running.time_out)
+        env = self._env
+        alarm = None if timeout is None else env.after(micros(timeout), running.time_out)
         overrun: BaseException | None = None
         try:
-            with world.backend.cancel_scope() as running.scope:
+            with env.backend.cancel_scope() as running.scope:
                 args, kwargs = activity.signature.decode(arguments)
                 if activity.is_async and not self._plugins.wraps_activities:
                     value = await activity.function(*args, **kwargs)
@@ -185,7 +185,7 @@ class Activities:
                     call = partial(activity.function, *args, **kwargs)
                     value = await self._call_wrapped(running, activity, call)
                 # One that blocked the event loop has kept its own alarm from ringing.
-                late = alarm is not None and not running.threaded and world.is_overdue(alarm)
+                late = alarm is not None and not running.threaded and env.is_overdue(alarm)
                 if not (late or running.timed_out):
                     return value
         except (Exception, BaseExceptionGroup) as error:
@@ -193,7 +193,7 @@ class Activities:
                 raise
             overrun = error
         finally:
-            world.cancel(alarm)
+            env.cancel(alarm)
         raise TimeoutError(f"the attempt took longer than {timeout} s") from overrun
 
     async def _call_wrapped(
@@ -211,14 +211,14 @@ class Activities:
         with around if on_loop else nullcontext():
             if activity.is_async:
                 return await function()
-            value = await self._world.in_thread(in_thread)
+            value = await self._env.in_thread(in_thread)
             if not inspect.isawaitable(value):
                 return value
             # A plain decorator was hiding an `async def`, which from here on runs as any other.
             running.threaded, context.client = False, self.clients[False]
             if running.stopped:
                 running.interrupt()
-            return await self._world.on_loop(value)
+            return await self._env.on_loop(value)
 
     def _succeed(self, job: Job, activity: Activity[..., Any], value: Any) -> Finish:
         try:

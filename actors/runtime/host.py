@@ -13,18 +13,18 @@ from typing import Final, Literal, TypeAlias, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from perdure.catalog import Catalog
+from perdure.definitions.catalog import Catalog
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
 from perdure.journal.limits import Limits
 from perdure.journal.store import Store
 from perdure.journal.writes import Reset
 from perdure.plugins.manager import Plugins
 from perdure.plugins.policies import Defaults
-from perdure.runtime.pump import Pump
+from perdure.runtime.committer import GroupCommitter
+from perdure.runtime.environment import Environment
 from perdure.runtime.retention import Retention
-from perdure.runtime.watchers import Watchers
+from perdure.runtime.waiters import Waiters
 from perdure.runtime.worker import Settings, Worker
-from perdure.runtime.world import World
 
 log = logging.getLogger("perdure")
 
@@ -55,27 +55,27 @@ class Options:
 
 class Host:
     store: Store
-    pump: Pump
-    watchers: Watchers
+    committer: GroupCommitter
+    waiters: Waiters
     group: TaskGroup
 
-    def __init__(self, options: Options, world: World) -> None:
+    def __init__(self, options: Options, env: Environment) -> None:
         if not isinstance(options.store, str | os.PathLike):
             raise UsageError(f"a store is a path or a URL, not {type(options.store).__name__}")
         if not isinstance(options.limits, Limits | None):
             raise UsageError(f"limits takes perdure.Limits(...), not {options.limits!r}")
         self.options = options
-        self.world = world
-        world.backend.protect(Host._guard)
+        self.env = env
+        env.backend.protect(Host._guard)
         self.limits = options.limits or Limits()
-        defaults = Defaults(self.limits, options.retention, world.random)
+        defaults = Defaults(self.limits, options.retention, env.random)
         self.plugins = Plugins(options.plugins, defaults)
         self.worker: Worker | None = None
         self.failure: BaseException | None = None
         self.stopping = anyio.Event()
         self._started = anyio.Event()
         self._stopped = anyio.Event()
-        self._pumped = anyio.Event()
+        self._committed = anyio.Event()
         self._live = False
         self._looked = self._hinted = self._changed = 0.0
         self._hint_pending = False
@@ -87,11 +87,11 @@ class Host:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        self.world.start_lane(self._between_writes)
+        self.env.start_store_thread(self._between_writes)
         detached = False
         try:
             await self._open()
-            self.world.backend.detach(self._main)
+            self.env.backend.detach(self._main)
             detached = True
             await self._started.wait()
             yield
@@ -115,20 +115,20 @@ class Host:
 
     async def read(self, function: Callable[[], T]) -> T:
         with self.using_store():
-            return await self.world.read(function)
+            return await self.env.read(function)
 
     @contextmanager
     def using_store(self) -> Iterator[None]:
         """Raises `RuntimeClosed` if the store is closed, be it before the block or during it."""
-        self.pump.require_usable()
+        self.committer.require_usable()
         try:
             yield
         except StoreError:
-            self.pump.require_usable()
+            self.committer.require_usable()
             raise
 
     async def _open(self) -> None:
-        options, world = self.options, self.world
+        options, env = self.options, self.env
 
         def open_store() -> int:
             self.store = self.plugins.open_store(
@@ -136,19 +136,19 @@ class Host:
                 durability=options.durability,
                 create=options.create,
                 read_only=options.read_only,
-                clock=world.store_clock,
+                clock=env.store_clock,
             )
             return self.store.now()
 
-        world.observe(world.now(), await world.write(open_store))
-        self.watchers = Watchers(self.store, world)
-        self.pump = Pump(self.store, world, self.watchers, self.plugins.admits)
+        env.observe(env.now(), await env.write(open_store))
+        self.waiters = Waiters(self.store, env)
+        self.committer = GroupCommitter(self.store, env, self.waiters, self.plugins.admits)
         if options.work is not None:
-            parts = self.store, world, self.plugins, self.limits, self.pump.wake
-            self.worker = self.pump.worker = worker = Worker(options.work, *parts)
-            self.watchers.local = worker.residents.ids
-            worker.on_loss = self.watchers.hint
-            await world.write(partial(worker.lease.commit, [worker.join()]))
+            parts = self.store, env, self.plugins, self.limits, self.committer.wake
+            self.worker = self.committer.worker = worker = Worker(options.work, *parts)
+            self.waiters.local = worker.residents.ids
+            worker.on_loss = self.waiters.hint
+            await env.write(partial(worker.lease.commit, [worker.join()]))
             worker.lease.held = True
         self._live = True
 
@@ -158,9 +158,9 @@ class Host:
                 if self.worker is not None:
                     self.worker.activities.on_crash = self._crash
                     if self.plugins.retains:
-                        parts = self.store, self.pump, self.plugins, self.world
+                        parts = self.store, self.committer, self.plugins, self.env
                         self.supervise(Retention(*parts).run)
-                for service in (self.world.keep_time, self.watchers.run, self._pump):
+                for service in (self.env.keep_time, self.waiters.run, self._committer):
                     self.supervise(service)
                 self._started.set()
                 try:
@@ -188,11 +188,11 @@ class Host:
             finally:
                 self._stopped.set()
 
-    async def _pump(self) -> None:
+    async def _committer(self) -> None:
         try:
-            await self.pump.run()
+            await self.committer.run()
         finally:
-            self._pumped.set()
+            self._committed.set()
 
     async def _drain(self) -> None:
         grace = self.options.grace
@@ -204,9 +204,9 @@ class Host:
             activities.abandon_all()
             with anyio.move_on_after(0.1 * grace):
                 await activities.drained()
-        self.pump.close(RuntimeClosed("the client or runtime has been closed"))
+        self.committer.close(RuntimeClosed("the client or runtime has been closed"))
         with anyio.move_on_after(max(grace, 1)):
-            await self._pumped.wait()
+            await self._committed.wait()
 
     async def _guard(self, service: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -229,9 +229,9 @@ class Host:
         crashed = f"the runtime crashed: {self.failure!r}"
         reason = RuntimeClosed(crashed if self.failure else "the client or runtime has been closed")
         reason.__cause__ = self.failure
-        self.pump.close(reason)
-        self.pump.abandon()
-        self.watchers.close(reason)
+        self.committer.close(reason)
+        self.committer.abandon()
+        self.waiters.close(reason)
 
     async def _close_store(self) -> None:
         def close() -> None:
@@ -245,9 +245,9 @@ class Host:
                     self.store.close()
 
         try:
-            await self.world.write(close)
+            await self.env.write(close)
         finally:
-            self.world.stop_lane()
+            self.env.stop_store_thread()
 
     def _between_writes(self) -> float:
         """On the store's thread: renew the lease, and look for the commits of others."""
@@ -257,23 +257,23 @@ class Host:
             try:
                 self._look(now)
             except Exception as error:
-                self.world.backend.post(partial(self._crash, error))
+                self.env.backend.post(partial(self._crash, error))
         quiet = now - self._changed
         return _ALERT if quiet < 0.05 else _WATCHFUL if quiet < 2 else _AT_REST
 
     def _look(self, now: float) -> None:
         if self.worker is not None and self.worker.lease.beat_if_due(now):
-            self.world.backend.post(self.pump.wake)
+            self.env.backend.post(self.committer.wake)
         with suppress(StoreError):
             if self.store.changed():
                 self._changed = now
         due = self._changed > self._hinted or now > self._hinted + _REGARDLESS
         if due and not self._hint_pending:
             self._hinted, self._hint_pending = now, True
-            self.world.backend.post(self.hint)
+            self.env.backend.post(self.hint)
 
     def hint(self) -> None:
         self._hint_pending = False
-        self.watchers.hint()
+        self.waiters.hint()
         if self.worker is not None:
             self.worker.hint()

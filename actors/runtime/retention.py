@@ -17,8 +17,8 @@ from perdure.journal.store import Store
 from perdure.journal.time import SECOND, micros
 from perdure.journal.writes import Expire, Prune
 from perdure.plugins.manager import Plugins
-from perdure.runtime.pump import Pump
-from perdure.runtime.world import World
+from perdure.runtime.committer import GroupCommitter
+from perdure.runtime.environment import Environment
 
 log = logging.getLogger("perdure")
 
@@ -38,12 +38,14 @@ class _Due(NamedTuple):
 
 
 class Retention:
-    def __init__(self, store: Store, pump: Pump, plugins: Plugins, world: World) -> None:
+    def __init__(
+        self, store: Store, committer: GroupCommitter, plugins: Plugins, env: Environment
+    ) -> None:
         self._store = store
-        self._pump = pump
+        self._committer = committer
         self._plugins = plugins
-        self._world = world
-        self._began = self._sweep_began = world.now()
+        self._env = env
+        self._began = self._sweep_began = env.now()
         self._shortest: int | None = None  # Of the retentions seen so far.
         self._hot: set[str] = set()
         self._revisit_at = 0
@@ -54,33 +56,33 @@ class Retention:
                 await self._sweep()
             except StoreError as error:
                 log.warning("retention will try again: %s", error)
-                await self._world.rest(max(self._period(), SECOND))
+                await self._env.rest(max(self._period(), SECOND))
             except RuntimeClosed:
                 return
 
     # When
 
     async def _sweep(self) -> None:
-        world, after = self._world, ""
-        began = self._sweep_began = world.now()
+        env, after = self._env, ""
+        began = self._sweep_began = env.now()
         while True:
-            asked = world.now()
+            asked = env.now()
             rows, removed = await self._visit(Filter(after=after, limit=_PAGE))
             if len(rows) < _PAGE:
-                return await self._rest(self._period(10 * (world.now() - began)))
+                return await self._rest(self._period(10 * (env.now() - began)))
             searched = sum(row.created <= began for row in rows)
             in_vain = max(0, searched - removed / _RICH) / _PAGE
-            earned = int((world.now() - asked) * in_vain * _REST_PER_SEARCH)
+            earned = int((env.now() - asked) * in_vain * _REST_PER_SEARCH)
             await self._rest(min(earned, _LONGEST_REST))
             after = rows[-1].id
 
     def _period(self, longest: int = 0) -> int:
         """A tenth of the shortest retention; until one is known, of the time spent running."""
-        span = self._world.now() - self._began if self._shortest is None else self._shortest
+        span = self._env.now() - self._began if self._shortest is None else self._shortest
         return min(max(span // 10, _SHORTEST_REST), max(longest, _LONGEST_REST))
 
     async def _rest(self, length: int) -> None:
-        until = self._world.now() + length
+        until = self._env.now() + length
         while self._hot and self._revisit_at <= until:
             await self._sleep_until(self._revisit_at)
             await self._revisit()
@@ -88,20 +90,20 @@ class Retention:
 
     async def _revisit(self) -> None:
         rows, _ = await self._visit(Filter(ids=sorted(self._hot), limit=_PAGE))
-        now = self._world.now()
+        now = self._env.now()
         cooled = now - max(self._shortest or 0, _LONGEST_REST)
         self._hot = {row.id for row in rows if row.status in LIVE and row.updated > cooled}
         self._revisit_at = now + self._period()
 
     async def _sleep_until(self, moment: int) -> None:
-        if (length := moment - self._world.now()) > 0:
-            await self._world.rest(length)
+        if (length := moment - self._env.now()) > 0:
+            await self._env.rest(length)
 
     # What
 
     async def _visit(self, filter: Filter) -> tuple[list[ActorRow], int]:
         """The page, and how many of its actors had something to remove."""
-        rows, prunable, expired = await self._world.read(partial(self._plan, filter))
+        rows, prunable, expired = await self._env.read(partial(self._plan, filter))
         pruned = await self._prune(prunable)  # First, so that no deletion is large.
         return rows, pruned + await self._expire(expired)
 
@@ -123,7 +125,7 @@ class Retention:
             return None
         keep = micros(seconds)
         self._shortest = keep if self._shortest is None else min(self._shortest, keep)
-        cutoff = self._world.now() - keep + 1
+        cutoff = self._env.now() - keep + 1
         return _Due(row, cutoff) if row.created < cutoff else None
 
     # How
@@ -134,7 +136,7 @@ class Retention:
             unfinished = []
             for batch in _batches([_prune_cost(row) for row, _ in due]):
                 prunes = [Prune(row.uid, cutoff, _PRUNE_ROWS) for row, cutoff in due[batch]]
-                counts = await self._pump.write_all([*prunes])
+                counts = await self._committer.write_all([*prunes])
                 for each, count in zip(due[batch], counts, strict=True):
                     if count:
                         pruned.add(each.row.uid)
@@ -148,7 +150,7 @@ class Retention:
         """The store spares those with dead letters, and parents until their children have gone."""
         removed = 0
         for batch in _batches([_ACTOR_ROWS + row.turn // row.incarnation for row in rows]):
-            removed += await self._pump.write(Expire([row.uid for row in rows[batch]]))
+            removed += await self._committer.write(Expire([row.uid for row in rows[batch]]))
         return removed
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
 from typing import Any, Final
 
-from perdure.catalog import Catalog
-from perdure.engine.incarnation import Rules
+from perdure.definitions.catalog import Catalog
+from perdure.engine.incarnation import EngineConfig
 from perdure.journal import writes
 from perdure.journal.errors import StoreError, UsageError
 from perdure.journal.limits import Limits
@@ -32,9 +32,9 @@ from perdure.journal.writes import (
 from perdure.plugins.hookspecs import CommittedTurn
 from perdure.plugins.manager import Plugins
 from perdure.runtime.activities import Activities
+from perdure.runtime.cache import ActorCache, Resident
+from perdure.runtime.environment import Alarm, Environment
 from perdure.runtime.lease import Lease, StuckStep
-from perdure.runtime.residents import Resident, Residents
-from perdure.runtime.world import Alarm, World
 
 log = logging.getLogger("perdure")
 
@@ -86,19 +86,19 @@ class Worker:
         self,
         settings: Settings,
         store: Store,
-        world: World,
+        env: Environment,
         plugins: Plugins,
         limits: Limits,
         wake: Callable[[], None],
     ) -> None:
         catalog = settings.catalog
         self.lease = Lease(store, settings.lease, lambda: len(self.residents.active))
-        rules = Rules(catalog, limits, plugins.should_continue)
-        self.residents = Residents(rules, world, self.lease, settings.max_resident, wake)
-        self.activities = Activities(catalog, world, plugins, limits, settings.deps, self._report)
+        rules = EngineConfig(catalog, limits, plugins.should_continue)
+        self.residents = ActorCache(rules, env, self.lease, settings.max_resident, wake)
+        self.activities = Activities(catalog, env, plugins, limits, settings.deps, self._report)
         self.draining = False
         self.on_loss: Callable[[], None]  # Someone else may have ended an actor that was here.
-        self._world = world
+        self._env = env
         self._plugins = plugins
         self._wake = wake
         self._slots = min(settings.max_activities, 2**31)  # A store takes no larger number.
@@ -117,7 +117,7 @@ class Worker:
         self._leave_share = self._leave_credit = 0.0  # Of new actors, to other workers.
 
     def join(self) -> Join:
-        self.lease.id, self.lease.held = self._world.token(), False
+        self.lease.id, self.lease.held = self._env.token(), False
         return Join([*sorted(self._actor_routes), *self._job_routes], self.lease.length)
 
     def hint(self) -> None:
@@ -207,7 +207,7 @@ class Worker:
         places = 0 if self.draining else self._claim_actors(spawns)
         if not self._may_poll():
             return []
-        places = max(0, min(places, _CLAIMS - len(self.residents.settling)))
+        places = max(0, min(places, _CLAIMS - len(self.residents.newly_claimed)))
         routes, suspect = self._job_routes if slots else {}, self._suspect is None
         suspect &= not self.draining
         patience = _PATIENCE if self._leave_share else 0
@@ -244,7 +244,7 @@ class Worker:
     def _claim_actors(self, spawns: list[Spawn]) -> int:
         """Returns the places that are left."""
         residents = self.residents
-        places = min(_SPAWNS, residents.capacity) - len(residents.settling)
+        places = min(_SPAWNS, residents.capacity) - len(residents.newly_claimed)
         self._actors.begin()
         for spawn in spawns:
             if spawn.name not in self._actor_routes or spawn.start or spawn.id in residents.ids:
@@ -262,12 +262,12 @@ class Worker:
 
     def _may_poll(self) -> bool:
         if self.draining:  # It claims nothing, but its running activities may be cancelled.
-            return bool(self.activities.running) and self._poll_at <= self._world.now()
-        settling = len(self.residents.settling)
+            return bool(self.activities.running) and self._poll_at <= self._env.now()
+        newly_claimed = len(self.residents.newly_claimed)
         return (
             (self._jobs.waiting and self._free_slots() > 0)
-            or (self._actors.waiting and settling < min(_CLAIMS, self.residents.capacity))
-            or self._poll_at <= self._world.now()
+            or (self._actors.waiting and newly_claimed < min(_CLAIMS, self.residents.capacity))
+            or self._poll_at <= self._env.now()
         )
 
     # After a commit
@@ -282,10 +282,10 @@ class Worker:
         if not self.lease.held or (poll is not None and receipt.outcomes[-1] == writes.FENCED):
             return self._lose_lease()
         residents.fill(receipt)
-        actors, jobs = len(residents.settling), self.activities.tasks
+        actors, jobs = len(residents.newly_claimed), self.activities.tasks
         self._notice(receipt.notices)
         if poll is not None:
-            claimed = len(residents.settling) - actors - self._actors.taken
+            claimed = len(residents.newly_claimed) - actors - self._actors.taken
             self._actors.polled(poll.actors, claimed, residents.ids)
             if self._slots:
                 claimed = self.activities.tasks - jobs - self._jobs.taken
@@ -294,7 +294,7 @@ class Worker:
         residents.settle(receipt, self._outbox, observed, asked)
         if observed:
             self._plugins.committed(observed)
-        if isinstance(self._suspect, Resident) and self._suspect not in residents.settling:
+        if isinstance(self._suspect, Resident) and self._suspect not in residents.newly_claimed:
             self._acquit(self._suspect)
         if writes.FENCED in receipt.outcomes:  # A poll tells whether the lease itself is gone.
             self._poll_at = 0
@@ -330,9 +330,9 @@ class Worker:
         """
         self._suspect = job
         if job.crashes < ALONE_AT:
-            self._world.after(_STAGGER << job.crashes - SUSPECT_AT, lambda: self._acquit(job))
+            self._env.after(_STAGGER << job.crashes - SUSPECT_AT, lambda: self._acquit(job))
         else:
-            self._world.after(job.survived * 3 // 2 + SECOND, lambda: self._clear(job))
+            self._env.after(job.survived * 3 // 2 + SECOND, lambda: self._clear(job))
 
     def _clear(self, job: Job) -> None:
         if self._suspect is job:
@@ -347,9 +347,9 @@ class Worker:
     def _poll_by(self, moment: int | None) -> None:
         if moment is not None and moment < self._poll_at:
             self._poll_at = moment
-            self._world.cancel(self._alarm)
-            if moment > self._world.now():
-                self._alarm = self._world.at(moment, self._wake)
+            self._env.cancel(self._alarm)
+            if moment > self._env.now():
+                self._alarm = self._env.at(moment, self._wake)
 
     def _report(self, job: Job, ending: Finish | Reschedule) -> None:
         # After a crash the result is stored first, in case it was the actor that caused it.
@@ -384,7 +384,7 @@ class Worker:
         loads = [worker.load for worker in others if self._actor_routes.issubset(worker.routes)]
         fair = math.ceil((len(active) + sum(loads)) / (len(loads) + 1))
         surplus = active[fair:] if len(active) > 1.2 * fair else []
-        residents.surplus = [actor for actor in surplus if actor not in residents.settling]
+        residents.surplus = [actor for actor in surplus if actor not in residents.newly_claimed]
         self._leave_share = len(surplus) / len(active) if surplus else 0
 
     # Trouble
@@ -408,7 +408,7 @@ class Worker:
         self._suspect = self._suspect if isinstance(self._suspect, Job) else None
         self._resting = True
         pause = min(SECOND, 10_000 << min(self._failures, 10))
-        self._world.after(pause, self._resume)
+        self._env.after(pause, self._resume)
 
     def _resume(self) -> None:
         self._resting = False

@@ -14,8 +14,11 @@ import anyio
 
 from perdure.blocking.bridge import Bridge
 from perdure.blocking.client import SyncClient
-from perdure.catalog import Catalog
-from perdure.definitions import Activity, Actor
+from perdure.client.client import Client
+from perdure.client.views import Info, info_of
+from perdure.definitions.activity import Activity
+from perdure.definitions.actor import Actor
+from perdure.definitions.catalog import Catalog
 from perdure.journal.errors import ActorStalled, UsageError
 from perdure.journal.notices import Receipt
 from perdure.journal.rows import Filter, Status
@@ -23,9 +26,7 @@ from perdure.journal.store import StoreOptions
 from perdure.journal.time import Duration, micros
 from perdure.journal.writes import Write
 from perdure.runtime.backend import Backend
-from perdure.runtime.client import Client
 from perdure.runtime.host import Options
-from perdure.runtime.views import Info, info_of
 from perdure.runtime.worker import Settings
 from perdure.testing.chaos import Calm
 from perdure.testing.conductor import Conductor, Deadlock
@@ -217,13 +218,13 @@ async def sleep(duration: Duration) -> None:
             "perdure.testing.sleep is for activities and mocks that the test kit runs. "
             "In an actor use ctx.sleep, and in a test rt.advance"
         )
-    world, woken = cluster.client, anyio.Event()
-    alarm = None if duration == math.inf else world.at(world.now() + micros(duration), woken.set)
+    env, woken = cluster.client, anyio.Event()
+    alarm = None if duration == math.inf else env.at(env.now() + micros(duration), woken.set)
     try:
         with cluster.conductor.parked():
             await woken.wait()
     finally:
-        world.cancel(alarm)
+        env.cancel(alarm)
 
 
 def _sentence(info: Info) -> str:

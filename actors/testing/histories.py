@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import orjson
 
 from perdure.app import App
-from perdure.catalog import Catalog
-from perdure.engine.incarnation import Incarnation, Rules
+from perdure.definitions.catalog import Catalog
+from perdure.engine.incarnation import EngineConfig, Incarnation
 from perdure.engine.kv import Entries
 from perdure.engine.recording import Recording
-from perdure.engine.tape import Tape
+from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import events
 from perdure.journal.errors import JournalMismatch, UsageError
 from perdure.journal.events import Event
@@ -149,8 +149,8 @@ def _replay_run(catalog: Catalog, run: _Run) -> None:
             "only the newest incarnation's is stored. Replay the newest, or join the histories "
             "from the first on: await ref.history(1) + await ref.history(2)"
         )
-    rules = Rules(catalog, Limits(), lambda name, count, size: False)
-    parts = opening, Mailbox(), Entries(kv.values()), Tape(), rules
+    rules = EngineConfig(catalog, Limits(), lambda name, count, size: False)
+    parts = opening, Mailbox(), Entries(kv.values()), TurnBuffer(), rules
     engine = Incarnation(id, number, definition, *parts)
     engine.recording = recording = Recording([journal], opening.detail.get("events", 1) + 1)
     with Isolation():

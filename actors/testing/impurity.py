@@ -8,7 +8,7 @@ from functools import partial
 from typing import Final
 from unittest.mock import patch
 
-from perdure.definitions import INSIDE_ACTOR
+from perdure.definitions.places import INSIDE_ACTOR
 
 _CLOCKS: Final = {"time": 1, "monotonic": 1, "perf_counter": 1, "time_ns": 10**9}
 _LEAP: Final = 400 * 86_400 + 7 * 3600 + 1033  # Seconds that change every field of a date.

@@ -15,9 +15,9 @@ from perdure.journal.store import LocalStore, Store, StoreOptions
 from perdure.journal.writes import Write
 from perdure.plugins.hookspecs import hookimpl
 from perdure.runtime.backend import Flag
+from perdure.runtime.environment import Environment
 from perdure.runtime.host import Host, Options
 from perdure.runtime.worker import Worker
-from perdure.runtime.world import World
 from perdure.testing.chaos import Calm, Stage
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Died(BaseException):
     """Ends the commit during which the process was killed."""
 
 
-class Node(World):
+class Node(Environment):
     def __init__(self, cluster: Cluster, options: Options, chaos: Calm) -> None:
         super().__init__()
         self.cluster = cluster
@@ -53,7 +53,7 @@ class Node(World):
     @property
     def serving(self) -> bool:
         """Only a node that is neither opening nor closing is held up or struck."""
-        return self.opened.is_set() and self.host.pump.closed is None and not self.crashed
+        return self.opened.is_set() and self.host.committer.closed is None and not self.crashed
 
     @property
     def stopping(self) -> bool:
@@ -95,11 +95,13 @@ class Node(World):
         """Renew the lease, as the store's thread does in a real worker."""
         with suppress(Died):
             if self.worker.lease.beat():
-                self.host.pump.wake()
+                self.host.committer.wake()
 
     def evict(self) -> None:
         residents = self.worker.residents
-        residents.surplus = [a for a in residents.by_uid.values() if a not in residents.settling]
+        residents.surplus = [
+            a for a in residents.by_uid.values() if a not in residents.newly_claimed
+        ]
 
     def hint(self) -> None:
         """Another node has committed."""
@@ -118,7 +120,7 @@ class Node(World):
         if not self.opened.is_set():
             return False
         host = self.host
-        return (self.writing or host.pump.idle) and (self._reading > 0 or host.watchers.idle)
+        return (self.writing or host.committer.idle) and (self._reading > 0 or host.waiters.idle)
 
     # Chance and time
 
@@ -158,7 +160,7 @@ class Node(World):
 
     # Threads
 
-    def start_lane(self, between_writes: Callable[[], float]) -> None:
+    def start_store_thread(self, between_writes: Callable[[], float]) -> None:
         """Writes run on the loop, and the cluster gives the hints."""
 
     async def read(self, function: Callable[[], T]) -> T:
@@ -186,7 +188,7 @@ class Node(World):
         raise AssertionError
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        return await self.cluster.attempt(lambda: World.in_thread(self, function))
+        return await self.cluster.attempt(lambda: Environment.in_thread(self, function))
 
     def on_loop(self, attempt: Awaitable[T]) -> Awaitable[T]:
         return self.cluster.attempt(lambda: attempt)

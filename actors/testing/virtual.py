@@ -12,12 +12,13 @@ from datetime import datetime
 from typing import Any, Final, TypeAlias
 
 from perdure.app import App
-from perdure.catalog import Catalog
-from perdure.definitions import Activity, Actor
+from perdure.client.client import Runtime
+from perdure.definitions.activity import Activity
+from perdure.definitions.actor import Actor
+from perdure.definitions.catalog import Catalog
 from perdure.journal.errors import UsageError
 from perdure.journal.time import SECOND, Duration, from_datetime, micros, seconds, to_datetime
 from perdure.plugins.sqlite.files import MEMORY
-from perdure.runtime.client import Runtime
 from perdure.runtime.host import Options
 from perdure.testing.chaos import Calm
 from perdure.testing.cluster import Cluster
@@ -47,7 +48,7 @@ class VirtualRuntime(Runtime):
         """Run everything that falls due in this much time, in order, until all is still again."""
         if seconds(duration) < 0:
             raise UsageError(f"time cannot go back, so it cannot advance by {duration!r}")
-        self._host.pump.require_usable()
+        self._host.committer.require_usable()
         await self._cluster.advance(micros(duration))
 
     async def restart(self, app: App | None = None, *, mocks: Mocks | None = None) -> None:

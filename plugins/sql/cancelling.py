@@ -50,7 +50,7 @@ def unpause_after(ledger: Ledger, actor: Actor, turn: Turn) -> None:
             each.cancelling = 0
             _pin_jobs(ledger, each, "")
             if each is not actor:
-                mail.rouse(ledger, each)
+                mail.mark_runnable(ledger, each)
 
 
 def live_children(ledger: Ledger, actor: Actor) -> list[Actor]:

@@ -171,7 +171,7 @@ def redrive(ledger: Ledger, write: Redrive) -> int | Answer:
     source.dead = 0
     target.last += moved
     target.clock = time
-    mail.rouse(ledger, target)
+    mail.mark_runnable(ledger, target)
     return moved
 
 

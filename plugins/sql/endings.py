@@ -24,7 +24,7 @@ def continue_as_new(ledger: Ledger, actor: Actor, chunk: bytes) -> None:
     actor.incarnation += 1
     ledger.add_chunk(actor, chunk)
     actor.base, actor.route, actor.version, actor.waiting = actor.turn, actor.name, 0, b""
-    mail.rouse(ledger, actor)
+    mail.mark_runnable(ledger, actor)
 
 
 def end(ledger: Ledger, actor: Actor, status: Status, result: bytes) -> None:

@@ -62,7 +62,7 @@ def arrival_time(ledger: Ledger, actor: Actor) -> int:
     return max(ledger.now, actor.clock, ledger.promised)
 
 
-def rouse(ledger: Ledger, actor: Actor) -> None:
+def mark_runnable(ledger: Ledger, actor: Actor) -> None:
     """The actor has something to do: see that its owner hears, or that it gets one."""
     time = ledger.now if actor.start is None else max(ledger.now, actor.start)
     if actor.wake is None or actor.wake > time:
@@ -86,7 +86,7 @@ def deliver(ledger: Ledger, actor: Actor, envelope: Envelope) -> None:
         envelope.outcome,
         envelope.body,
     )
-    rouse(ledger, actor)
+    mark_runnable(ledger, actor)
     if actor.owner is not None and actor.owner == ledger.worker:
         ledger.notices.append(Delivered(actor.uid, envelope))
 
@@ -103,7 +103,7 @@ def post_result(ledger: Ledger, address: Address, outcome: Answer, body: bytes =
 
 def resume(ledger: Ledger, actor: Actor) -> None:
     actor.status, actor.result, actor.updated = "running", b"", ledger.now
-    rouse(ledger, actor)
+    mark_runnable(ledger, actor)
 
 
 def admit(ledger: Ledger, actor: Actor, envelopes: Iterable[Envelope]) -> Answer | None:

@@ -116,7 +116,7 @@ def test_threads_share_commits_and_a_listing_spans_pages(store):
         ids = [f"{number:04}" for number in range(600)]
         assert all(threads.map(lambda id: client.spawn(adder, id=id).created, ids))
         assert [info.id for info in client.list()] == ids
-        assert client._link._loop.bridge.result()._client._host.pump.commits < 300
+        assert client._link._loop.bridge.result()._client._host.committer.commits < 300
 
 
 def test_a_wait_times_out_and_leaves_the_actor_alone(store):

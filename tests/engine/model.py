@@ -41,7 +41,7 @@ class Model:
         self.stale = {}  # For each signal whose wait has timed out, when it did.
         self.reopened = {}  # When a timer led to the next wait. What came before is stale too.
         self.cancels = self.inputs = 0
-        self.doomed = False  # It began with a cancel waiting, and has yet to await anything.
+        self.cancel_before_start = False  # And it has yet to await anything.
         self.ready = deque()
         self.now = self.reached = 0  # The worker's time, and that of the latest input taken.
         self.timer = None  # The deadline of the timer that caused what is happening, if one did.
@@ -63,7 +63,7 @@ class Model:
         while not self.ended:
             self.timer_before = self.after_timer and self.root is None
             self.timer, self.inputs = None, self.inputs + 1
-            self.doomed = self.root is None and self.cancels > 0
+            self.cancel_before_start = self.root is None and self.cancels > 0
             if self.root is None:
                 self.root = Script(self, self.program[self.resume_at :], None)
                 self.root.open()
@@ -259,7 +259,7 @@ class Task:
     def __init__(self, model, branch):
         self.model, self.branch = model, branch
         self.done, self.cancelled, self.node, self.joins = False, False, None, []
-        if model.doomed:
+        if model.cancel_before_start:
             self.cancel()
         elif branch[0] in ("signal", "sleep", "run"):
             self._open()
@@ -412,9 +412,9 @@ class Script:
         self._end(last)
 
     def _await(self, step):
-        if (model := self.model).doomed:
+        if (model := self.model).cancel_before_start:
             model.cancels, model.inputs, self.cancelled = model.cancels - 1, model.inputs + 1, True
-            model.doomed = model.timer_before = False
+            model.cancel_before_start = model.timer_before = False
             return self._wake(CANCELLED)
         if self.interruption:
             self.interruption = None

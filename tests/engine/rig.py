@@ -7,10 +7,10 @@ There is no event loop, and time moves only when a test says so. Whatever the en
 from dataclasses import replace
 
 from perdure import Activity, Actor, Limits
-from perdure.catalog import Catalog
+from perdure.definitions.catalog import Catalog
 from perdure.engine.activation import Activation
 from perdure.engine.effects import opening_chunk
-from perdure.engine.incarnation import Rules
+from perdure.engine.incarnation import EngineConfig
 from perdure.journal import codec, events, writes
 from perdure.journal.failures import read_error
 from perdure.journal.notices import Claimed
@@ -27,7 +27,7 @@ NO_LIMITS = Limits()
 def rules(*definitions, limits=NO_LIMITS, should_continue=lambda name, events, size: False):
     """A worker's code. A plain `async def` is an actor named "actor"."""
     marked = [d if isinstance(d, Actor | Activity) else Actor(d, "actor") for d in definitions]
-    return Rules(Catalog(marked), limits, should_continue)
+    return EngineConfig(Catalog(marked), limits, should_continue)
 
 
 class Stored:
@@ -156,7 +156,7 @@ class Rig:
 
     def deploy(self, code, **options):
         """The code that the next activation runs: the actor, or a list that begins with it."""
-        if not isinstance(code, Rules):
+        if not isinstance(code, EngineConfig):
             code = rules(*(code if isinstance(code, list) else [code]), **options)
         self.rules = code
         return self
@@ -243,14 +243,14 @@ class Rig:
             self._ready = False
             return None
         turn = activation.turn(now, force)
-        bounced, activation.bounced = activation.bounced, []
+        results_to_store, activation.results_to_store = activation.results_to_store, []
         missing = list(activation.mailbox.missing)
         missing += activation.mailbox.read_ahead(self.room) if missing else []
         activation.mailbox.missing.clear()
         self._ready = activation.busy or bool(missing)
-        if turn is not None or missing or bounced:
+        if turn is not None or missing or results_to_store:
             self._hear(stored.row.last)
-        for result in bounced:
+        for result in results_to_store:
             self._store_result(result)
         if turn is not None:
             self._commit(activation, turn)
@@ -276,7 +276,7 @@ class Rig:
 
     def flush(self):
         """Commit what has been held back."""
-        if self._activation is not None and self._activation.tape.fresh:
+        if self._activation is not None and self._activation.buffer.fresh:
             self.turn(force=True)
         return self
 
@@ -316,7 +316,7 @@ class Rig:
         activation.close()
         if activation.fault is not None:
             raise activation.fault
-        assert not activation.tape.fresh, "replay added to the journal"
+        assert not activation.buffer.fresh, "replay added to the journal"
 
     # What became of it
 

@@ -14,7 +14,7 @@ from store_tools import open_store
 import perdure
 from perdure import Context
 from perdure.journal.writes import Expire, Prune
-from perdure.runtime.world import World
+from perdure.runtime.environment import Environment
 
 pytestmark = pytest.mark.anyio
 app = perdure.App()
@@ -303,7 +303,7 @@ async def test_a_sweep_comes_round_again_while_rising_ids_pour_in(tmp_path, monk
         for _ in range(5):
             await client.spawn("absent", id=f"order-{next(numbers):09}")
 
-    monkeypatch.setattr(World, "rest", another_page)
+    monkeypatch.setattr(Environment, "rest", another_page)
     async with perdure.connect(path, durability="process") as client:
         await (await client.spawn("absent", id="old")).terminate()
         await another_page()

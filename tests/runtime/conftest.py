@@ -16,7 +16,7 @@ def start(tmp_path):
     with ExitStack() as stack:
 
         def start(app, **options):
-            time = machines[-1].world.time if machines else 1_700_000_000_000_000
+            time = machines[-1].env.time if machines else 1_700_000_000_000_000
             machine = Machine(app, str(tmp_path / "store.db"), time, **options)
             machines.append(stack.enter_context(closing(machine)))
             return machine

@@ -11,10 +11,10 @@ from perdure.journal.signature import encode_arguments
 from perdure.journal.time import SECOND
 from perdure.plugins.manager import Plugins
 from perdure.plugins.policies import Defaults
-from perdure.runtime.pump import Pump
-from perdure.runtime.watchers import Watchers
+from perdure.runtime.committer import GroupCommitter
+from perdure.runtime.environment import Environment
+from perdure.runtime.waiters import Waiters
 from perdure.runtime.worker import Settings, Worker
-from perdure.runtime.world import World
 
 CROWD = [writes.Forget("nobody", f"t{n}") for n in range(16)]  # Writes that change nothing.
 
@@ -28,7 +28,7 @@ def spawn(actor, id, *args):
     return writes.Spawn(id, actor.name, chunk)
 
 
-class StillWorld(World):
+class StillWorld(Environment):
     def __init__(self, time):
         super().__init__()
         self.time = time
@@ -48,16 +48,16 @@ class StillWorld(World):
 
 class Machine:
     def __init__(self, app, path, time, max_resident=100, plugins=(), limits=None):
-        self.world = world = StillWorld(time)
+        self.env = env = StillWorld(time)
         self.path, limits = path, limits or Limits()
-        plugins = Plugins(plugins, Defaults(limits, None, world.random))
+        plugins = Plugins(plugins, Defaults(limits, None, env.random))
         self.store = plugins.open_store(
-            path, durability="full", create=True, read_only=False, clock=world.now
+            path, durability="full", create=True, read_only=False, clock=env.now
         )
-        self.pump = Pump(self.store, world, Watchers(self.store, world), plugins.admits)
+        self.committer = GroupCommitter(self.store, env, Waiters(self.store, env), plugins.admits)
         settings = Settings(app._catalog, None, max_resident, 100, (), 3600 * SECOND)
-        self.worker = self.pump.worker = Worker(
-            settings, self.store, world, plugins, limits, self.pump.wake
+        self.worker = self.committer.worker = Worker(
+            settings, self.store, env, plugins, limits, self.committer.wake
         )
         self.worker.on_loss = lambda: None
         self.residents = self.worker.residents
@@ -69,26 +69,26 @@ class Machine:
 
     async def commit(self, *client_writes):
         """One round of the pump. Returns the outcomes of these writes."""
-        batches = [self.pump.submit(write)[0] for write in client_writes]
-        await self.pump._cycle(self.worker)
+        batches = [self.committer.submit(write)[0] for write in client_writes]
+        await self.committer._cycle(self.worker)
         await anyio.lowlevel.checkpoint()  # Activities run.
         return batches[0].outcomes if batches else []
 
     async def settle(self, *client_writes):
         """Commit these, and go on until there is nothing to do. Returns the number of commits."""
-        before = self.pump.commits
+        before = self.committer.commits
         if not self.worker.lease.held:
             await self.commit()
         await self.commit(*client_writes)
         for _ in range(1000):
             if not self.worker.has_work():
-                return self.pump.commits - before
+                return self.committer.commits - before
             await self.commit()
         raise AssertionError("the worker never comes to rest")
 
     def advance(self, microseconds):
-        self.world.time += microseconds
-        self.world.ring()
+        self.env.time += microseconds
+        self.env.ring()
 
     def row(self, id):
         [row] = self.store.actors(Filter(ids=[id]))

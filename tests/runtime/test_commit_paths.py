@@ -65,9 +65,9 @@ async def machine(start):
 
 
 async def hops(machine, *batch):
-    before = machine.world.hops
+    before = machine.env.hops
     assert (await machine.commit(*batch))[0] == writes.OK
-    return machine.world.hops - before
+    return machine.env.hops - before
 
 
 def unread(value=1):
@@ -75,9 +75,9 @@ def unread(value=1):
 
 
 async def test_a_message_and_its_activity_take_three_commits_and_no_hop(machine):
-    before = machine.world.hops
+    before = machine.env.hops
     assert await machine.settle(send("a", 1)) == 3
-    assert machine.world.hops == before
+    assert machine.env.hops == before
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,9 @@ async def test_a_commit_that_may_be_long_leaves_the_event_loop(machine, batch):
 async def test_an_ending_that_buries_a_backlog_leaves_the_event_loop(machine):
     await machine.settle(*(unread() for _ in range(300)))
     await machine.commit(writes.Cancel("a", b""))
-    before = machine.world.hops
+    before = machine.env.hops
     assert await machine.settle() == 1
-    assert (machine.row("a").dead, machine.world.hops - before) == (300, 1)
+    assert (machine.row("a").dead, machine.env.hops - before) == (300, 1)
 
 
 async def test_an_admission_hook_is_not_called_on_the_event_loop(start):
@@ -133,11 +133,11 @@ async def test_the_event_loop_never_waits_for_a_lock(machine, holder):
     with closing(WriteLock(machine.path)) as lock, closing(sqlite3.connect(machine.path)) as db:
         if holder == "another program":
             db.execute("BEGIN IMMEDIATE")
-            machine.world.before_hop = db.rollback
+            machine.env.before_hop = db.rollback
         else:
             held = lock if holder == "another store" else machine.worker.lease._beating
             assert held.acquire()
-            machine.world.before_hop = held.release
+            machine.env.before_hop = held.release
         assert await hops(machine, unread()) == 1
     assert machine.row("a").unread == 1
 
@@ -151,7 +151,7 @@ async def test_only_polls_fetches_and_beats_skip_the_flush(flushes, start):
         machine.worker.hint()
         await machine.settle()
         await machine.settle(send("a", n), *CROWD)
-        with open_store(machine.path, clock=machine.world.now) as other:
+        with open_store(machine.path, clock=machine.env.now) as other:
             other.commit(None, [send("a", n)])
         machine.worker.hint()
         await machine.settle()

@@ -186,7 +186,7 @@ async def test_a_turn_stored_before_newer_mail_is_read_leaves_the_actor_due(star
     machine = await holding(start)
     await machine.commit(send("a", "end"), *CROWD)
     with monkeypatch.context() as patch:
-        patch.setattr("perdure.runtime.residents._ROUND", -1)  # No time is left to step it.
+        patch.setattr("perdure.runtime.cache._ROUND", -1)  # No time is left to step it.
         await machine.commit(writes.Forget("nobody", "ticket"))
     assert machine.row("a").unread == 1
     machine = await crash(machine, start, monkeypatch)

@@ -5,8 +5,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from perdure import UsageError
+from perdure.builtin.ticks import Ticks
 from perdure.journal.time import SECOND, from_datetime, to_datetime
-from perdure.schedules.ticks import Ticks
 
 CHANGES = [
     ("America/New_York", datetime(2030, 3, 10, 7, tzinfo=UTC)),

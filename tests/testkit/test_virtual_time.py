@@ -109,7 +109,7 @@ async def test_a_year_costs_a_few_commits_a_timer_even_with_retention():
         await rt.advance(timedelta(days=365))
         assert await ref.kv() == {"ticks": 365}
         [worker] = rt._cluster.workers
-        assert worker.host.pump.commits < 4 * 365
+        assert worker.host.committer.commits < 4 * 365
         with pytest.raises(perdure.ActorNotFound):
             await finished.info()
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar, TypeVarTuple, overload
 
+from perdure.client.ref import Ref, spawn_write
+from perdure.definitions.entity import CALLS, Interface
 from perdure.engine.context import Context
-from perdure.entities.interface import CALLS, Interface
 from perdure.journal import codec, writes
 from perdure.journal.errors import ActorNotFound
 from perdure.journal.signature import encode_arguments
 from perdure.mailbox.envelope import QUEUE
 from perdure.runtime.host import Host
-from perdure.runtime.ref import Ref, spawn_write
 
 E = TypeVar("E")
 R = TypeVar("R")
@@ -97,4 +97,4 @@ class _CreatingRef(Ref[None]):
     async def _deliver(self, send: writes.Send) -> Any:
         spawn = spawn_write(self._host, self.id, self._name, _NO_ARGUMENTS, {})
         spawn.send, spawn.exist_ok = send, True
-        return (await self._host.pump.write(spawn))[1]
+        return (await self._host.committer.write(spawn))[1]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, overload
 
+from perdure.definitions.entity import CALLS, Interface
 from perdure.engine.op import Op
 from perdure.engine.work import Remote
-from perdure.entities.interface import CALLS, Interface
 from perdure.journal import events
 from perdure.mailbox.envelope import QUEUE
 

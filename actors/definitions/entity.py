@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Final
 
-from perdure import arguments
-from perdure.definitions import Definition, Raises, exception_classes, require_label
+from perdure.definitions import arguments
+from perdure.definitions.definition import Definition, Raises, exception_classes, require_label
 from perdure.journal import codec
 from perdure.journal.codec.classes import fields_of
 from perdure.journal.errors import UsageError

@@ -10,17 +10,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 from weakref import WeakSet
 
-from perdure.definitions import refuse_client_in_actor
+from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal import writes
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError, WriteRejected
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, Store
 from perdure.journal.writes import Cancel, ClientWrite, Send, Spawn, Write
 from perdure.runtime.backend import Flag
+from perdure.runtime.environment import Environment
+from perdure.runtime.inline import InlineCommitPolicy
 from perdure.runtime.rejection import commit_in_parts
-from perdure.runtime.shortcut import Shortcut
-from perdure.runtime.watchers import Watchers
-from perdure.runtime.world import World
+from perdure.runtime.waiters import Waiters
 
 if TYPE_CHECKING:
     from perdure.runtime.worker import Worker
@@ -67,18 +67,18 @@ class Batch:
         raise RuntimeClosed(str(error)) from error.__cause__
 
 
-class Pump:
-    def __init__(self, store: Store, world: World, watchers: Watchers, vetted: bool) -> None:
+class GroupCommitter:
+    def __init__(self, store: Store, env: Environment, waiters: Waiters, vetted: bool) -> None:
         """If a plugin vets sends, it sees each by itself, and never on the event loop."""
         self.store = store
         self.worker: Worker | None = None
         self.commits = 0
         self.closed: RuntimeClosed | None = None
         self.idle = False
-        self._world = world
-        self._watchers = watchers
+        self._env = env
+        self._waiters = waiters
         self._local = store if isinstance(store, LocalStore) and not vetted else None
-        self._shortcut = Shortcut()
+        self._inline = InlineCommitPolicy()
         self._limit = 1 if vetted else ENVELOPE_MESSAGES
         self._batch: Batch | None = None
         self._in_flight: Batch | None = None
@@ -145,7 +145,7 @@ class Pump:
         return batch.outcome(parcel.index)
 
     def _open_batch(self) -> Batch:
-        self._batch = batch = Batch(self._world.backend.event())
+        self._batch = batch = Batch(self._env.backend.event())
         self.wake()
         return batch
 
@@ -169,7 +169,7 @@ class Pump:
     # The loop
 
     async def run(self) -> None:
-        worker, backend = self.worker, self._world.backend
+        worker, backend = self.worker, self._env.backend
         while True:
             await backend.let_others_run()  # Those whom the last commit woke or started.
             if self._batch is None and (worker is None or not worker.has_work()):
@@ -195,18 +195,18 @@ class Pump:
         everything = [*theirs, *first, *last] if swap else [*first, *theirs, *last]
         if not everything:
             return
-        asked = self._world.now()
+        asked = self._env.now()
         try:
             try:
-                receipt = self._commit_now(everything, self._world.elapsed())
-                receipt = receipt or await self._world.write(partial(self._commit, everything))
+                receipt = self._commit_now(everything, self._env.elapsed())
+                receipt = receipt or await self._env.write(partial(self._commit, everything))
             except WriteRejected:
                 groups: list[list[Write]] = []
                 for index, write in enumerate(everything, 0 if swap else -len(first)):
                     if batch is None or index not in batch.joined:
                         groups.append([])
                     groups[-1].append(write)
-                receipt = await self._world.write(partial(commit_in_parts, self._commit, groups))
+                receipt = await self._env.write(partial(commit_in_parts, self._commit, groups))
         except StoreError as error:
             if batch is not None:
                 batch.error = error
@@ -218,27 +218,27 @@ class Pump:
         if swap:
             outcomes, count = receipt.outcomes, len(theirs)
             outcomes[: count + len(first)] = outcomes[count : count + len(first)] + outcomes[:count]
-        self._world.observe(asked, receipt.now)
+        self._env.observe(asked, receipt.now)
         if batch is not None:
             batch.outcomes = receipt.outcomes[len(first) : len(first) + len(theirs)]
             batch.done.set()
         self._in_flight = None
         if worker is not None:
             worker.absorb(receipt, asked)
-        self._watchers.notice(receipt.notices)
+        self._waiters.notice(receipt.notices)
 
     def _commit_now(self, everything: list[Write], now: int) -> Receipt | None:
         store, worker = self._local, self.worker
-        if store is None or not self._shortcut.allows(everything, now):
+        if store is None or not self._inline.allows(everything, now):
             return None
         if worker is None:
             receipt = store.commit_now(None, everything)
-        elif worker.residents.weighty:
+        elif worker.residents.has_large_write:
             return None
         else:
             receipt = worker.lease.commit_now(store, everything)
         if receipt is not None:
-            self._shortcut.took(now, self._world.elapsed())
+            self._inline.took(now, self._env.elapsed())
         return receipt
 
     def _commit(self, everything: Sequence[Write]) -> Receipt:
@@ -247,13 +247,13 @@ class Pump:
         return self.worker.lease.commit(everything)
 
 
-_OPEN: WeakSet[Pump] = WeakSet()
+_OPEN: WeakSet[GroupCommitter] = WeakSet()
 
 
 def _close_in_child() -> None:
     """No thread survives a fork, so nothing would commit the child's calls."""
-    for pump in _OPEN:
-        pump.closed = RuntimeClosed(
+    for committer in _OPEN:
+        committer.closed = RuntimeClosed(
             "this client or runtime belongs to the process that opened it. After a fork, open "
             "a new one"
         )

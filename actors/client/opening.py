@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from perdure.journal.errors import UsageError
+from perdure.runtime.environment import Environment
 from perdure.runtime.host import Host, Options
-from perdure.runtime.world import World
 
 C = TypeVar("C")
 
@@ -20,7 +20,7 @@ class Opening(Generic[C]):
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[C]:
-        host = Host(self.options, World())
+        host = Host(self.options, Environment())
         async with host.opened():
             yield self._make(host)
 

@@ -25,7 +25,7 @@ Alarm: TypeAlias = list[Any]
 log = logging.getLogger("perdure")
 
 
-class World:
+class Environment:
     store_clock: Callable[[], int] | None = None  # None leaves the store to its own.
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class World:
         self._threads = anyio.CapacityLimiter(math.inf)  # Not the host's: ours are bounded anyway.
         self._readers = anyio.CapacityLimiter(8)
         # Looked up in the module, because gevent may patch it after this one is imported.
-        self._lane: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._store_jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
     # Chance
 
@@ -155,13 +155,13 @@ class World:
         """The rest of an activity's attempt that began `in_thread`."""
         return attempt
 
-    def start_lane(self, between_writes: Callable[[], float]) -> None:
+    def start_store_thread(self, between_writes: Callable[[], float]) -> None:
         """Start the one thread that writes. `between_writes` says how soon to call it again."""
         name = "perdure-store"
         threading.Thread(target=self._drive, args=(between_writes,), name=name, daemon=True).start()
 
-    def stop_lane(self) -> None:
-        self._lane.put(None)
+    def stop_store_thread(self) -> None:
+        self._store_jobs.put(None)
 
     async def write(self, function: Callable[[], T]) -> T:
         """Run it on the lane, at half the cost of a pooled thread. It runs even if cancelled."""
@@ -176,7 +176,7 @@ class World:
                 error.append(raised)
             self.backend.post(done.set)
 
-        self._lane.put(job)
+        self._store_jobs.put(job)
         await done.wait()
         if error:
             raise error.pop()
@@ -185,7 +185,7 @@ class World:
     def _drive(self, between_writes: Callable[[], float]) -> None:
         while True:
             try:
-                job = self._lane.get(timeout=between_writes())
+                job = self._store_jobs.get(timeout=between_writes())
             except queue.Empty:
                 continue
             if job is None:

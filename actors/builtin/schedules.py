@@ -7,14 +7,16 @@ be replaced at any moment, and still no tick runs twice and no run overlaps anot
 from contextlib import suppress
 from typing import Any, Final
 
-from perdure import arguments
-from perdure.definitions import Activity, Actor, Prepared
+from perdure.builtin.ticks import Ticks
+from perdure.definitions import arguments
+from perdure.definitions.activity import Activity
+from perdure.definitions.actor import Actor
+from perdure.definitions.spawning import Prepared
 from perdure.engine.context import Context
 from perdure.journal.errors import ActivityFailed, ActorExists
 from perdure.journal.rows import LIVE
 from perdure.journal.time import from_datetime, to_datetime
 from perdure.runtime.activities import current_activity
-from perdure.schedules.ticks import Ticks
 
 _LONGEST_PAUSE: Final = 60  # Seconds between looks at a run that outlasts the next tick.
 
@@ -36,7 +38,7 @@ async def find_tick(cron: str, tz: str, due: int) -> list[int] | str:
     async for run in activity.client.list(prefix=run_prefix(activity.actor_id), status=LIVE):
         return str(run.id)
     ticks = Ticks(cron, tz)
-    tick = ticks.latest(due, activity.client._host.world.now())
+    tick = ticks.latest(due, activity.client._host.env.now())
     return [tick, ticks.after(tick)]
 
 

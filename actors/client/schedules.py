@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any, Final
 
-from perdure import arguments
-from perdure.definitions import spawn_request
+from perdure.builtin.schedules import SCHEDULE, run_id, run_prefix
+from perdure.builtin.ticks import Ticks
+from perdure.client.ref import Ref, spawn_write
+from perdure.definitions import arguments
+from perdure.definitions.spawning import spawn_request
 from perdure.journal import codec, writes
 from perdure.journal.errors import ActorExists, ActorNotFound, UsageError
 from perdure.journal.limits import require_name
 from perdure.journal.rows import LIVE, ActorRow
 from perdure.journal.time import to_datetime
-from perdure.runtime.ref import Ref, spawn_write
-from perdure.schedules.actor import SCHEDULE, run_id, run_prefix
-from perdure.schedules.ticks import Ticks
 
 if TYPE_CHECKING:
-    from perdure.runtime.client import Client
+    from perdure.client.client import Client
 
 _PREFIX: Final = "schedule:"
 
@@ -45,7 +45,7 @@ async def put(
 ) -> bool:
     host, ref = client._host, _ref(client, id)
     tz = str(tz) if isinstance(tz, tzinfo) else tz
-    due = Ticks(cron, tz).after(host.world.now())
+    due = Ticks(cron, tz).after(host.env.now())
     name, encoded, detail, _ = spawn_request(actor, args)
     host.limits.check_name(name, "a name")
     host.limits.check_name(run_id(ref.id, due), "the id of a schedule's run")
@@ -60,7 +60,7 @@ async def put(
         opening = SCHEDULE.signature.encode((plan, old_due if same_ticks else due), {})
         host.limits.check_payload(opening, "a schedule's arguments")
         spawn = spawn_write(host, ref.id, SCHEDULE.name, opening, {})
-        *_, (made, _) = await host.pump.write_all([*(_removal(ref) if row else ()), spawn])
+        *_, (made, _) = await host.committer.write_all([*(_removal(ref) if row else ()), spawn])
         if made == writes.OK:  # Otherwise someone else has just made it.
             return True
 
@@ -69,7 +69,7 @@ async def remove(client: Client, id: str) -> bool:
     ref = _ref(client, id)
     if (await _read(ref))[0] is None:
         return False
-    stopped, _ = await client._host.pump.write_all(_removal(ref))
+    stopped, _ = await client._host.committer.write_all(_removal(ref))
     return bool(stopped == writes.OK)
 
 

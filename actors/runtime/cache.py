@@ -7,7 +7,7 @@ from functools import partial
 from typing import Final
 
 from perdure.engine.activation import Activation
-from perdure.engine.incarnation import Rules
+from perdure.engine.incarnation import EngineConfig
 from perdure.journal import writes
 from perdure.journal.notices import Claimed, Delivered, News, Receipt
 from perdure.journal.time import SECOND
@@ -15,8 +15,8 @@ from perdure.journal.writes import End, Fetch, Finish, Release, Turn, Write
 from perdure.mailbox.mailbox import Channel
 from perdure.plugins.hookspecs import CommittedTurn
 from perdure.runtime.backend import Isolation
+from perdure.runtime.environment import Alarm, Environment
 from perdure.runtime.lease import Lease
-from perdure.runtime.world import Alarm, World
 
 log = logging.getLogger("perdure")
 
@@ -34,25 +34,30 @@ class Resident(Activation):
     took: int  # Its latest step.
 
 
-class Residents:
+class ActorCache:
     def __init__(
-        self, rules: Rules, world: World, lease: Lease, capacity: int, wake: Callable[[], None]
+        self,
+        rules: EngineConfig,
+        env: Environment,
+        lease: Lease,
+        capacity: int,
+        wake: Callable[[], None],
     ) -> None:
         self.by_uid: OrderedDict[int, Resident] = OrderedDict()  # Least recently run first.
         self.ids: set[str] = set()
         self.ready: OrderedDict[Resident, None] = OrderedDict()
         # Claimed, and yet to get anywhere. Evicting these could keep every actor from progress.
-        self.settling: dict[Resident, int] = {}  # With their crashes.
+        self.newly_claimed: dict[Resident, int] = {}  # With their crashes.
         self.active: dict[Resident, None] = {}  # Those that have run since the last beat.
         self.held: dict[Resident, int] = {}  # With a turn that can wait, and since when.
         self.surplus: list[Resident] = []  # To be left to other workers.
-        self.weighty = False  # A turn in flight makes the store move many rows.
+        self.has_large_write = False  # A turn in flight makes the store move many rows.
         self.capacity = capacity
         self.current: Resident | None = None
         self.turns: list[tuple[Resident, Turn, int]] = []  # In flight, with their index.
         self._fetches: list[tuple[Resident, Channel, int | None, int]] = []
         self._rules = rules
-        self._world = world
+        self._env = env
         self._lease = lease
         self._wake = wake
 
@@ -64,7 +69,7 @@ class Residents:
         While commits are `crowded` with sends, turns that nothing waits for are held back a little,
         so that an actor's messages share one. They are still in its stored mailbox.
         """
-        clock, ready, lease = self._world.now, self.ready, self._lease
+        clock, ready, lease = self._env.now, self.ready, self._lease
         now = clock()
         end, share = now + _ROUND, max(_SLICE, _ROUND // (len(ready) or 1))
         stepped = []
@@ -82,7 +87,7 @@ class Residents:
                 lease.step = None
         held = self.held
         for actor in stepped:
-            if crowded and actor.can_wait(now) and actor not in self.settling:
+            if crowded and actor.can_wait(now) and actor not in self.newly_claimed:
                 held.setdefault(actor, now)
                 self.by_uid.move_to_end(actor.uid)
             else:
@@ -99,24 +104,24 @@ class Residents:
             self._collect(actor, now, out)
 
     def _collect(self, actor: Resident, now: int, out: list[Write]) -> None:
-        if actor.bounced:
-            out += actor.bounced
-            actor.bounced = []
-        crashes = self.settling.get(actor)
+        if actor.results_to_store:
+            out += actor.results_to_store
+            actor.results_to_store = []
+        crashes = self.newly_claimed.get(actor)
         turn = actor.turn(now, force=bool(crashes))
         if turn is not None:
             self.turns.append((actor, turn, len(out)))
             out.append(turn)
             if turn.settled is not None and len(actor.kv.by_key) > _MANY:
-                self.weighty = True
+                self.has_large_write = True
             if type(turn.ending) is End:
-                self.weighty |= actor.unread - turn.read + len(turn.effects) > _MANY
+                self.has_large_write |= actor.unread - turn.read + len(turn.effects) > _MANY
                 return self.drop(actor, out)
             if turn.stamp is not None and not turn.stamp[1]:  # It is for newer code.
                 return self.evict(actor, out)
         missing = actor.mailbox.missing
         if crashes is not None and (not turn.probing if turn else not (actor.busy or missing)):
-            del self.settling[actor]
+            del self.newly_claimed[actor]
         if missing:
             self._fetch(actor, out)
         self.by_uid.move_to_end(actor.uid)
@@ -146,14 +151,14 @@ class Residents:
         for actor in self.by_uid.values():
             if len(self.by_uid) - len(victims) <= self.capacity:
                 break
-            if actor not in self.settling:
+            if actor not in self.newly_claimed:
                 victims.append(actor)
         for actor in dict.fromkeys(victims):
             if self.held.pop(actor, None) is not None and actor not in self.ready:
-                self._collect(actor, self._world.now(), out)
+                self._collect(actor, self._env.now(), out)
             # Unless told that it has seen its mail, the store would hand it out again at once.
             idle = actor.dirty and actor not in self.ready and not actor.busy
-            if idle and (turn := actor.turn(self._world.now(), force=True)) is not None:
+            if idle and (turn := actor.turn(self._env.now(), force=True)) is not None:
                 out.append(turn)
             self.evict(actor, out)
 
@@ -168,12 +173,12 @@ class Residents:
         del self.by_uid[actor.uid]
         self.ids.discard(actor.id)
         self.ready.pop(actor, None)
-        self.settling.pop(actor, None)
+        self.newly_claimed.pop(actor, None)
         self.active.pop(actor, None)
         self.held.pop(actor, None)
-        self._world.cancel(actor.alarm)
-        out += actor.bounced + actor.results
-        actor.bounced, actor.results = [], []
+        self._env.cancel(actor.alarm)
+        out += actor.results_to_store + actor.results
+        actor.results_to_store, actor.results = [], []
         if actor.engine is not None and actor.engine.fibers:
             with Isolation():
                 actor.close()
@@ -199,7 +204,7 @@ class Residents:
         actor = self.by_uid[claimed.actor.uid] = Resident(claimed, self._rules)
         actor.alarm = None
         self.ids.add(actor.id)
-        self.settling[actor] = claimed.actor.crashes
+        self.newly_claimed[actor] = claimed.actor.crashes
         self.ready[actor] = None
         return actor
 
@@ -225,7 +230,7 @@ class Residents:
     def settle(
         self, receipt: Receipt, out: list[Write], observed: list[CommittedTurn] | None, asked: int
     ) -> None:
-        now = self._world.now()
+        now = self._env.now()
         for actor, turn, index in self.turns:
             if receipt.outcomes[index] != writes.OK:
                 out += actor.applied
@@ -241,7 +246,7 @@ class Residents:
             actor.committed(turn, receipt.now)
             if self.by_uid.get(actor.uid) is actor:
                 self._schedule(actor, now)
-        self.turns, self.weighty = [], False
+        self.turns, self.has_large_write = [], False
 
     def _schedule(self, actor: Resident, now: int) -> None:
         wake = actor.chooser.wake
@@ -251,8 +256,8 @@ class Residents:
             # An alarm that rings too soon costs one idle step, which is less than moving it.
             alarm = actor.alarm
             if alarm is None or alarm[2] is None or wake < alarm[0]:
-                self._world.cancel(alarm)
-                actor.alarm = self._world.at(wake, partial(self._ring, actor))
+                self._env.cancel(alarm)
+                actor.alarm = self._env.at(wake, partial(self._ring, actor))
 
     def _ring(self, actor: Resident) -> None:
         self.ready[actor] = None

@@ -9,10 +9,19 @@ from functools import partial
 from typing import Any, Final, TypeVar, TypeVarTuple, get_args, overload
 
 from perdure.blocking.bridge import Bridge
-from perdure.definitions import Activity, Actor, Spawnable, automatic_id, spawn_request
+from perdure.client import schedules
+from perdure.client.entity import EntityRef
+from perdure.client.maintenance import copy_store, find_problems
+from perdure.client.opening import Opening
+from perdure.client.ref import Ref, spawn_write
+from perdure.client.schedules import Schedule
+from perdure.client.views import Info, info_of
+from perdure.definitions.activity import Activity
+from perdure.definitions.actor import Actor
+from perdure.definitions.definition import Spawnable
+from perdure.definitions.entity import interface_of
+from perdure.definitions.spawning import automatic_id, spawn_request
 from perdure.engine.messaging import first_message
-from perdure.entities.interface import interface_of
-from perdure.entities.ref import EntityRef
 from perdure.journal import writes
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import Limits
@@ -20,13 +29,7 @@ from perdure.journal.outcomes import write_error
 from perdure.journal.rows import ActorRow, Filter, Stats, Status
 from perdure.journal.time import Duration, micros
 from perdure.mailbox.envelope import QUEUE
-from perdure.opening import Opening
 from perdure.runtime.host import Durability, Host, Location, Options
-from perdure.runtime.maintenance import copy_store, find_problems
-from perdure.runtime.ref import Ref, spawn_write
-from perdure.runtime.views import Info, info_of
-from perdure.schedules import manage
-from perdure.schedules.manage import Schedule
 
 E = TypeVar("E")
 R = TypeVar("R")
@@ -85,12 +88,12 @@ class Client:
         host.catalog.require_no_namesake(actor)
         limits.check_payload(arguments, "an actor's argument")
         if id is None:
-            id = automatic_id(name, host.world.now(), host.world.token())
+            id = automatic_id(name, host.env.now(), host.env.token())
         limits.check_name(name, "a name")
         limits.check_name(id, "an id")
         ref: Ref[Any] = Ref(host, id, (name, signature) if signature else None)
         if delay is not None:
-            detail["start"] = host.world.now() + micros(delay)
+            detail["start"] = host.env.now() + micros(delay)
         trace = host.plugins.trace("spawn", id) if host.plugins.traces else ""
         spawn = spawn_write(host, id, name, arguments, detail, trace)
         spawn.exist_ok = exist_ok
@@ -98,7 +101,7 @@ class Client:
             queue, value = first_message(send)
             payload = ref._payload("send", queue, value)
             spawn.send = writes.Send(id, QUEUE + queue, [(1, payload)])
-        made, sent = await host.pump.write(spawn)
+        made, sent = await host.committer.write(spawn)
         ref.created = made == writes.OK
         accepted = ref.created or (exist_ok and made == writes.EXISTS)
         outcome = (sent or writes.OK) if accepted else made
@@ -141,15 +144,15 @@ class Client:
         It replaces any other schedule with this id. Returns False if the same one was there.
         """
         self._host.catalog.require_no_namesake(actor)
-        return await manage.put(self, id, actor, args, cron, tz)
+        return await schedules.put(self, id, actor, args, cron, tz)
 
     async def unschedule(self, id: str) -> bool:
         """Remove a schedule, and leave its runs alone. Returns False if there was none."""
-        return await manage.remove(self, id)
+        return await schedules.remove(self, id)
 
     def schedules(self) -> AsyncIterator[Schedule]:
         """Every schedule, in order of id."""
-        return manage.every(self)
+        return schedules.every(self)
 
     async def list(
         self,
@@ -216,21 +219,21 @@ class Client:
         statuses = _ENDED if filter.statuses is None else filter.statuses
         filter.statuses = tuple(each for each in statuses if each in _ENDED)
         total = 0
-        doomed: set[int] = set()  # In a dry run, a child may come with its parent and by itself.
+        counted: set[int] = set()  # In a dry run, a child may come with its parent and by itself.
         async for page in self._pages(filter):
             deletes = (writes.Delete(row.id, row.uid, dry_run=dry_run) for row in page)
             for removed in await self._write_all(deletes):
                 if isinstance(removed, int):
                     total += removed
                 elif not isinstance(removed, str):
-                    doomed.update(removed)
-        return total + len(doomed)
+                    counted.update(removed)
+        return total + len(counted)
 
     async def _delete_one(self, id: str, filter: Filter, dry_run: bool) -> int:
         uid = (await self.ref(id)._row()).uid
         if not await self._host.read(partial(self._host.store.actors, replace(filter, ids=[id]))):
             return 0
-        removed = await self._host.pump.write(writes.Delete(id, uid, dry_run))
+        removed = await self._host.committer.write(writes.Delete(id, uid, dry_run))
         if isinstance(removed, str):
             raise write_error(id, removed) or AssertionError(removed)
         return len(removed) if dry_run else int(removed)
@@ -254,7 +257,7 @@ class Client:
         filter = replace(self._filter(name, version, status, prefix, None), prunable=True)
         if id is not None:
             filter.ids = [(await self.ref(id).info()).id]
-        before = self._host.world.now() - micros(older_than) + 1
+        before = self._host.env.now() - micros(older_than) + 1
         limit, total = 2**62 if dry_run else 1000, 0
         async for page in self._pages(filter):
             uids = [row.uid for row in page if row.incarnation > 1]
@@ -283,7 +286,7 @@ class Client:
             raise UsageError(f"a version is a whole number from 1, not {version!r}")
         if prefix not in (None, ""):
             self._host.limits.check_name(prefix, "a prefix")
-        before = None if older_than is None else self._host.world.now() - micros(older_than) + 1
+        before = None if older_than is None else self._host.env.now() - micros(older_than) + 1
         return Filter(None, name, version, statuses, prefix or None, before)
 
     async def _pages(
@@ -298,7 +301,7 @@ class Client:
             filter.after, limit = page[-1].id, limit and limit - len(page)
 
     async def _write_all(self, all: Iterable[writes.ClientWrite]) -> tuple[Any, ...]:
-        return tuple(await self._host.pump.write_all([*all]))
+        return tuple(await self._host.committer.write_all([*all]))
 
 
 def _refuse_empty(prefix: str | None) -> None:

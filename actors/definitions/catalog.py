@@ -5,7 +5,10 @@ from collections.abc import Collection, Iterable
 from types import CodeType
 from typing import Any
 
-from perdure.definitions import Activity, Actor, Definition, actor_route, as_job, job_route
+from perdure.definitions.activity import Activity, as_job
+from perdure.definitions.actor import Actor
+from perdure.definitions.definition import Definition
+from perdure.definitions.routes import actor_route, job_route
 from perdure.journal.errors import UsageError
 from perdure.journal.writes import Quota
 

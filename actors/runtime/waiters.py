@@ -16,7 +16,7 @@ from perdure.journal.notices import Answered, Notice, Settled
 from perdure.journal.rows import Filter
 from perdure.journal.store import Store
 from perdure.runtime.backend import Flag
-from perdure.runtime.world import World
+from perdure.runtime.environment import Environment
 
 log = logging.getLogger("perdure")
 
@@ -26,10 +26,10 @@ CHANGE: Final = "*"
 
 
 class Waiter:
-    __slots__ = ("_watchers", "_key", "event", "found")
+    __slots__ = ("_waiters", "_key", "event", "found")
 
-    def __init__(self, watchers: "Watchers", key: tuple[str, str], event: Flag) -> None:
-        self._watchers = watchers
+    def __init__(self, waiters: "Waiters", key: tuple[str, str], event: Flag) -> None:
+        self._waiters = waiters
         self._key = key
         self.event = event
         # A `Settled`, an `Answered`, or the row that it last saw. None if there is no such actor.
@@ -39,16 +39,16 @@ class Waiter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._watchers.forget(self._key, self)
+        self._waiters.forget(self._key, self)
 
 
-class Watchers:
-    def __init__(self, store: Store, world: World) -> None:
+class Waiters:
+    def __init__(self, store: Store, env: Environment) -> None:
         self.local: Container[str] = ()  # The ids of the actors that this process is running.
         self.idle = False
         self._store = store
-        self._world = world
-        self._waiters: dict[tuple[str, str], dict[Waiter, None]] = {}  # By id and ticket.
+        self._env = env
+        self._waiting: dict[tuple[str, str], dict[Waiter, None]] = {}  # By id and ticket.
         self._watched = 0  # How many of them wait for a change.
         self._unchecked: dict[tuple[str, str], None] = {}
         self._hinted = False
@@ -58,20 +58,20 @@ class Watchers:
     def watch(self, id: str, ticket: str) -> Waiter:
         """For `with`, around the write or check that may bring the answer, and the wait."""
         key = (id, ticket)
-        waiter = Waiter(self, key, self._world.backend.event())
-        self._waiters.setdefault(key, {})[waiter] = None
+        waiter = Waiter(self, key, self._env.backend.event())
+        self._waiting.setdefault(key, {})[waiter] = None
         self._watched += ticket == CHANGE
         return waiter
 
     def forget(self, key: tuple[str, str], waiter: Waiter) -> None:
         self._watched -= key[1] == CHANGE
-        del self._waiters[key][waiter]
-        if not self._waiters[key]:
-            del self._waiters[key]
+        del self._waiting[key][waiter]
+        if not self._waiting[key]:
+            del self._waiting[key]
 
     async def wait(self, waiter: Waiter) -> Any:
         if self._closed is None:
-            await self._world.wait(waiter.event)
+            await self._env.wait(waiter.event)
         if self._closed is not None and not isinstance(waiter.found, Settled | Answered):
             raise RuntimeClosed(str(self._closed)) from self._closed.__cause__
         return waiter.found
@@ -83,12 +83,12 @@ class Watchers:
 
     def hint(self) -> None:
         """Someone else may have committed."""
-        if self._waiters:
+        if self._waiting:
             self._hinted = True
             self._wake()
 
     def notice(self, notices: list[Notice]) -> None:
-        if not self._waiters:
+        if not self._waiting:
             return
         for notice in notices:
             if type(notice) is Settled:
@@ -100,7 +100,7 @@ class Watchers:
 
     def close(self, reason: RuntimeClosed) -> None:
         self._closed = reason
-        for key in self._waiters:
+        for key in self._waiting:
             self._tell(key, None)
 
     def _wake(self) -> None:
@@ -108,7 +108,7 @@ class Watchers:
         self._wakeup.set()
 
     def _tell(self, key: tuple[str, str], found: object) -> None:
-        for waiter in self._waiters.get(key, ()):
+        for waiter in self._waiting.get(key, ()):
             _resolve(waiter, found)
 
     async def run(self) -> None:
@@ -120,7 +120,7 @@ class Watchers:
             if self._hinted:
                 self._hinted = False
                 # An actor that is here has not ended, but it may have replied before it came.
-                keys |= {key: None for key in self._waiters if key[1] or key[0] not in self.local}
+                keys |= {key: None for key in self._waiting if key[1] or key[0] not in self.local}
             started = time.monotonic()
             await self._look(list(keys))
             # With very many waiters, leave most of the time to other work.
@@ -130,9 +130,9 @@ class Watchers:
     async def _look(self, keys: list[tuple[str, str]]) -> None:
         for start in range(0, len(keys), _PAGE):
             # Only those who were waiting before the read began may be answered by it.
-            page = {key: list(self._waiters.get(key, ())) for key in keys[start : start + _PAGE]}
+            page = {key: list(self._waiting.get(key, ())) for key in keys[start : start + _PAGE]}
             try:
-                found = await self._world.read(partial(self._read, list(page)))
+                found = await self._env.read(partial(self._read, list(page)))
             except StoreError as error:
                 log.debug("could not look for results, and will try again: %s", error)
                 continue

@@ -7,7 +7,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar, overload
 
-from perdure.definitions import Raises, exception_classes
+from perdure.client import views
+from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity
+from perdure.definitions.definition import Raises, exception_classes
 from perdure.engine.effects import opening_chunk
 from perdure.engine.incarnation import derive
 from perdure.engine.recording import latest_run, read_chunks
@@ -26,11 +28,9 @@ from perdure.journal.outcomes import ending_error, key_ticket, reply_error, scop
 from perdure.journal.rows import LIVE, ActorRow, Filter
 from perdure.journal.signature import Signature
 from perdure.mailbox.envelope import QUEUE, SIGNAL
-from perdure.runtime import views
+from perdure.runtime.committer import ENVELOPE_BYTES, ENVELOPE_MESSAGES
 from perdure.runtime.host import Host
-from perdure.runtime.pump import ENVELOPE_BYTES, ENVELOPE_MESSAGES
-from perdure.runtime.views import Backlog, DeadLetter, Info, Message, PendingActivity
-from perdure.runtime.watchers import CHANGE, RESULT
+from perdure.runtime.waiters import CHANGE, RESULT
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -64,7 +64,7 @@ class Ref(Generic[R_co]):
         payload = self._payload("send", queue, value)
         if key is not None:
             return await self._send(QUEUE + queue, [(1, payload)], key)
-        outcome = await self._host.pump.post(self.id, QUEUE + queue, payload)
+        outcome = await self._host.committer.post(self.id, QUEUE + queue, payload)
         return outcome == writes.OK or self._accepted(outcome)
 
     async def send_many(self, queue: str, values: Iterable[Any], *, key: str | None = None) -> bool:
@@ -126,21 +126,21 @@ class Ref(Generic[R_co]):
         host = self._host
         payload = self._payload("ask", queue, value)
         key = self._key(events.ASK, QUEUE + queue, key)
-        ticket = key_ticket(key) if key else f"c{host.world.token()}"
-        host.pump.require_usable()
-        with host.watchers.watch(self.id, ticket) as waiter:
+        ticket = key_ticket(key) if key else f"c{host.env.token()}"
+        host.committer.require_usable()
+        with host.waiters.watch(self.id, ticket) as waiter:
             try:
                 send = writes.Send(self.id, QUEUE + queue, [(1, payload)], key, ticket)
                 if not self._accepted(await self._deliver(send)):
-                    host.watchers.check(self.id, ticket)
+                    host.waiters.check(self.id, ticket)
                 # An entity can be found missing just before the write that creates it.
-                answer: Answered | None = await host.watchers.wait(waiter) or (
+                answer: Answered | None = await host.waiters.wait(waiter) or (
                     await self._look_for(ticket)
                 )
             finally:
                 if key is None:
                     with suppress(RuntimeClosed):
-                        host.pump.submit(writes.Forget(self.id, ticket))
+                        host.committer.submit(writes.Forget(self.id, ticket))
         outcome, body = (answer.outcome, answer.body) if answer else (writes.NOT_FOUND, b"")
         error = rebuild(body, declared) if outcome == writes.ERROR else None
         if (error := error or reply_error(self.id, outcome, body)) is not None:
@@ -148,10 +148,10 @@ class Ref(Generic[R_co]):
         return body
 
     async def _look_for(self, ticket: str) -> Any:
-        watchers = self._host.watchers
-        with watchers.watch(self.id, ticket) as waiter:
-            watchers.check(self.id, ticket)
-            return await watchers.wait(waiter)
+        waiters = self._host.waiters
+        with waiters.watch(self.id, ticket) as waiter:
+            waiters.check(self.id, ticket)
+            return await waiters.wait(waiter)
 
     def _payload(self, action: str, name: str, value: Any) -> bytes:
         host = self._host
@@ -173,7 +173,7 @@ class Ref(Generic[R_co]):
         return self._accepted(await self._deliver(send))
 
     def _deliver(self, send: writes.Send) -> Awaitable[Any]:
-        return self._host.pump.write(send)
+        return self._host.committer.write(send)
 
     def _accepted(self, outcome: writes.Answer) -> bool:
         if (error := write_error(self.id, outcome)) is not None:
@@ -184,12 +184,12 @@ class Ref(Generic[R_co]):
 
     async def result(self) -> R_co:
         """Wait for the actor to end. Raises `ActorFailed`, `ActorCancelled` or `ActorStalled`."""
-        watchers = self._host.watchers
-        self._host.pump.require_usable()
-        with watchers.watch(self.id, RESULT) as waiter:
-            if self.id not in watchers.local:
-                watchers.check(self.id, RESULT)
-            settled: Settled | None = await watchers.wait(waiter)
+        waiters = self._host.waiters
+        self._host.committer.require_usable()
+        with waiters.watch(self.id, RESULT) as waiter:
+            if self.id not in waiters.local:
+                waiters.check(self.id, RESULT)
+            settled: Settled | None = await waiters.wait(waiter)
         if settled is None:
             raise self._not_found()
         if settled.status == "stalled":
@@ -234,13 +234,13 @@ class Ref(Generic[R_co]):
 
     async def _rows(self) -> AsyncIterator[ActorRow]:
         """The actor's row, and again whenever it differs, up to the one that shows its end."""
-        watchers, row = self._host.watchers, await self._row()
+        waiters, row = self._host.waiters, await self._row()
         yield row
         while row.status in LIVE:
-            with watchers.watch(self.id, CHANGE) as waiter:
+            with waiters.watch(self.id, CHANGE) as waiter:
                 waiter.found = row
-                watchers.check(self.id, CHANGE)
-                row = await watchers.wait(waiter)
+                waiters.check(self.id, CHANGE)
+                row = await waiters.wait(waiter)
             if row is None:
                 raise self._not_found()
             yield row
@@ -263,7 +263,7 @@ class Ref(Generic[R_co]):
         """Move the dead letters to the back of this actor's mailbox, or another's. Counts them."""
         if to is not None:
             self._host.limits.check_name(to, "an id")
-        moved = await self._host.pump.write(writes.Redrive(self.id, to))
+        moved = await self._host.committer.write(writes.Redrive(self.id, to))
         if not isinstance(moved, int):
             await self._row()
             raise write_error(to or self.id, moved) or self._not_found()
@@ -271,7 +271,7 @@ class Ref(Generic[R_co]):
 
     def _termination(self, reason: str) -> writes.Terminate:
         payload = self._reason(reason)
-        event = Event(events.TERMINATED, at=self._host.world.now(), payload=payload)
+        event = Event(events.TERMINATED, at=self._host.env.now(), payload=payload)
         return writes.Terminate(self.id, pack([event]), payload)
 
     def _reason(self, reason: str) -> bytes:
@@ -280,7 +280,7 @@ class Ref(Generic[R_co]):
         return payload
 
     async def _steer(self, write: writes.ClientWrite) -> bool:
-        outcome = await self._host.pump.write(write)
+        outcome = await self._host.committer.write(write)
         return outcome not in (writes.ENDED, writes.RUNNING) and self._accepted(outcome)
 
     # Looking
@@ -411,6 +411,6 @@ class Ref(Generic[R_co]):
 def spawn_write(
     host: Host, id: str, name: str, arguments: bytes, detail: dict[str, Any], trace: str = ""
 ) -> writes.Spawn:
-    seed = derive(host.world.token(), id)  # Test runtimes with one seed draw the same tokens.
-    chunk = opening_chunk(name, host.world.now(), seed, trace, detail, arguments)
+    seed = derive(host.env.token(), id)  # Test runtimes with one seed draw the same tokens.
+    chunk = opening_chunk(name, host.env.now(), seed, trace, detail, arguments)
     return writes.Spawn(id, name, chunk, detail.get("start"))

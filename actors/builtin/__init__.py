@@ -1,11 +1,12 @@
-"""The actors and activities that every app has."""
+"""The actors and activities that every app has. They, and entities, are ordinary actors."""
 
 from typing import Any
 
-from perdure.definitions import Activity, Actor
+from perdure.builtin.schedules import FIND_TICK, SCHEDULE
+from perdure.definitions.activity import Activity
+from perdure.definitions.actor import Actor
 from perdure.journal.errors import ActorNotFound, RetryAfter, StoreError
 from perdure.runtime.activities import current_activity
-from perdure.schedules.actor import FIND_TICK, SCHEDULE
 
 
 async def kv_of(id: str) -> dict[str, Any]:

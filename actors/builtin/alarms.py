@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from perdure.entities.interface import Interface
+from perdure.definitions.entity import Interface
 
 
 class Alarms:

@@ -18,7 +18,7 @@ _VERY_SLOW: Final = 20_000
 _STRIKES: Final = 3
 
 
-class Shortcut:
+class InlineCommitPolicy:
     """Open to small commits, for as long as they hold up the event loop only briefly."""
 
     __slots__ = ("_strikes", "_closed_until")

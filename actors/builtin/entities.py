@@ -8,14 +8,14 @@ from __future__ import annotations
 import inspect
 from typing import Any, NoReturn
 
-from perdure.definitions import Actor
+from perdure.builtin.alarms import Alarms
+from perdure.definitions.actor import Actor
+from perdure.definitions.entity import CALLS, Interface
 from perdure.engine import mistakes
 from perdure.engine.context import Context
 from perdure.engine.incarnation import Incarnation
 from perdure.engine.kv import KV
 from perdure.engine.reads import Request
-from perdure.entities.alarms import Alarms
-from perdure.entities.interface import CALLS, Interface
 from perdure.journal import events, writes
 from perdure.journal.errors import Cancelled, Fail, PerdureError
 from perdure.journal.failures import storable

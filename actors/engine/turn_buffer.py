@@ -7,7 +7,7 @@ from perdure.journal.events import Event
 _HEADER: Final = 64  # About what an event takes besides its payload.
 
 
-class Tape:
+class TurnBuffer:
     __slots__ = ("fresh", "urgent", "count", "size", "_measured")
 
     def __init__(self, count: int = 0, size: int = 0) -> None:

@@ -1,0 +1,1 @@
+"""The async client: spawning, sending, waiting, reading and removing."""

@@ -1,0 +1,1 @@
+"""Actors, activities and entities as `App` registers them."""

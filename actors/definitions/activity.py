@@ -1,0 +1,140 @@
+"""An activity as `App` registers it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
+
+from perdure.definitions.actor import Actor
+from perdure.definitions.definition import (
+    ContextBase,
+    Definition,
+    Raises,
+    checked_name,
+    exception_classes,
+    label_of,
+    require_label,
+)
+from perdure.definitions.places import INSIDE_ACTOR, here
+from perdure.journal.errors import UsageError
+from perdure.journal.limits import require_name
+from perdure.journal.signature import Signature, signature_of, source_of
+from perdure.journal.time import Duration, seconds
+from perdure.plugins.retry import Retry
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Activity(Definition[Callable[P, R_co]], Generic[P, R_co]):
+    """A function marked with `@app.activity`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str | None = None,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        tag: str | None = None,
+        raises: Raises = (),
+        concurrency: int | None = None,
+        rate: float | None = None,
+    ) -> None:
+        if isinstance(function, Actor | Activity) or not callable(function):
+            raise UsageError(f"an activity must be a function, not {function!r}")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError(f"an activity must return its result, but {label_of(function)} yields")
+        if any(_is_context(each.annotation) for each in signature_of(function).parameters.values()):
+            raise UsageError(
+                f"an activity gets no ctx, but {label_of(function)} takes one. Use "
+                "perdure.current_activity() in it, or make it an actor with @app.actor"
+            )
+        if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
+            raise UsageError(f"concurrency is a whole number from 1, not {concurrency!r}")
+        if rate is not None and not (isinstance(rate, int | float) and rate > 0):
+            raise UsageError(f"rate is a positive number of starts per second, not {rate!r}")
+        functools.update_wrapper(self, function)
+        self.function = self.origin = function
+        self.name = checked_name(name, function)
+        self.is_async = inspect.iscoroutinefunction(function)
+        # True also under a plain wrapper, which may return the coroutine or run it by itself.
+        self.wraps_async = inspect.iscoroutinefunction(source_of(function))
+        self.signature = Signature(function)
+        self.raises = exception_classes(raises)
+        self.concurrency = concurrency
+        self.rate = rate
+        self.tag = tag
+        self.on_cancel = "wait"
+        # A worker goes by its own defaults. Only routing and overrides travel with a call.
+        self.defaults = _options(retry, timeout, tag, None)
+        self.call_options: dict[str, Any] | None = {"tag": tag} if tag else None
+
+    def options(
+        self,
+        *,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        tag: str | None = None,
+        affinity: str | None = None,
+        on_cancel: Literal["wait", "abandon"] | None = None,
+    ) -> Activity[P, R_co]:
+        """The same activity, with these settings for the calls that are made through it."""
+        if on_cancel not in (None, "wait", "abandon"):
+            raise UsageError(f'on_cancel is "wait" or "abandon", not {on_cancel!r}')
+        changed = copy.copy(self)
+        changed.on_cancel = on_cancel or self.on_cancel
+        overrides = _options(retry, timeout, tag, affinity)
+        changed.call_options = (self.call_options or {}) | overrides or None
+        return changed
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Call the plain function, as a test or another activity may."""
+        if INSIDE_ACTOR.get():
+            raise UsageError(
+                f"the activity {self.name} was called directly{here()}, so it would run "
+                f"again on every replay. Use await ctx.run({self.name}, ...)"
+            )
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<activity {self.name}>"
+
+
+def as_job(activity: Activity[..., Any]) -> Actor[..., Any]:
+    """An actor that does nothing but run the activity."""
+
+    async def job(ctx: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return await ctx.run(activity, *args, **kwargs)
+
+    actor: Actor[..., Any] = Actor(job, activity.name)
+    actor.signature, actor.origin = activity.signature, activity.origin
+    actor.is_job = True
+    return actor
+
+
+def _options(
+    retry: Retry | None, timeout: Duration | None, tag: str | None, affinity: str | None
+) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if retry is not None:
+        if not isinstance(retry, Retry):
+            raise UsageError(f"retry takes perdure.Retry(attempts), not {retry!r}")
+        delays = seconds(retry.delay), retry.factor, seconds(retry.max_delay)
+        options["retry"] = [retry.attempts, *delays]
+    if timeout is not None:
+        if seconds(timeout) <= 0:
+            raise UsageError(f"a timeout must be positive, not {timeout!r}")
+        options["timeout"] = seconds(timeout)
+    if tag is not None:
+        options["tag"] = require_label(tag, "a tag")
+    if affinity is not None:
+        require_name(affinity, "an affinity key")
+        options["affinity"] = affinity
+    return options
+
+
+def _is_context(hint: object) -> bool:
+    return isinstance(hint, type) and issubclass(hint, ContextBase)

@@ -1,1 +1,0 @@
-"""Schedules: a built-in actor that spawns another at each tick of a cron expression."""
