@@ -1,9 +1,9 @@
 """Every public name. `import perdure` gives them all."""
 
-from perdure.app import App
+from perdure.app import App, Runtime
 from perdure.blocking.client import SyncClient, connect_sync
 from perdure.blocking.ref import SyncEntityRef, SyncRef
-from perdure.client.client import Client, Runtime, connect
+from perdure.client.client import Client, connect
 from perdure.client.entity import EntityRef
 from perdure.client.ref import Ref
 from perdure.client.schedules import Schedule

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
+from perdure.blocking.bridge import Bridge
+from perdure.blocking.client import SyncClient
 from perdure.builtin import BUILT_IN
 from perdure.builtin.entities import entity_actor
-from perdure.client.client import Runtime
+from perdure.client.client import Client, host_of
 from perdure.client.opening import Opening
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
@@ -19,7 +21,7 @@ from perdure.journal.errors import UsageError
 from perdure.journal.limits import Limits
 from perdure.journal.time import Duration, micros, seconds
 from perdure.plugins.retry import Retry
-from perdure.runtime.host import Durability, Location, Options
+from perdure.runtime.host import Durability, Host, Location, Options
 from perdure.runtime.worker import Settings
 
 P = ParamSpec("P")
@@ -42,6 +44,26 @@ class ActivityDecorator(Protocol):
 
 class EntityDecorator(Protocol):
     def __call__(self, cls: type[E], /) -> type[E]: ...
+
+
+class Runtime(Client):
+    """A client that also runs actors and activities."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        if host.worker is not None:
+            host.worker.activities.clients = (self, SyncClient(Bridge(self)))
+
+    async def serve(self) -> None:
+        """Wait until the runtime is closed. If it crashes, raise `RuntimeClosed`."""
+        await host_of(self).stopping.wait()
+        host_of(self).raise_failure()
+
+    @property
+    def healthy(self) -> bool:
+        """False while its worker cannot commit, and once it has crashed or begun to close."""
+        worker = host_of(self).worker
+        return not host_of(self).stopping.is_set() and (worker is None or worker.healthy)
 
 
 class App:
@@ -155,3 +177,7 @@ class App:
             store, plugins, durability, limits, retention=keep, grace=seconds(grace), work=work
         )
         return Opening(options, Runtime)
+
+
+def catalog_of(app: App) -> Catalog:
+    return app._catalog

@@ -9,16 +9,14 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final, Generic, TypeAlias, TypeVar
+from typing import Any, Final, Generic, TypeAlias, TypeVar
 
 import anyio
 
+from perdure.client.client import Client, host_of
 from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import RuntimeClosed, UsageError
 from perdure.journal.time import Duration, seconds
-
-if TYPE_CHECKING:
-    from perdure.client.client import Client
 
 T = TypeVar("T")
 Timeout: TypeAlias = Duration | None
@@ -77,7 +75,7 @@ class Bridge(Link):
             raise RuntimeClosed(
                 "an activity's client cannot cross a fork. In the child, use perdure.connect_sync"
             )
-        host = self._client._host
+        host = host_of(self._client)
         deadline = math.inf if timeout is None else time.monotonic() + seconds(timeout)
         if threading.get_ident() == self._thread and host.committer.closed is None:
             raise UsageError(
@@ -103,9 +101,9 @@ class Bridge(Link):
         raise UsageError("an activity's client belongs to its runtime, so do not close it")
 
     def _arrive(self, call: _Call[Any]) -> None:
-        if self._client._host.committer.closed is None:
+        if host_of(self._client).committer.closed is None:
             call.started = True
-            self._client._host.env.backend.detach(call.run)
+            host_of(self._client).env.backend.detach(call.run)
 
 
 class _Call(Generic[T]):
@@ -144,7 +142,7 @@ class _Call(Generic[T]):
         except Exception as error:
             self._error = error
         finally:
-            self._client._host.env.backend.leave()
+            host_of(self._client).env.backend.leave()
             self.finished = True
             self.done.release()
 

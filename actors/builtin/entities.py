@@ -8,15 +8,15 @@ from __future__ import annotations
 import inspect
 from typing import Any, NoReturn
 
-from perdure.builtin.alarms import Alarms
 from perdure.definitions.actor import Actor
 from perdure.definitions.entity import CALLS, Interface
 from perdure.engine import mistakes
-from perdure.engine.context import Context
+from perdure.engine.alarms import Alarms
+from perdure.engine.context import Context, engine_of
 from perdure.engine.incarnation import Incarnation
 from perdure.engine.kv import KV
-from perdure.engine.reads import Request
-from perdure.journal import events, writes
+from perdure.engine.reads import Request, reply_encoded
+from perdure.journal import events
 from perdure.journal.errors import Cancelled, Fail, PerdureError
 from perdure.journal.failures import storable
 from perdure.journal.time import to_datetime
@@ -36,14 +36,15 @@ def entity_actor(interface: Interface) -> Actor[..., Any]:
 
 
 class _Call:
-    __slots__ = ("ctx", "interface", "state", "alarms", "kv")
+    __slots__ = ("ctx", "engine", "interface", "state", "alarms", "kv")
 
     def __init__(self, ctx: Context, interface: Interface, state: Any, alarms: Any = None) -> None:
         self.ctx = ctx
         self.interface = interface
         self.state = state
         self.alarms = Alarms(interface, alarms)
-        self.kv = ctx.kv = _UndoableKV(ctx._engine)
+        self.engine = engine_of(ctx)
+        self.kv = ctx.kv = _UndoableKV(self.engine)
 
     async def serve(self) -> NoReturn:
         ctx, alarm = self.ctx, self.alarms.earliest()
@@ -61,12 +62,12 @@ class _Call:
         try:
             result = await self._run(request.value)
             saved = self._saved()
-            self.ctx._engine.check("the reply", result)
+            self.engine.check("the reply", result)
         except (Exception, Cancelled) as raised:
             error = self._roll_back(raised)
             request.fail(error, self.interface.raises)  # type: ignore[arg-type]
-            self._restart(self.ctx._engine.opening.payload, after=raised)
-        request._answer(writes.OK, result)
+            self._restart(self.engine.opening.payload, after=raised)
+        reply_encoded(request, result)
         self._restart(saved)
 
     async def _ring(self, name: str) -> NoReturn:
@@ -94,26 +95,26 @@ class _Call:
         """The encoded result of the method that the message calls."""
         ctx = self.ctx
         name, signature, args = self.interface.read(message)
-        ctx._alarms = self.alarms
+        self.engine.alarms = self.alarms
         try:
             result = getattr(self.state, name)(ctx, *args)
             return signature.encode_result(await result if inspect.iscoroutine(result) else result)
         finally:
-            ctx._alarms = None
+            self.engine.alarms = None
 
     def _saved(self) -> bytes:
-        engine = self.ctx._engine
+        engine = self.engine
         saved = engine.definition.signature.encode((self.state, self.alarms.stored()), {})
         engine.check("the entity's state", saved)
         return saved
 
     def _reloaded(self) -> tuple[Any, Any]:
-        engine = self.ctx._engine
+        engine = self.engine
         state, *alarms = engine.definition.signature.decode(engine.opening.payload)[0]
         return state, alarms[0]
 
     def _roll_back(self, raised: BaseException) -> BaseException:
-        self.ctx._engine.note_error()  # Operations that it left unstarted were not forgotten.
+        self.engine.note_error()  # Operations that it left unstarted were not forgotten.
         self.kv.undo()
         error = mistakes.diagnose(raised)
         if not isinstance(error, (Cancelled, Fail, *self.interface.raises)):
@@ -122,13 +123,13 @@ class _Call:
 
     def _end_if_cancelled(self, raised: BaseException | None) -> None:
         """`Cancelled` may also come from a task that the method itself cancelled."""
-        if isinstance(raised, Cancelled) and self.ctx._engine.root.cancelled:
+        if isinstance(raised, Cancelled) and self.engine.root.cancelled:
             raise raised
 
     def _restart(self, saved: bytes, after: BaseException | None = None) -> NoReturn:
         self._end_if_cancelled(after)
         ctx = self.ctx
-        ctx._restart(events.CONTINUED if ctx.should_continue else events.CHECKPOINT, saved)
+        self.engine.restart(events.CONTINUED if ctx.should_continue else events.CHECKPOINT, saved)
 
 
 class _UndoableKV(KV):
@@ -138,6 +139,7 @@ class _UndoableKV(KV):
 
     def __init__(self, engine: Incarnation) -> None:
         super().__init__(engine)
+        self._engine, self._entries = engine, engine.kv
         self._before: dict[str, bytes | None] = {}
 
     def __setitem__(self, key: str, value: Any) -> None:

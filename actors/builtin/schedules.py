@@ -16,7 +16,7 @@ from perdure.engine.context import Context
 from perdure.journal.errors import ActivityFailed, ActorExists
 from perdure.journal.rows import LIVE
 from perdure.journal.time import from_datetime, to_datetime
-from perdure.runtime.activities import current_activity
+from perdure.runtime.activities import current_activity, store_time
 
 _LONGEST_PAUSE: Final = 60  # Seconds between looks at a run that outlasts the next tick.
 
@@ -38,7 +38,7 @@ async def find_tick(cron: str, tz: str, due: int) -> list[int] | str:
     async for run in activity.client.list(prefix=run_prefix(activity.actor_id), status=LIVE):
         return str(run.id)
     ticks = Ticks(cron, tz)
-    tick = ticks.latest(due, activity.client._host.env.now())
+    tick = ticks.latest(due, store_time())
     return [tick, ticks.after(tick)]
 
 

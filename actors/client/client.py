@@ -1,4 +1,4 @@
-"""`Client`, which spawns, lists and removes actors, and `Runtime`, which also runs them."""
+"""`Client`, which spawns, lists and removes actors."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from datetime import tzinfo
 from functools import partial
 from typing import Any, Final, TypeVar, TypeVarTuple, get_args, overload
 
-from perdure.blocking.bridge import Bridge
-from perdure.client import schedules
+from perdure.client import reading, schedules, sending
 from perdure.client.entity import EntityRef
 from perdure.client.maintenance import copy_store, find_problems
 from perdure.client.opening import Opening
-from perdure.client.ref import Ref, spawn_write
+from perdure.client.ref import Ref
 from perdure.client.schedules import Schedule
 from perdure.client.views import Info, info_of
 from perdure.definitions.activity import Activity
@@ -26,7 +25,7 @@ from perdure.journal import writes
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import Limits
 from perdure.journal.outcomes import write_error
-from perdure.journal.rows import ActorRow, Filter, Stats, Status
+from perdure.journal.rows import Filter, Stats, Status
 from perdure.journal.time import Duration, micros
 from perdure.mailbox.envelope import QUEUE
 from perdure.runtime.host import Durability, Host, Location, Options
@@ -37,7 +36,6 @@ Ts = TypeVarTuple("Ts")
 Statuses = Status | Iterable[Status] | None
 Zone = str | tzinfo
 
-_PAGE: Final = 500
 _ENDED: Final[tuple[Status, ...]] = ("completed", "failed", "cancelled")
 
 
@@ -95,11 +93,11 @@ class Client:
         if delay is not None:
             detail["start"] = host.env.now() + micros(delay)
         trace = host.plugins.trace("spawn", id) if host.plugins.traces else ""
-        spawn = spawn_write(host, id, name, arguments, detail, trace)
+        spawn = sending.spawn_write(host, id, name, arguments, detail, trace)
         spawn.exist_ok = exist_ok
         if send is not None:
             queue, value = first_message(send)
-            payload = ref._payload("send", queue, value)
+            payload = sending.encode_message(host, id, "send", queue, value)
             spawn.send = writes.Send(id, QUEUE + queue, [(1, payload)])
         made, sent = await host.committer.write(spawn)
         ref.created = made == writes.OK
@@ -144,15 +142,15 @@ class Client:
         It replaces any other schedule with this id. Returns False if the same one was there.
         """
         self._host.catalog.require_no_namesake(actor)
-        return await schedules.put(self, id, actor, args, cron, tz)
+        return await schedules.put(self._host, id, actor, args, cron, tz)
 
     async def unschedule(self, id: str) -> bool:
         """Remove a schedule, and leave its runs alone. Returns False if there was none."""
-        return await schedules.remove(self, id)
+        return await schedules.remove(self._host, id)
 
     def schedules(self) -> AsyncIterator[Schedule]:
         """Every schedule, in order of id."""
-        return schedules.every(self)
+        return schedules.every(self._host)
 
     async def list(
         self,
@@ -170,9 +168,8 @@ class Client:
         if after:
             host.limits.check_name(after, "after")
         filter = replace(self._filter(name, version, status, prefix, older_than), after=after)
-        workers = await host.read(host.store.workers)
-        served = {route for worker in workers for route in worker.routes}
-        async for page in self._pages(filter, limit):
+        served = await host.read(partial(reading.served_routes, host.store))
+        async for page in reading.pages(self._host, filter, limit):
             for row in page:
                 yield info_of(row, served)
 
@@ -220,7 +217,7 @@ class Client:
         filter.statuses = tuple(each for each in statuses if each in _ENDED)
         total = 0
         counted: set[int] = set()  # In a dry run, a child may come with its parent and by itself.
-        async for page in self._pages(filter):
+        async for page in reading.pages(self._host, filter):
             deletes = (writes.Delete(row.id, row.uid, dry_run=dry_run) for row in page)
             for removed in await self._write_all(deletes):
                 if isinstance(removed, int):
@@ -230,7 +227,7 @@ class Client:
         return total + len(counted)
 
     async def _delete_one(self, id: str, filter: Filter, dry_run: bool) -> int:
-        uid = (await self.ref(id)._row()).uid
+        uid = (await reading.row(self._host, self.ref(id).id)).uid
         if not await self._host.read(partial(self._host.store.actors, replace(filter, ids=[id]))):
             return 0
         removed = await self._host.committer.write(writes.Delete(id, uid, dry_run))
@@ -259,7 +256,7 @@ class Client:
             filter.ids = [(await self.ref(id).info()).id]
         before = self._host.env.now() - micros(older_than) + 1
         limit, total = 2**62 if dry_run else 1000, 0
-        async for page in self._pages(filter):
+        async for page in reading.pages(self._host, filter):
             uids = [row.uid for row in page if row.incarnation > 1]
             while uids:
                 prunes = (writes.Prune(uid, before, limit, dry_run) for uid in uids)
@@ -289,17 +286,6 @@ class Client:
         before = None if older_than is None else self._host.env.now() - micros(older_than) + 1
         return Filter(None, name, version, statuses, prefix or None, before)
 
-    async def _pages(
-        self, filter: Filter, limit: int | None = None
-    ) -> AsyncIterator[tuple[ActorRow, ...]]:
-        while filter.statuses != () and (limit is None or limit > 0):
-            filter = replace(filter, limit=min(_PAGE, limit or _PAGE))
-            page = await self._host.read(partial(self._host.store.actors, filter))
-            yield tuple(page)
-            if len(page) < filter.limit:
-                return
-            filter.after, limit = page[-1].id, limit and limit - len(page)
-
     async def _write_all(self, all: Iterable[writes.ClientWrite]) -> tuple[Any, ...]:
         return tuple(await self._host.committer.write_all([*all]))
 
@@ -309,26 +295,8 @@ def _refuse_empty(prefix: str | None) -> None:
         raise UsageError("an empty prefix would match every actor; leave prefix= out for that")
 
 
-class Runtime(Client):
-    """A client that also runs actors and activities."""
-
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        if host.worker is not None:
-            from perdure.blocking.client import SyncClient  # It is built on this module.
-
-            host.worker.activities.clients = (self, SyncClient(Bridge(self)))
-
-    async def serve(self) -> None:
-        """Wait until the runtime is closed. If it crashes, raise `RuntimeClosed`."""
-        await self._host.stopping.wait()
-        self._host.raise_failure()
-
-    @property
-    def healthy(self) -> bool:
-        """False while its worker cannot commit, and once it has crashed or begun to close."""
-        worker = self._host.worker
-        return not self._host.stopping.is_set() and (worker is None or worker.healthy)
+def host_of(client: Client) -> Host:
+    return client._host
 
 
 def connect(

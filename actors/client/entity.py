@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar, TypeVarTuple, overload
 
-from perdure.client.ref import Ref, spawn_write
+from perdure.client import reading, sending
+from perdure.client.ref import Ref
 from perdure.definitions.entity import CALLS, Interface
 from perdure.engine.context import Context
 from perdure.journal import codec, writes
@@ -24,11 +25,12 @@ _NO_ARGUMENTS = encode_arguments(())
 class EntityRef(Generic[E]):
     """What `client.entity(cls, key)` gives. The entity is created by its first message."""
 
-    __slots__ = ("id", "_interface", "_sender")
+    __slots__ = ("id", "_host", "_interface", "_sender")
 
     def __init__(self, host: Host, interface: Interface, key: str) -> None:
         self.id = interface.id(key)
         host.limits.check_name(self.id, "an id")
+        self._host = host
         self._interface = interface
         self._sender = _CreatingRef(host, self.id, interface.name)
 
@@ -38,7 +40,7 @@ class EntityRef(Generic[E]):
     @property
     def ref(self) -> Ref[None]:
         """The actor behind the entity, for `info`, `kv`, `dead_letters`, `cancel` and the rest."""
-        return Ref(self._sender._host, self.id)
+        return Ref(self._host, self.id)
 
     @overload
     async def ask(
@@ -68,14 +70,16 @@ class EntityRef(Generic[E]):
     async def tell(self, method: Any, /, *args: Any, key: str | None = None) -> bool:  # type: ignore[misc]
         """Store a call of the method durably. Returns False if `key` was already accepted."""
         message, _ = self._interface.message(method, args)
-        payload = self._sender._payload("send", CALLS, message)
+        payload = sending.encode_message(self._host, self.id, "send", CALLS, message)
         return await self._sender._send(QUEUE + CALLS, [(1, payload)], key)
 
     async def state(self) -> E:
         """A copy of the state as the last finished method left it. It needs no worker."""
         cls: Any = self._interface.cls
         try:
-            _, payloads = await self._sender._arguments()
+            _, payloads = await self._host.read(
+                lambda: reading.arguments(self._host.store, self.id)
+            )
         except ActorNotFound:
             payloads = []
         if payloads:
@@ -95,6 +99,6 @@ class _CreatingRef(Ref[None]):
         self._name = name
 
     async def _deliver(self, send: writes.Send) -> Any:
-        spawn = spawn_write(self._host, self.id, self._name, _NO_ARGUMENTS, {})
+        spawn = sending.spawn_write(self._host, self.id, self._name, _NO_ARGUMENTS, {})
         spawn.send, spawn.exist_ok = send, True
         return (await self._host.committer.write(spawn))[1]

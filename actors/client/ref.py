@@ -7,25 +7,21 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar, overload
 
-from perdure.client import views
+from perdure.client import reading, sending, views
 from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity
 from perdure.definitions.definition import Raises, exception_classes
-from perdure.engine.effects import opening_chunk
-from perdure.engine.incarnation import derive
-from perdure.engine.recording import latest_run, read_chunks
 from perdure.journal import codec, events, writes
 from perdure.journal.errors import (
     ActorEnded,
     ActorStalled,
-    CorruptJournal,
     RuntimeClosed,
     UsageError,
 )
-from perdure.journal.events import Event, pack
+from perdure.journal.events import Event
 from perdure.journal.failures import read_error, rebuild
 from perdure.journal.notices import Answered, Settled
 from perdure.journal.outcomes import ending_error, key_ticket, reply_error, scoped_key, write_error
-from perdure.journal.rows import LIVE, ActorRow, Filter
+from perdure.journal.rows import LIVE, ActorRow
 from perdure.journal.signature import Signature
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 from perdure.runtime.committer import ENVELOPE_BYTES, ENVELOPE_MESSAGES
@@ -61,7 +57,7 @@ class Ref(Generic[R_co]):
 
     async def send(self, queue: str, value: Any, *, key: str | None = None) -> bool:
         """Store a message durably. Returns False if the actor had already accepted this `key`."""
-        payload = self._payload("send", queue, value)
+        payload = sending.encode_message(self._host, self.id, "send", queue, value)
         if key is not None:
             return await self._send(QUEUE + queue, [(1, payload)], key)
         outcome = await self._host.committer.post(self.id, QUEUE + queue, payload)
@@ -90,7 +86,7 @@ class Ref(Generic[R_co]):
 
     async def signal(self, name: str, value: Any = None, *, key: str | None = None) -> bool:
         """Answer the actor's `wait_signal`, now or when it next waits."""
-        payload = self._payload("signal", name, value)
+        payload = sending.encode_message(self._host, self.id, "signal", name, value)
         return await self._send(SIGNAL + name, [(1, payload)], key)
 
     @overload
@@ -124,7 +120,7 @@ class Ref(Generic[R_co]):
         self, queue: str, value: Any, key: str | None, declared: tuple[type[Exception], ...]
     ) -> bytes:
         host = self._host
-        payload = self._payload("ask", queue, value)
+        payload = sending.encode_message(self._host, self.id, "ask", queue, value)
         key = self._key(events.ASK, QUEUE + queue, key)
         ticket = key_ticket(key) if key else f"c{host.env.token()}"
         host.committer.require_usable()
@@ -152,15 +148,6 @@ class Ref(Generic[R_co]):
         with waiters.watch(self.id, ticket) as waiter:
             waiters.check(self.id, ticket)
             return await waiters.wait(waiter)
-
-    def _payload(self, action: str, name: str, value: Any) -> bytes:
-        host = self._host
-        host.limits.check_name(name, "a queue or signal name")
-        payload = codec.encode(value)
-        host.limits.check_payload(payload, "a message")
-        if host.plugins.traces and (trace := host.plugins.trace(action, self.id)):
-            return codec.with_trace(payload, trace)
-        return payload
 
     def _key(self, action: str, channel: str, key: str | None) -> str | None:
         if key is None:
@@ -191,7 +178,7 @@ class Ref(Generic[R_co]):
                 waiters.check(self.id, RESULT)
             settled: Settled | None = await waiters.wait(waiter)
         if settled is None:
-            raise self._not_found()
+            raise reading.not_found(self.id)
         if settled.status == "stalled":
             raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(settled.result))
         if (error := ending_error(self.id, _OUTCOMES[settled.status], settled.result)) is not None:
@@ -201,7 +188,11 @@ class Ref(Generic[R_co]):
 
     async def _result_decoder(self, name: str) -> Callable[[bytes], Any]:
         versions = self._host.catalog.actors.get(name, {})
-        version = (await self._row()).version if len(versions) > 1 else next(iter(versions), 0)
+        version = (
+            (await reading.row(self._host, self.id)).version
+            if len(versions) > 1
+            else next(iter(versions), 0)
+        )
         if version in versions:
             return versions[version].signature.decode_result
         if self._definition is not None and self._definition[0] == name:
@@ -234,7 +225,7 @@ class Ref(Generic[R_co]):
 
     async def _rows(self) -> AsyncIterator[ActorRow]:
         """The actor's row, and again whenever it differs, up to the one that shows its end."""
-        waiters, row = self._host.waiters, await self._row()
+        waiters, row = self._host.waiters, await reading.row(self._host, self.id)
         yield row
         while row.status in LIVE:
             with waiters.watch(self.id, CHANGE) as waiter:
@@ -242,18 +233,18 @@ class Ref(Generic[R_co]):
                 waiters.check(self.id, CHANGE)
                 row = await waiters.wait(waiter)
             if row is None:
-                raise self._not_found()
+                raise reading.not_found(self.id)
             yield row
 
     # Steering
 
     async def cancel(self, reason: str = "") -> bool:
         """Raise `Cancelled` in the actor, which may clean up. Returns False if it had ended."""
-        return await self._steer(writes.Cancel(self.id, self._reason(reason)))
+        return await self._steer(writes.Cancel(self.id, sending.encode_reason(self._host, reason)))
 
     async def terminate(self, reason: str = "") -> bool:
         """End it at once as cancelled, running none of its code. Returns False if it had ended."""
-        return await self._steer(self._termination(reason or "terminated"))
+        return await self._steer(sending.termination(self._host, self.id, reason or "terminated"))
 
     async def resume(self) -> bool:
         """Have a stalled actor try again. Returns False if it was not stalled."""
@@ -265,19 +256,9 @@ class Ref(Generic[R_co]):
             self._host.limits.check_name(to, "an id")
         moved = await self._host.committer.write(writes.Redrive(self.id, to))
         if not isinstance(moved, int):
-            await self._row()
-            raise write_error(to or self.id, moved) or self._not_found()
+            await reading.row(self._host, self.id)
+            raise write_error(to or self.id, moved) or reading.not_found(self.id)
         return moved
-
-    def _termination(self, reason: str) -> writes.Terminate:
-        payload = self._reason(reason)
-        event = Event(events.TERMINATED, at=self._host.env.now(), payload=payload)
-        return writes.Terminate(self.id, pack([event]), payload)
-
-    def _reason(self, reason: str) -> bytes:
-        payload = codec.encode(reason, str)
-        self._host.limits.check_payload(payload, "the reason")
-        return payload
 
     async def _steer(self, write: writes.ClientWrite) -> bool:
         outcome = await self._host.committer.write(write)
@@ -300,7 +281,9 @@ class Ref(Generic[R_co]):
 
         `with_kv` includes the KV that replay starts from, which may be large.
         """
-        return await self._read(lambda row: self._history(row, incarnation, with_kv))
+        return await self._host.read(
+            partial(reading.history, self._host.store, self.id, incarnation, with_kv)
+        )
 
     async def backlog(self) -> list[Backlog]:
         """How much is unread in each queue and signal."""
@@ -347,70 +330,11 @@ class Ref(Generic[R_co]):
         jobs = await self._read(lambda row: self._host.store.jobs(row.uid, limit))
         return [views.pending_of(job) for job in jobs]
 
-    async def _arguments(self) -> tuple[ActorRow, list[bytes]]:
-        """The actor's row, and the arguments with which its function last started."""
-
-        def read(row: ActorRow) -> tuple[ActorRow, list[bytes]]:
-            while not (chunks := self._host.store.journal(row.uid, row.incarnation, row.base)):
-                if row == (row := self._find()):  # Or else it was pruned or deleted meanwhile.
-                    raise CorruptJournal(f"the journal of actor {self.id!r} is missing")
-            opening, _ = latest_run(read_chunks(chunks, chunks[0].turn, chunks[-1].turn))
-            return row, opening.payload.split(codec.SEPARATOR)[1:]
-
-        return await self._read(read)
-
-    async def _row(self) -> ActorRow:
-        return await self._read(lambda row: row)
-
     async def _read(self, function: Callable[[ActorRow], T]) -> T:
-        return await self._host.read(lambda: function(self._find()))
-
-    def _find(self) -> ActorRow:
-        for row in self._host.store.actors(Filter(ids=[self.id])):
-            return row
-        raise self._not_found()
-
-    def _not_found(self) -> Exception:
-        return write_error(self.id, writes.NOT_FOUND) or AssertionError()
+        return await reading.of_row(self._host, self.id, function)
 
     def _info(self, row: ActorRow) -> Info:
         store = self._host.store
         if row.status != "running":
             return views.info_of(row, ())
-        served = {route for worker in store.workers() for route in worker.routes}
-        return views.info_of(row, served, store.jobs(row.uid, 100))
-
-    def _history(self, row: ActorRow, incarnation: int | None, with_kv: bool) -> list[Event]:
-        number = row.incarnation if incarnation is None else incarnation
-        if type(number) is not int or not 1 <= number <= row.incarnation:
-            raise UsageError(
-                f"actor {self.id!r} has incarnations 1 to {row.incarnation}, not {number!r}"
-            )
-        store = self._host.store
-        chunks = store.journal(row.uid, number)
-        short = not chunks or chunks[-1].turn < row.turn
-        if short and number == row.incarnation == self._find().incarnation:
-            raise CorruptJournal(f"the journal lacks some of its rows up to {row.turn}")
-        if not chunks:
-            return []
-        history, now = read_chunks(chunks, chunks[0].turn, chunks[-1].turn), 0
-        for index, event in enumerate(history):
-            now = event.at or now
-            if not event.at:
-                history[index] = event._replace(at=now)
-        # Give the event at which replay begins all that replay needs.
-        detail = latest_run(history)[0].detail
-        detail |= {"id": self.id, "incarnation": number}
-        if with_kv and detail.get("keys") and number == row.incarnation:
-            base = store.kv(row.uid, base=True)
-            if self._find().base == row.base:
-                detail["kv"] = [(key, (value or b"").decode(), at) for key, value, at in base]
-        return history
-
-
-def spawn_write(
-    host: Host, id: str, name: str, arguments: bytes, detail: dict[str, Any], trace: str = ""
-) -> writes.Spawn:
-    seed = derive(host.env.token(), id)  # Test runtimes with one seed draw the same tokens.
-    chunk = opening_chunk(name, host.env.now(), seed, trace, detail, arguments)
-    return writes.Spawn(id, name, chunk, detail.get("start"))
+        return views.info_of(row, reading.served_routes(store), store.jobs(row.uid, 100))

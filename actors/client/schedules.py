@@ -6,21 +6,19 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from perdure.builtin.schedules import SCHEDULE, run_id, run_prefix
 from perdure.builtin.ticks import Ticks
-from perdure.client.ref import Ref, spawn_write
+from perdure.client import reading, sending
 from perdure.definitions import arguments
 from perdure.definitions.spawning import spawn_request
 from perdure.journal import codec, writes
 from perdure.journal.errors import ActorExists, ActorNotFound, UsageError
 from perdure.journal.limits import require_name
-from perdure.journal.rows import LIVE, ActorRow
+from perdure.journal.rows import LIVE, ActorRow, Filter
 from perdure.journal.time import to_datetime
-
-if TYPE_CHECKING:
-    from perdure.client.client import Client
+from perdure.runtime.host import Host
 
 _PREFIX: Final = "schedule:"
 
@@ -41,17 +39,17 @@ class Schedule:
 
 
 async def put(
-    client: Client, id: str, actor: object, args: tuple[Any, ...], cron: str, tz: str | tzinfo
+    host: Host, id: str, actor: object, args: tuple[Any, ...], cron: str, tz: str | tzinfo
 ) -> bool:
-    host, ref = client._host, _ref(client, id)
+    id = _actor_id(host, id)
     tz = str(tz) if isinstance(tz, tzinfo) else tz
     due = Ticks(cron, tz).after(host.env.now())
     name, encoded, detail, _ = spawn_request(actor, args)
     host.limits.check_name(name, "a name")
-    host.limits.check_name(run_id(ref.id, due), "the id of a schedule's run")
+    host.limits.check_name(run_id(id, due), "the id of a schedule's run")
     plan = {"cron": cron, "tz": tz, "actor": name, "detail": detail, **arguments.to_plain(encoded)}
     while True:
-        row, old_plan, old_due = await _read(ref)
+        row, old_plan, old_due = await _read(host, id)
         live = row is not None and row.status in LIVE
         if live and codec.encode(old_plan) == codec.encode(plan):
             return False
@@ -59,43 +57,47 @@ async def put(
         same_ticks = live and (old_plan["cron"], old_plan["tz"]) == (cron, tz)
         opening = SCHEDULE.signature.encode((plan, old_due if same_ticks else due), {})
         host.limits.check_payload(opening, "a schedule's arguments")
-        spawn = spawn_write(host, ref.id, SCHEDULE.name, opening, {})
-        *_, (made, _) = await host.committer.write_all([*(_removal(ref) if row else ()), spawn])
+        spawn = sending.spawn_write(host, id, SCHEDULE.name, opening, {})
+        *_, (made, _) = await host.committer.write_all(
+            [*(_removal(host, id) if row else ()), spawn]
+        )
         if made == writes.OK:  # Otherwise someone else has just made it.
             return True
 
 
-async def remove(client: Client, id: str) -> bool:
-    ref = _ref(client, id)
-    if (await _read(ref))[0] is None:
+async def remove(host: Host, id: str) -> bool:
+    id = _actor_id(host, id)
+    if (await _read(host, id))[0] is None:
         return False
-    stopped, _ = await client._host.committer.write_all(_removal(ref))
+    stopped, _ = await host.committer.write_all(_removal(host, id))
     return bool(stopped == writes.OK)
 
 
-async def every(client: Client) -> AsyncIterator[Schedule]:
-    async for info in client.list(name=SCHEDULE.name, prefix=_PREFIX, status=LIVE):
-        row, plan, due = await _read(client.ref(info.id))
-        if row is not None:
-            id, fields = row.id.removeprefix(_PREFIX), ("actor", "args", "cron", "tz")
-            yield Schedule(id, due=to_datetime(due), **{name: plan[name] for name in fields})
+async def every(host: Host) -> AsyncIterator[Schedule]:
+    async for page in reading.pages(host, Filter(None, SCHEDULE.name, None, LIVE, _PREFIX)):
+        for listed in page:
+            row, plan, due = await _read(host, listed.id)
+            if row is not None:
+                id, fields = row.id.removeprefix(_PREFIX), ("actor", "args", "cron", "tz")
+                yield Schedule(id, due=to_datetime(due), **{name: plan[name] for name in fields})
 
 
-def _ref(client: Client, id: str) -> Ref[Any]:
+def _actor_id(host: Host, id: str) -> str:
     if "/" in require_name(id, "a schedule's id"):
         raise UsageError(f"a schedule's id cannot hold '/', as {id!r} does")
-    return client.ref(_PREFIX + id)
+    host.limits.check_name(_PREFIX + id, "an id")
+    return _PREFIX + id
 
 
-async def _read(ref: Ref[Any]) -> tuple[ActorRow | None, dict[str, Any], int]:
+async def _read(host: Host, id: str) -> tuple[ActorRow | None, dict[str, Any], int]:
     """The schedule's actor, if there is one, with its plan and its next tick."""
     with suppress(ActorNotFound):
-        row, payloads = await ref._arguments()
+        row, payloads = await host.read(lambda: reading.arguments(host.store, id))
         if row.name != SCHEDULE.name:
-            raise ActorExists(f"the id {ref.id!r} is taken by {row.name}, which is not a schedule")
+            raise ActorExists(f"the id {id!r} is taken by {row.name}, which is not a schedule")
         return row, codec.plain(payloads[0]), codec.plain(payloads[1])
     return None, {}, 0
 
 
-def _removal(ref: Ref[Any]) -> list[writes.ClientWrite]:
-    return [ref._termination("unscheduled"), writes.Delete(ref.id)]
+def _removal(host: Host, id: str) -> list[writes.ClientWrite]:
+    return [sending.termination(host, id, "unscheduled"), writes.Delete(id)]

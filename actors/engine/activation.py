@@ -270,7 +270,7 @@ class Activation:
         if self.ending is None and engine is not None:
             waits = []
             for op in islice(engine.open.values(), _WAITS_SHOWN):
-                waits.append((*op._describe(), op._since))
+                waits.append((*op.describe(), op.since))
             turn.waiting = bytes(memoryview(orjson.dumps(waits)))  # Its own bytes hold 4 KB.
         if taken := mailbox.taken:
             for name, position, left in taken:

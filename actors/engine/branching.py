@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from perdure.engine.combinators import Gather, Race
 from perdure.engine.fiber import Fiber, Timeout
 from perdure.engine.mistakes import not_a_branch
-from perdure.engine.op import Op
-from perdure.engine.task import Join, Task
+from perdure.engine.op import Op, Operation
+from perdure.engine.task import Join, RunningTask, Task
 from perdure.journal.errors import UsageError
 from perdure.journal.time import Duration, micros
 
@@ -49,7 +49,7 @@ class Branching:
         if not branches:
             raise UsageError("a race needs at least one branch")
         race: Race[Any] = Race(self._engine, [self._branch(branch) for branch in branches])
-        return race._made()
+        return race.made()
 
     # As with `asyncio.gather`, a few branches are typed as a tuple, so that each keeps its type
     # when they are unpacked. The value is always a list.
@@ -102,24 +102,24 @@ class Branching:
         width = len(branches) if limit is None else require_positive(limit)
         ops = [self._branch(branch) for branch in branches]
         gather: Gather[Any] = Gather(self._engine, ops, return_exceptions, width)
-        return gather._made()
+        return gather.made()
 
     def task(self, branch: Awaitable[T]) -> Task[T]:
         """Start the branch in the background. It is cancelled when the incarnation ends."""
         if isinstance(branch, Task):
             return branch
-        return Task(self._engine, self._branch(branch))
+        return RunningTask(self._engine, self._branch(branch))
 
     def timeout(self, duration: Duration) -> Timeout:
         """For `async with`: cancel the block after so long, and raise `TimeoutError`."""
         return Timeout(self._engine, micros(duration))
 
-    def _branch(self, branch: Awaitable[T]) -> Op[T]:
+    def _branch(self, branch: Awaitable[T]) -> Operation[T]:
         engine = self._engine
-        if isinstance(branch, Op):
-            branch._use()
+        if isinstance(branch, Operation):
+            branch.use()
             return branch
-        if isinstance(branch, Task):
+        if isinstance(branch, RunningTask):
             engine.require_running()
             return Join(branch)
         if inspect.iscoroutine(branch):

@@ -82,7 +82,7 @@ class Chooser:
         if channel.name == RESULTS:
             op = self._op_of(channel)
         else:
-            op = next((reader._number for reader in engine.waits.readers[channel.name]), 0)
+            op = next((reader.number for reader in engine.waits.readers[channel.name]), 0)
         return rival if _earlier(rival, (time, channel.next, op, None)) is rival else None
 
     def _choose_rival(self, engine: Incarnation, rival: Candidate, now: int) -> Event | None:
@@ -107,7 +107,7 @@ class Chooser:
             self.wake = 0
             return None
         if isinstance(op, TryRead):
-            return Event(events.EMPTY, number, op._describe()[1], now)
+            return Event(events.EMPTY, number, op.describe()[1], now)
         return Event(events.READY, number, "", now)
 
     def _take_from_group(self, group: Group[Listener[Any]], now: int) -> Event | None:
@@ -115,7 +115,7 @@ class Chooser:
         channel = self.mailbox.unread(name)
         if channel is None:
             reader = next(iter(readers))
-            event: Event | None = Event(events.EMPTY, reader._number, reader._describe()[1], now)
+            event: Event | None = Event(events.EMPTY, reader.number, reader.describe()[1], now)
         else:
             event = self._take(channel, readers, now, partial=True)
         last = len(group.readers) == len(readers) == 1 and event and event.op
@@ -141,8 +141,8 @@ class Chooser:
             return self._take_many(channel, readers, reader, now, partial)
         self.mailbox.take(channel)
         ticket = envelope.ticket or None
-        kind, name = reader._answers[0], channel.name[2:]
-        return new_event((kind, reader._number, name, now, time, position, ticket, payload))
+        kind, name = reader.answers[0], channel.name[2:]
+        return new_event((kind, reader.number, name, now, time, position, ticket, payload))
 
     def _take_many(
         self,
@@ -167,15 +167,15 @@ class Chooser:
             envelope, position = channel.envelopes[0], channel.next
             if envelope.ticket:
                 tickets.append(envelope.ticket)
-            values.append(reader._value)
-            reader._fitted = None  # The next payload may be the same object, but is a new value.
+            values.append(reader.decoded)
+            reader.fitted = None  # The next payload may be the same object, but is a new value.
             payloads.append(mailbox.take(channel))
             size += len(payloads[-1])
         reader.values = values
         detail = {"count": len(values), "tickets": tickets}
         bundle, now = codec.SEPARATOR.join(payloads), max(now, envelope.time)
-        name = reader._describe()[1]
-        return Event(events.MESSAGES, reader._number, name, now, time, position, detail, bundle)
+        name = reader.describe()[1]
+        return Event(events.MESSAGES, reader.number, name, now, time, position, detail, bundle)
 
     def _take_result(self, engine: Incarnation, channel: Channel, now: int) -> Event | None:
         """None if nothing waits for it any more."""

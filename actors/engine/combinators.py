@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from perdure.engine.op import Effect, Op, T_co
+from perdure.engine.op import Effect, Operation, T_co
 from perdure.engine.reads import Listener, ReadMany
 from perdure.engine.task import Join
 from perdure.journal import events
@@ -20,61 +20,61 @@ if TYPE_CHECKING:
 class Combinator(Effect[T_co]):
     __slots__ = ("_branches", "_next", "_running", "_stopping", "_error")
 
-    def __init__(self, engine: Incarnation, branches: Sequence[Op[Any]]) -> None:
-        self._engine = engine
-        self._used = True
+    def __init__(self, engine: Incarnation, branches: Sequence[Operation[Any]]) -> None:
+        self.engine = engine
+        self.used = True
         self._branches = branches
         self._next = 0  # The first branch not yet opened.
-        self._running: dict[Op[Any], int] = {}
+        self._running: dict[Operation[Any], int] = {}
         self._stopping = False
         self._error: BaseException | None = None  # To settle with, once all have stopped.
 
-    def _adopt(self, branch: Op[Any], index: int) -> None:
-        branch._waiter = self
+    def _adopt(self, branch: Operation[Any], index: int) -> None:
+        branch.waiter = self
         self._running[branch] = index
 
-    def _resume(self, op: Op[Any], value: Any, error: BaseException | None) -> None:
+    def resume(self, op: Operation[Any], value: Any, error: BaseException | None) -> None:
         index = self._running.pop(op)
         if not self._stopping:
             return self._finished(index, value, error)
-        self._engine.unclaimed(error)
+        self.engine.unclaimed(error)
         if self._error is not None and not self._running:
-            self._settle(None, self._error)
+            self.settle(None, self._error)
 
     def _finished(self, index: int, value: Any, error: BaseException | None) -> None:
         raise NotImplementedError
 
-    def _stop(self, timed_out: bool) -> bool:
+    def _stop_branches(self, timed_out: bool) -> bool:
         """Cancel every branch, and say whether all are gone already."""
         if not self._stopping:
             self._stopping = True
-            self._discard()
+            self.discard()
             for branch in list(self._running):
-                if branch._cancel(timed_out):
+                if branch.stop(timed_out):
                     del self._running[branch]
         return not self._running
 
-    def _cancel(self, timed_out: bool) -> bool:
-        if self._stop(timed_out):
+    def stop(self, timed_out: bool) -> bool:
+        if self._stop_branches(timed_out):
             return True
         self._error = self._error or Cancelled()
         return False
 
-    def _discard(self) -> None:
+    def discard(self) -> None:
         for branch in self._branches[self._next :]:
-            branch._discard()
+            branch.discard()
         self._branches, self._next = (), 0  # They point back here, which would make a cycle.
 
 
 class Race(Combinator[T_co]):
     __slots__ = ()
 
-    def _holds_read(self) -> bool:
-        return any(branch._holds_read() for branch in self._branches)
+    def holds_read(self) -> bool:
+        return any(branch.holds_read() for branch in self._branches)
 
-    def _open(self) -> None:
-        engine = self._engine
-        engine.ops = self._number = engine.ops + 1
+    def open(self) -> None:
+        engine = self.engine
+        engine.ops = self.number = engine.ops + 1
         engine.races += 1
         while self._next < len(self._branches):
             branch = self._branches[self._next]
@@ -82,16 +82,16 @@ class Race(Combinator[T_co]):
             self._next += 1
             if isinstance(branch, Join):
                 branch.racing = True
-            branch._open()
+            branch.open()
 
     def _finished(self, index: int, value: Any, error: BaseException | None) -> None:
-        self._engine.record(events.WON, self._number, "", index)
-        self._stop(self._engine.by_timer)
-        self._settle((index, value), error)
+        self.engine.record(events.WON, self.number, "", index)
+        self._stop_branches(self.engine.by_timer)
+        self.settle((index, value), error)
 
-    def _stop(self, timed_out: bool) -> bool:
-        self._engine.races -= not self._stopping
-        return super()._stop(timed_out)
+    def _stop_branches(self, timed_out: bool) -> bool:
+        self.engine.races -= not self._stopping
+        return super()._stop_branches(timed_out)
 
 
 class Gather(Combinator[T_co]):
@@ -100,7 +100,7 @@ class Gather(Combinator[T_co]):
     __slots__ = ("_results", "_reads", "_limit", "_keep_errors", "_left", "_advancing")
 
     def __init__(
-        self, engine: Incarnation, branches: Sequence[Op[Any]], keep_errors: bool, limit: int
+        self, engine: Incarnation, branches: Sequence[Operation[Any]], keep_errors: bool, limit: int
     ) -> None:
         super().__init__(engine, branches)
         self._results: list[Any] = [None] * len(branches)
@@ -109,14 +109,14 @@ class Gather(Combinator[T_co]):
         self._keep_errors = keep_errors
         self._left = len(branches)
         self._advancing = True
-        if problem := _unsafe_nesting([branch for branch in branches if branch._holds_read()]):
-            self._discard()
+        if problem := _unsafe_nesting([branch for branch in branches if branch.holds_read()]):
+            self.discard()
             raise UsageError(problem)
 
-    def _holds_read(self) -> bool:
-        return any(branch._holds_read() for branch in self._branches)
+    def holds_read(self) -> bool:
+        return any(branch.holds_read() for branch in self._branches)
 
-    def _open(self) -> None:
+    def open(self) -> None:
         self._advance(None, None)
 
     def _advance(self, value: None, error: BaseException | None) -> None:
@@ -124,31 +124,31 @@ class Gather(Combinator[T_co]):
         while self._next < len(self._branches) and len(running) < self._limit:
             index = self._next
             self._next += 1
-            if branches[index]._holds_read():
+            if branches[index].holds_read():
                 self._reads.append(index)
             else:
                 self._adopt(branches[index], index)
-                branches[index]._open()
+                branches[index].open()
         if self._reads and not running and not self._stopping:
             self._open_reads()
         self._advancing = False
         if not self._left and not self._stopping:
-            self._stop(False)
-            self._settle(self._results)
+            self._stop_branches(False)
+            self.settle(self._results)
 
     def _open_reads(self) -> None:
-        group: Group[Listener[Any]] = Group(self._engine.ops + 1)
+        group: Group[Listener[Any]] = Group(self.engine.ops + 1)
         reads, self._reads = self._reads, []
         for index in reads:
             if not self._stopping:
                 self._adopt(self._branches[index], index)
-                self._branches[index]._open_in(group)
+                self._branches[index].open_in(group)
 
     def _finished(self, index: int, value: Any, error: BaseException | None) -> None:
         if error is not None and not self._keep_errors:
             # A bug goes up at once, so that a stall can still undo the cancellations.
-            if self._stop(False) or self._engine.is_bug(error):
-                return self._settle(None, error)
+            if self._stop_branches(False) or self.engine.is_bug(error):
+                return self.settle(None, error)
             self._error = error
             return
         self._results[index] = value if error is None else error
@@ -156,21 +156,21 @@ class Gather(Combinator[T_co]):
         if self._advancing:
             return
         if not self._left:
-            self._stop(False)
-            self._settle(self._results)
+            self._stop_branches(False)
+            self.settle(self._results)
         elif self._next < len(self._branches) or (self._reads and not self._running):
             # Opening a branch may run user code, which has to take its turn.
             self._advancing = True
-            self._engine.ready.append((self._advance, None, None))
+            self.engine.ready.append((self._advance, None, None))
 
 
-def _unsafe_nesting(holders: list[Op[Any]]) -> str | None:
+def _unsafe_nesting(holders: list[Operation[Any]]) -> str | None:
     if any(isinstance(branch, Combinator) for branch in holders):
         return (
             "a gather cannot hold a race or gather of bare reads: if it were cancelled, a message "
             "would be lost. List the reads directly, or await them inside a coroutine of your own"
         )
-    reads = [read for branch in holders if (read := branch._bare_read()) is not None]
+    reads = [read for branch in holders if (read := branch.bare_read()) is not None]
     readers = Counter(read.channel for read in reads)
     if any((r.optional or isinstance(r, ReadMany)) and readers[r.channel] > 1 for r in reads):
         return "in a gather, try_receive or receive_many must be the only read of its queue"

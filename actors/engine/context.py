@@ -30,7 +30,7 @@ from perdure.mailbox.envelope import QUEUE, SIGNAL
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-    from perdure.builtin.alarms import Alarms
+    from perdure.engine.alarms import Alarms
     from perdure.engine.incarnation import Incarnation
 
 P = ParamSpec("P")
@@ -39,14 +39,6 @@ T = TypeVar("T")
 A = TypeVar("A")
 
 _ANY = codec.decoder(Any)
-
-
-class Restart(BaseException):
-    """Unwinds the root for `continue_as_new` or `checkpoint`."""
-
-    def __init__(self, kind: str, arguments: bytes) -> None:
-        self.kind = kind
-        self.arguments = arguments
 
 
 class Context(Branching, Messaging):
@@ -127,14 +119,14 @@ class Context(Branching, Messaging):
         if activity.call_options and "affinity" in activity.call_options:
             engine.check_name(activity.call_options["affinity"], "an affinity key")
         run: Run[T] = Run(engine, activity, arguments)
-        return run._made()
+        return run.made()
 
     def sleep(self, duration: Duration) -> Op[None]:
         """Wait until `now()` is at least this much later."""
-        return Timer(self._engine, micros(duration), None)._made()
+        return Timer(self._engine, micros(duration), None).made()
 
     def sleep_until(self, moment: datetime) -> Op[None]:
-        return Timer(self._engine, 0, from_datetime(moment))._made()
+        return Timer(self._engine, 0, from_datetime(moment)).made()
 
     def now(self) -> datetime:
         """When the current event was applied, in UTC. It never goes back."""
@@ -167,7 +159,7 @@ class Context(Branching, Messaging):
         """A handle on the entity of this class, or name, and key."""
         interface = interface_of(cls)
         self._engine.require_no_namesake(interface)
-        return EntityHandle(self, interface, key)
+        return EntityHandle(self._engine, interface, key)
 
     @property
     def key(self) -> str:
@@ -194,9 +186,9 @@ class Context(Branching, Messaging):
         return self._require_entity("ctx.clear_alarm", "Cancel the task that sleeps").clear(name)
 
     def _require_entity(self, feature: str, remedy: str) -> Alarms:
-        if self._alarms is None:
+        if self._engine.alarms is None:
             raise UsageError(f"{feature} works only in a method of an entity. {remedy}")
-        return self._alarms
+        return self._engine.alarms
 
     # State
 
@@ -246,32 +238,29 @@ class Context(Branching, Messaging):
     def continue_as_new(self, *args: Any, **kwargs: Any) -> NoReturn:
         """End this incarnation and start the next with an empty journal. Unread mail stays."""
         newest = self._engine.rules.catalog.newest(self._engine.definition.name)
-        self._restart(events.CONTINUED, self._arguments(newest, args, kwargs))
+        self._engine.restart(events.CONTINUED, self._arguments(newest, args, kwargs))
 
     def checkpoint(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Start the function afresh within this incarnation. Replay will begin here.
 
         Unlike `continue_as_new` it waits for no commit, and keeps the history and the version.
         """
-        self._restart(events.CHECKPOINT, self._arguments(self._engine.definition, args, kwargs))
+        self._engine.restart(
+            events.CHECKPOINT, self._arguments(self._engine.definition, args, kwargs)
+        )
 
     def _arguments(
         self, actor: Actor[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bytes:
-        if self._alarms is not None:
+        if self._engine.alarms is not None:
             raise UsageError("an entity starts afresh by itself. Return from the method instead")
         arguments = actor.signature.encode(args, kwargs)
         self._engine.check("an actor's argument", arguments)
         return arguments
 
-    def _restart(self, kind: str, arguments: bytes) -> NoReturn:
-        engine = self._engine
-        if engine.current is not engine.root:
-            raise UsageError(
-                "only the actor's own function can start it afresh, not a task or a branch. "
-                "Return from the branch first"
-            )
-        raise Restart(kind, arguments)
+
+def engine_of(ctx: Context) -> Incarnation:
+    return ctx._engine
 
 
 class _Log(logging.LoggerAdapter):  # type: ignore[type-arg]

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from perdure.engine.mistakes import Interrupt, foreign_await
-from perdure.engine.op import Op, T_co
+from perdure.engine.op import Operation, T_co
 from perdure.engine.work import Timer
 from perdure.journal.errors import Cancelled, UsageError
 
@@ -16,16 +16,16 @@ if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
 
-class _UntilCancelled(Op[None]):
+class _UntilCancelled(Operation[None]):
     """Stands in for an operation that must not start, because its actor has been cancelled."""
 
     __slots__ = ()
 
-    def _cancel(self, timed_out: bool) -> bool:
+    def stop(self, timed_out: bool) -> bool:
         return True
 
 
-class Fiber(Op[T_co]):
+class Fiber(Operation[T_co]):
     """One coroutine of an actor: its root, a task, or a branch."""
 
     __slots__ = ("coroutine", "context", "blocked_on", "cancelled", "_pending")
@@ -33,20 +33,20 @@ class Fiber(Op[T_co]):
     def __init__(
         self, engine: Incarnation, coroutine: Coroutine[Any, Any, T_co], context: Context
     ) -> None:
-        self._engine = engine
+        self.engine = engine
         self.coroutine = coroutine
         self.context = context
-        self.blocked_on: Op[Any] | None = None
+        self.blocked_on: Operation[Any] | None = None
         self.cancelled = False
         self._pending: tuple[int, Cancelled] | None = None
         engine.fibers[self] = None
 
-    def _open(self) -> None:
+    def open(self) -> None:
         self.run(None, None)
 
     def run(self, value: Any, error: BaseException | None) -> None:
         """Go on until the coroutine blocks or ends."""
-        engine = self._engine
+        engine = self.engine
         while True:
             engine.current = self
             try:
@@ -64,26 +64,26 @@ class Fiber(Op[T_co]):
                 return self._finish(None, raised)
             if engine.dead:
                 return engine.require_sound()
-            if not isinstance(op, Op) or op._engine is not engine:
+            if not isinstance(op, Operation) or op.engine is not engine:
                 error = foreign_await(self.coroutine)
             elif self._pending is not None:
-                op._discard()
+                op.discard()
                 error, self._pending = self._pending[1], None
             else:
                 if engine.cancel_is_next:
-                    op._discard()
+                    op.discard()
                     self.blocked_on = _UntilCancelled(engine)
                     return
                 self.blocked_on = op
-                op._waiter = self
-                return op._open()
+                op.waiter = self
+                return op.open()
 
-    def _resume(self, op: Op[Any], value: Any, error: BaseException | None) -> None:
+    def resume(self, op: Operation[Any], value: Any, error: BaseException | None) -> None:
         self.blocked_on = None
         if self._pending is not None:
-            self._engine.unclaimed(error)
+            self.engine.unclaimed(error)
             error, self._pending = self._pending[1], None
-        self._engine.ready.append((self.run, value, error))
+        self.engine.ready.append((self.run, value, error))
 
     def interrupt(self, cancelled: Cancelled, depth: int, timed_out: bool) -> None:
         """Raise `cancelled` at the await that it is blocked on, or else at its next one.
@@ -96,21 +96,21 @@ class Fiber(Op[T_co]):
             return
         self._pending = (depth, cancelled)
         op = self.blocked_on
-        if op is not None and op._cancel(timed_out):
-            self._resume(op, None, None)
+        if op is not None and op.stop(timed_out):
+            self.resume(op, None, None)
 
     def cancel(self, reason: str, timed_out: bool) -> None:
         if not self.cancelled:
             self.cancelled = True
-            self._engine.cleaning += 1
+            self.engine.cleaning += 1
             self.interrupt(Cancelled(reason), 0, timed_out)
 
-    def _cancel(self, timed_out: bool) -> bool:
+    def stop(self, timed_out: bool) -> bool:
         self.cancel("", timed_out)
         return False
 
-    def _discard(self) -> None:
-        engine = self._engine
+    def discard(self) -> None:
+        engine = self.engine
         engine.fibers.pop(self, None)
         engine.note_error()  # Operations that it was given now go unstarted through no fault.
         engine.unwinds = 0
@@ -122,35 +122,35 @@ class Fiber(Op[T_co]):
             pass
 
     def _finish(self, value: Any, error: BaseException | None) -> None:
-        engine = self._engine
+        engine = self.engine
         engine.require_sound()
         del engine.fibers[self]
         engine.cleaning -= self.cancelled
-        self._settle(value, error)
+        self.settle(value, error)
 
 
 class Timeout:
     """`async with ctx.timeout(...)`: cancels its block, then raises `TimeoutError`."""
 
-    __slots__ = ("_engine", "_delay", "_fiber", "_timer", "_cancelled")
+    __slots__ = ("engine", "_delay", "_fiber", "_timer", "_cancelled")
 
     def __init__(self, engine: Incarnation, delay: int) -> None:
-        self._engine = engine
+        self.engine = engine
         self._delay = delay
         self._cancelled: Cancelled | None = None
 
     async def __aenter__(self) -> None:
-        engine = self._engine
+        engine = self.engine
         engine.require_running()
         self._cancelled = None
         self._fiber = engine.current
         self._timer = Timer(engine, self._delay, None)
-        self._timer._waiter = self
-        self._timer._open()
+        self._timer.waiter = self
+        self._timer.open()
 
-    def _resume(self, op: Op[Any], value: Any, error: BaseException | None) -> None:
+    def resume(self, op: Operation[Any], value: Any, error: BaseException | None) -> None:
         self._cancelled = Cancelled("timed out")
-        self._fiber.interrupt(self._cancelled, op._number, timed_out=True)
+        self._fiber.interrupt(self._cancelled, op.number, timed_out=True)
 
     async def __aexit__(
         self,
@@ -159,8 +159,8 @@ class Timeout:
         traceback: TracebackType | None,
     ) -> None:
         if self._cancelled is None:
-            if self._engine.running:
-                self._timer._cancel(False)
+            if self.engine.running:
+                self._timer.stop(False)
         elif error is self._cancelled:
             raise TimeoutError(f"timed out after {self._delay / 1e6:g} s") from error
 

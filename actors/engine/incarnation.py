@@ -19,14 +19,15 @@ from perdure.definitions.actor import Actor
 from perdure.definitions.catalog import Catalog
 from perdure.definitions.places import INSIDE_ACTOR, here, where
 from perdure.engine import mistakes
-from perdure.engine.context import Context, Restart
+from perdure.engine.alarms import Alarms
+from perdure.engine.context import Context
 from perdure.engine.fiber import Fiber
 from perdure.engine.forgotten import Origin, place
 from perdure.engine.kv import Entries
-from perdure.engine.op import Op
+from perdure.engine.op import Operation
 from perdure.engine.reads import Listener
 from perdure.engine.recording import Recording
-from perdure.engine.task import Task
+from perdure.engine.task import RunningTask
 from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import codec, events, writes
 from perdure.journal.errors import (
@@ -54,6 +55,14 @@ _BLANK = contextvars.Context()
 _BLANK.run(INSIDE_ACTOR.set, True)
 
 
+class Restart(BaseException):
+    """Unwinds the root for `continue_as_new` or `checkpoint`."""
+
+    def __init__(self, kind: str, arguments: bytes) -> None:
+        self.kind = kind
+        self.arguments = arguments
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     """What a worker brings. Replay uses only the catalog."""
@@ -69,7 +78,7 @@ class Incarnation:
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
         "requests", "checks", "status_checks", "unwinds", "errors", "forgotten", "suspect",
-        "good_name", "running", "dead", "fault", "ending", "closing", "cancel_is_next",
+        "good_name", "running", "dead", "fault", "ending", "closing", "cancel_is_next", "alarms",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -100,7 +109,7 @@ class Incarnation:
         self.frontier = (0, 0)  # The arrival time and position of the latest input so far.
         self.by_timer = False  # Whether a timer caused what is happening now.
         self.ops: int = opening.detail.get("ops", 0)
-        self.open: dict[int, Op[Any]] = {}
+        self.open: dict[int, Operation[Any]] = {}
         carried = opening.detail.get("timed_out", ()), opening.detail.get("stale_before", ())
         self.waits: Waits[Listener[Any]] = Waits(mailbox, *carried)
         self.groups: Groups[Listener[Any]] | None = None  # Made when first needed.
@@ -111,10 +120,12 @@ class Incarnation:
         self.working = 0  # Open operations that await a result.
 
         self.fibers: dict[Fiber[Any], None] = {}
-        self.tasks: dict[Task[Any], None] = UNUSED
+        self.tasks: dict[RunningTask[Any], None] = UNUSED
         self.ready: list[tuple[Callable[[Any, Any], None], Any, BaseException | None]] = []
         self.cleaning = 0  # Fibers that were cancelled and have not ended.
         self.requests: dict[int, str] = UNUSED  # Tickets not yet answered, by position.
+
+        self.alarms: Alarms | None = None  # Set while a method of an entity runs.
 
         # Checks are numbered so that replay can repeat a refusal. Code may add or drop
         # `set_status` freely, so those count apart, downwards.
@@ -142,8 +153,8 @@ class Incarnation:
         self.running = True
         try:
             op = self.open.get(number)
-            if op is not None and kind in op._answers:
-                op._accept(event)
+            if op is not None and kind in op.answers:
+                op.accept(event)
             else:
                 self._accept(event)
             self._run()
@@ -179,8 +190,8 @@ class Incarnation:
             args, kwargs = self.definition.signature.decode(self.opening.payload)
             coroutine = self.definition.function(Context(self), *args, **kwargs)
             self.root = Fiber(self, coroutine, _BLANK.copy())
-            self.root._waiter = self
-            self.root._open()
+            self.root.waiter = self
+            self.root.open()
         elif event.kind == events.CANCEL_REQUESTED and not self.dead:
             reason = codec.plain(event.payload) if event.payload else "its parent cancelled it"
             self.cancel_is_next = False
@@ -190,7 +201,7 @@ class Incarnation:
                 outcome = writes.NO_REPLY + event.detail["reason"]
                 self.record(events.REPLY, 0, outcome, event.detail["ticket"], b"", event.position)
         else:
-            waits = [" ".join(filter(None, op._describe()[:2])) for op in self.open.values()]
+            waits = [" ".join(filter(None, op.describe()[:2])) for op in self.open.values()]
             raise JournalMismatch(f"the code waits for {', '.join(waits[:5]) or 'nothing'}")
 
     def _run(self) -> None:
@@ -366,7 +377,16 @@ class Incarnation:
     def cancellable(self) -> bool:
         return self.ending is None and not self.root.cancelled
 
-    def _resume(self, root: Op[Any], value: Any, error: BaseException | None) -> None:
+    def restart(self, kind: str, arguments: bytes) -> NoReturn:
+        """Unwind the root for a continue-as-new or a checkpoint."""
+        if self.current is not self.root:
+            raise UsageError(
+                "only the actor's own function can start it afresh, not a task or a branch. "
+                "Return from the branch first"
+            )
+        raise Restart(kind, arguments)
+
+    def resume(self, root: Operation[Any], value: Any, error: BaseException | None) -> None:
         if isinstance(error, BaseExceptionGroup) and error.split((Cancelled, Restart))[1] is None:
             error = decisive(error)  # As `except*` leaves it.
         if error is None:
@@ -392,7 +412,7 @@ class Incarnation:
             task.cancel()
 
     def _wind_down(self, ending: tuple[str, bytes]) -> None:
-        while not self.cleaning and any(not task._cancelled for task in self.tasks):
+        while not self.cleaning and any(not task.cancelled for task in self.tasks):
             self._cancel_tasks()  # Those that clean-up code started and left.
             self._run()
         if self.cleaning:
@@ -416,7 +436,7 @@ class Incarnation:
 
     def _discard_fibers(self) -> None:
         for fiber in list(self.fibers):
-            fiber._discard()
+            fiber.discard()
 
 
 def derive(seed: str, label: object) -> str:

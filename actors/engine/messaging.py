@@ -16,7 +16,6 @@ from perdure.mailbox.envelope import QUEUE, SIGNAL
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-    from perdure.builtin.alarms import Alarms
     from perdure.engine.incarnation import Incarnation
 
 Ts = TypeVarTuple("Ts")
@@ -27,7 +26,6 @@ _ANY = codec.decoder(Any)
 
 class Messaging(ContextBase):
     _engine: Incarnation
-    _alarms: Alarms | None = None  # Set while a method of an entity runs.
 
     @overload
     def call(self, actor: Spawnable[*Ts, T], /, *args: *Ts, id: str | None = None) -> Op[T]: ...
@@ -37,7 +35,7 @@ class Messaging(ContextBase):
         self, actor: Any, /, *args: Any, id: str | None = None
     ) -> Op[Any]:
         """Spawn a child and wait for its result. Cancelling this cancels the child."""
-        return self._spawn(events.CALL, actor, args, id)._made()
+        return self._spawn(events.CALL, actor, args, id).made()
 
     @overload
     def spawn(
@@ -74,14 +72,14 @@ class Messaging(ContextBase):
         """Spawn an actor that lives on its own, and give its id."""
         op = self._spawn(events.SPAWN, actor, args, id)
         if exist_ok:
-            op._detail["exist_ok"] = True
+            op.detail["exist_ok"] = True
         if delay is not None:
-            op._detail["start"] = self._engine.now + micros(delay)
+            op.detail["start"] = self._engine.now + micros(delay)
         if send is not None:
             queue, value = first_message(send)
-            op._payload += codec.SEPARATOR + self._message(queue, value)
-            op._detail["send"] = queue
-        return op._made()
+            op.payload += codec.SEPARATOR + _message(self._engine, queue, value)
+            op.detail["send"] = queue
+        return op.made()
 
     def _spawn(self, kind: str, actor: Any, args: tuple[Any, ...], id: str | None) -> Remote[Any]:
         engine = self._engine
@@ -99,10 +97,10 @@ class Messaging(ContextBase):
 
     def send(self, id: str, queue: str, value: Any, *, key: str | None = None) -> Op[bool]:
         """Send a message. It gives False if the actor had already accepted this `key`."""
-        return self._post(events.SEND, id, QUEUE, queue, value, key)._made()
+        return post(self._engine, events.SEND, id, QUEUE, queue, value, key).made()
 
     def signal(self, id: str, name: str, value: Any = None, *, key: str | None = None) -> Op[bool]:
-        return self._post(events.SEND, id, SIGNAL, name, value, key)._made()
+        return post(self._engine, events.SEND, id, SIGNAL, name, value, key).made()
 
     @overload
     def ask(self, id: str, queue: str, value: Any, *, raises: Raises = ()) -> Op[Any]: ...
@@ -114,38 +112,39 @@ class Messaging(ContextBase):
         self, id: str, queue: str, value: Any, type: Any = Any, *, raises: Raises = ()
     ) -> Op[Any]:
         """Send a message, and wait for the reply of whoever reads it with `receive_request`."""
-        op = self._post(events.ASK, id, QUEUE, queue, value, None)
+        op = post(self._engine, events.ASK, id, QUEUE, queue, value, None)
         op.decode, op.raises = codec.decoder(type), exception_classes(raises)
-        return op._made()
-
-    def _post(
-        self, kind: str, id: str, prefix: str, name: str, value: Any, key: str | None
-    ) -> Remote[Any]:
-        if kind == events.ASK and id == self._engine.id and self._alarms is not None:
-            raise UsageError(
-                f"the entity {id!r} cannot ask itself, because its methods run one at a time. "
-                "Call the method on self, or use tell"
-            )
-        self._engine.check_name(id, "an id")
-        payload, detail = self._message(name, value), {"id": id}
-        if key is not None:
-            self._engine.check_name(key, "a key")
-            detail["key"] = key
-        return Remote(self._engine, kind, prefix + name, detail, payload)
-
-    def _message(self, name: str, value: Any) -> bytes:
-        engine = self._engine
-        engine.check_name(name, "a queue or signal name")
-        payload = codec.encode(value)
-        engine.check("a message", payload)
-        return payload
+        return op.made()
 
     def kv_of(self, id: str) -> Op[dict[str, Any]]:
         """Another actor's KV, as it was when this was first run."""
         self._engine.check_name(id, "an id")
         activity = self._engine.rules.catalog.activities["perdure.kv_of"]
         run: Run[dict[str, Any]] = Run(self._engine, activity, activity.signature.encode((id,), {}))
-        return run._made()
+        return run.made()
+
+
+def post(
+    engine: Incarnation, kind: str, id: str, prefix: str, name: str, value: Any, key: str | None
+) -> Remote[Any]:
+    if kind == events.ASK and id == engine.id and engine.alarms is not None:
+        raise UsageError(
+            f"the entity {id!r} cannot ask itself, because its methods run one at a time. "
+            "Call the method on self, or use tell"
+        )
+    engine.check_name(id, "an id")
+    payload, detail = _message(engine, name, value), {"id": id}
+    if key is not None:
+        engine.check_name(key, "a key")
+        detail["key"] = key
+    return Remote(engine, kind, prefix + name, detail, payload)
+
+
+def _message(engine: Incarnation, name: str, value: Any) -> bytes:
+    engine.check_name(name, "a queue or signal name")
+    payload = codec.encode(value)
+    engine.check("a message", payload)
+    return payload
 
 
 def first_message(send: tuple[str, Any]) -> tuple[str, Any]:

@@ -29,29 +29,16 @@ _REUSED = (
 
 
 class Waiter(Protocol):
-    def _resume(self, op: Op[Any], value: Any, error: BaseException | None) -> None: ...
+    def resume(self, op: Operation[Any], value: Any, error: BaseException | None) -> None: ...
 
 
 class Op(Generic[T_co]):
     """Something that an actor can await. Nothing happens until it does."""
 
-    __slots__ = ("_engine", "_waiter", "_used", "_number", "_since")
-    _answers: ClassVar[tuple[str, ...]] = ()  # The kinds of input that `_accept` takes.
-
-    _waiter: Waiter
-    _number: int
-    _since: int
-
-    def __init__(self, engine: Incarnation) -> None:
-        self._engine = engine
-        self._used = False
+    __slots__ = ()
 
     def __await__(self) -> Generator[Any, Any, T_co]:
-        if self._used or not self._engine.running:
-            self._use()
-        self._used = True
-        value: T_co = yield self
-        return value
+        raise NotImplementedError
 
     def __bool__(self) -> NoReturn:
         raise used_unawaited()
@@ -59,65 +46,87 @@ class Op(Generic[T_co]):
     def __str__(self) -> NoReturn:
         raise used_unawaited()
 
-    def _use(self) -> None:
-        self._engine.require_running()
-        if self._used:
-            raise UsageError(_REUSED)
-        self._used = True
 
-    def _open(self) -> None:
+class Operation(Op[T_co]):
+    """An `Op` as the engine sees it."""
+
+    __slots__ = ("engine", "waiter", "used", "number", "since")
+    answers: ClassVar[tuple[str, ...]] = ()  # The kinds of input that `accept` takes.
+
+    waiter: Waiter
+    number: int
+    since: int
+
+    def __init__(self, engine: Incarnation) -> None:
+        self.engine = engine
+        self.used = False
+
+    def __await__(self) -> Generator[Any, Any, T_co]:
+        if self.used or not self.engine.running:
+            self.use()
+        self.used = True
+        value: T_co = yield self
+        return value
+
+    def use(self) -> None:
+        self.engine.require_running()
+        if self.used:
+            raise UsageError(_REUSED)
+        self.used = True
+
+    def open(self) -> None:
         raise NotImplementedError
 
-    def _cancel(self, timed_out: bool) -> bool:
+    def stop(self, timed_out: bool) -> bool:
         """Stop, and say whether that is done. If it is not, the operation settles later."""
         raise NotImplementedError
 
-    def _discard(self) -> None:
+    def discard(self) -> None:
         """Let go of an operation that will never be opened."""
 
-    def _accept(self, event: Event) -> None:
+    def accept(self, event: Event) -> None:
         raise NotImplementedError
 
-    def _describe(self) -> tuple[str, str, int | None]:
+    def describe(self) -> tuple[str, str, int | None]:
         """What an open operation waits for: a kind, a name, and a deadline."""
         raise NotImplementedError
 
-    def _bare_read(self) -> Read[Any] | None:
+    def bare_read(self) -> Read[Any] | None:
         """The read that this is, or stands for."""
         return None
 
-    def _holds_read(self) -> bool:
+    def holds_read(self) -> bool:
         """Whether it may settle with a message that user code has not seen."""
-        return self._bare_read() is not None
+        return self.bare_read() is not None
 
-    def _open_in(self, group: Group[Listener[Any]]) -> None:
+    def open_in(self, group: Group[Listener[Any]]) -> None:
         """Open a bare read as one of a group."""
         raise NotImplementedError
 
-    def _register(self) -> int:
+    def register(self) -> int:
         """Take the next number, by which inputs find an open operation."""
-        engine = self._engine
-        engine.ops = self._number = number = engine.ops + 1
-        self._since = engine.now
+        engine = self.engine
+        engine.ops = self.number = number = engine.ops + 1
+        self.since = engine.now
         engine.open[number] = self
         return number
 
-    def _settle(self, value: Any, error: BaseException | None = None) -> None:
-        self._waiter._resume(self, value, error)
+    def settle(self, value: Any, error: BaseException | None = None) -> None:
+        self.waiter.resume(self, value, error)
 
 
-class Effect(Op[T_co]):
+class Effect(Operation[T_co]):
     """An operation that it is a mistake to make and never start."""
 
     __slots__ = ("_origin", "_errors")
 
     def __init__(self, engine: Incarnation) -> None:
-        self._engine = engine
-        self._used = True  # Until `_made`, so that a refused call is not also a forgotten one.
+        self.engine = engine
+        self.used = True  # Until `made`, so that a refused call is not also a forgotten one.
 
-    def _made(self) -> Op[T_co]:
+    def made(self) -> Operation[T_co]:
         """The last step of the `Context` method that made it."""
-        engine = self._engine
+        engine = self.engine
         if (engine.forgotten or engine.suspect) and engine.running:  # The code may never block.
             engine.halt_forgotten()
         # To save time, skip two frames that are always the library's. `judge` skips any others.
@@ -128,12 +137,12 @@ class Effect(Op[T_co]):
             while frame is not outermost and (frame := frame.f_back):
                 origin.append((frame.f_code, frame.f_lasti))
         self._errors = engine.errors
-        self._used = False
+        self.used = False
         return self
 
     def __del__(self) -> None:
-        if not self._used:
-            engine = self._engine
+        if not self.used:
+            engine = self.engine
             # Replay does not judge: whatever is in a journal was accepted when it was live.
             if engine.running and engine.recording is None:
                 verdict = judge(self._origin, sys._getframe().f_back)
@@ -141,4 +150,4 @@ class Effect(Op[T_co]):
                     engine.forgotten = self._origin
                 elif verdict is Verdict.SUSPECT and self._errors == engine.errors:
                     engine.suspect = self._origin
-            self._discard()
+            self.discard()

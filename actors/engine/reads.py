@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 from perdure.engine.forgotten import is_statement
 from perdure.engine.mistakes import forgotten_await
-from perdure.engine.op import Op, T_co
+from perdure.engine.op import Operation, T_co
 from perdure.journal import codec, events, writes
 from perdure.journal.errors import JournalMismatch, PayloadError, UsageError
 from perdure.journal.events import Event
@@ -28,73 +28,73 @@ _CLASH = (
 _log = logging.getLogger("perdure")
 
 
-class Listener(Op[T_co]):
+class Listener(Operation[T_co]):
     """Waits for something on one channel that fits a type."""
 
-    __slots__ = ("channel", "decode", "misfit", "_fitted", "_value")
+    __slots__ = ("channel", "decode", "misfit", "fitted", "decoded")
     optional = False
 
     def __init__(self, engine: Incarnation, channel: str, decode: Callable[[bytes], Any]) -> None:
-        self._engine = engine
-        self._used = False
+        self.engine = engine
+        self.used = False
         self.channel = channel
         self.decode = decode
-        self._fitted: bytes | None = None
+        self.fitted: bytes | None = None
 
     def fits(self, payload: bytes) -> bool:
         """It keeps the value, so that choosing a message and applying it decode it once."""
-        if payload is not self._fitted:
+        if payload is not self.fitted:
             try:
-                self._value = self.decode(payload)
+                self.decoded = self.decode(payload)
             except PayloadError as error:
                 self.misfit = str(error)
                 return False
-            self._fitted = payload
+            self.fitted = payload
         return True
 
-    def _describe(self) -> tuple[str, str, int | None]:
-        return self._answers[0], self.channel[len(QUEUE) :], None
+    def describe(self) -> tuple[str, str, int | None]:
+        return self.answers[0], self.channel[len(QUEUE) :], None
 
 
 class SignalWait(Listener[T_co]):
     __slots__ = ("_opened_by",)
-    _answers = (events.SIGNAL,)
+    answers = (events.SIGNAL,)
 
     def __del__(self) -> None:
         # A wait may be dropped, so this is no stall. But as a whole statement it skips an answer.
-        if not self._used and self._engine.running and self._engine.recording is None:
+        if not self.used and self.engine.running and self.engine.recording is None:
             frame = sys._getframe().f_back
             if frame is not None and is_statement(frame, "wait_signal"):
                 slip, id = (
                     forgotten_await(frame.f_code.co_filename, frame.f_lineno),
-                    self._engine.id,
+                    self.engine.id,
                 )
                 _log.warning("actor %r: %s", id, slip, extra={"actor_id": id})
 
-    def _open(self) -> None:
-        engine = self._engine
+    def open(self) -> None:
+        engine = self.engine
         self._opened_by = engine.inputs
-        self._register()
+        self.register()
         # After an input from the mailbox, arrival order has sorted the stale from the fresh. After
         # a timer, the gap lasted until now, unless that is just the moment that applying it took.
         due = engine.timer_due()
         engine.waits.open(self, engine.now if due and engine.now - due > _MOMENT else 0)
 
-    def _cancel(self, timed_out: bool) -> bool:
-        del self._engine.open[self._number]
+    def stop(self, timed_out: bool) -> bool:
+        del self.engine.open[self.number]
         # A timer that fired before this opened did not beat it.
-        self._engine.waits.close(self, timed_out and self._engine.inputs != self._opened_by)
+        self.engine.waits.close(self, timed_out and self.engine.inputs != self._opened_by)
         return True
 
-    def _accept(self, event: Event) -> None:
+    def accept(self, event: Event) -> None:
         """The signal is addressed to the oldest wait that it fits, and wakes the others too."""
         if SIGNAL + event.name != self.channel or not self.fits(event.payload):
             raise JournalMismatch("it does not fit the wait that is open now")
-        engine = self._engine
+        engine = self.engine
         for wait in list(engine.waits.readers[self.channel]):
-            if wait._number in engine.open and wait.fits(event.payload):
-                wait._cancel(False)
-                wait._settle(wait._value)
+            if wait.number in engine.open and wait.fits(event.payload):
+                wait.stop(False)
+                wait.settle(wait.decoded)
 
 
 def _clash(plain: object, grouped: object) -> bool:
@@ -104,64 +104,64 @@ def _clash(plain: object, grouped: object) -> bool:
 
 class Read(Listener[T_co]):
     __slots__ = ("group",)
-    _answers: ClassVar[tuple[str, ...]] = (events.MESSAGE,)
+    answers: ClassVar[tuple[str, ...]] = (events.MESSAGE,)
 
-    def _bare_read(self) -> Read[Any] | None:
+    def bare_read(self) -> Read[Any] | None:
         return self
 
-    def _open(self) -> None:
-        engine = self._engine
+    def open(self) -> None:
+        engine = self.engine
         self.group: Group[Listener[Any]] | None = None
         if engine.groups and any(
             _clash(self.decode, grouped) for grouped in engine.groups.types.get(self.channel, ())
         ):
-            return self._settle(None, UsageError(_CLASH))
-        self._register()
+            return self.settle(None, UsageError(_CLASH))
+        self.register()
         engine.waits.open(self)
         if self.optional:
-            engine.add_deadline(engine.now, self._number)
+            engine.add_deadline(engine.now, self.number)
 
-    def _open_in(self, group: Group[Listener[Any]]) -> None:
-        engine = self._engine
+    def open_in(self, group: Group[Listener[Any]]) -> None:
+        engine = self.engine
         self.group = group
         others = engine.waits.readers.get(self.channel, ())
         if any(_clash(other.decode, self.decode) for other in others):
-            return self._settle(None, UsageError(_CLASH))
-        self._register()
+            return self.settle(None, UsageError(_CLASH))
+        self.register()
         engine.groups = engine.groups or Groups(engine.waits.mailbox)
         engine.groups.add(group, self, engine.now)
 
-    def _cancel(self, timed_out: bool) -> bool:
-        engine = self._engine
-        del engine.open[self._number]
+    def stop(self, timed_out: bool) -> bool:
+        engine = self.engine
+        del engine.open[self.number]
         if self.group is None or engine.groups is None:
             engine.waits.close(self)
         else:
             engine.groups.remove(self.group, self)
         return True
 
-    def _accept(self, event: Event) -> None:
+    def accept(self, event: Event) -> None:
         if QUEUE + event[2] != self.channel:
             raise JournalMismatch(f"the code reads {self.channel[len(QUEUE) :]!r} instead")
         value = self._read(event)
-        self._cancel(False)
-        self._waiter._resume(self, value, None)
+        self.stop(False)
+        self.waiter.resume(self, value, None)
 
     def _read(self, event: Event) -> Any:
-        if event[7] is not self._fitted and not self.fits(event[7]):
+        if event[7] is not self.fitted and not self.fits(event[7]):
             raise JournalMismatch(f"it no longer fits the type of its read: {self.misfit}")
         if event[6]:
             self._refuse_ask(event.detail, event.position)
-        return self._value
+        return self.decoded
 
     def _refuse_ask(self, ticket: str, position: int) -> None:
         outcome = writes.NO_REPLY + "it was read with receive, not receive_request"
-        self._engine.record(events.REPLY, 0, outcome, ticket, b"", position)
+        self.engine.record(events.REPLY, 0, outcome, ticket, b"", position)
 
 
 class TryRead(Read[T_co]):
     __slots__ = ("default",)
-    _answers = (events.MESSAGE, events.EMPTY)
+    answers = (events.MESSAGE, events.EMPTY)
     optional = True
     default: Any
 
@@ -171,7 +171,7 @@ class TryRead(Read[T_co]):
 
 class ReadMany(Read[T_co]):
     __slots__ = ("limit", "values")
-    _answers = (events.MESSAGES,)
+    answers = (events.MESSAGES,)
     limit: int
     values: list[Any] | None  # Decoded while they were chosen.
 
@@ -185,7 +185,7 @@ class ReadMany(Read[T_co]):
         except PayloadError as error:
             raise JournalMismatch(f"it no longer fits the type of its read: {error}") from None
 
-    def _describe(self) -> tuple[str, str, int | None]:
+    def describe(self) -> tuple[str, str, int | None]:
         return events.MESSAGE, self.channel[len(QUEUE) :], None
 
 
@@ -194,7 +194,7 @@ class ReadRequest(Read[T_co]):
 
     def _read(self, event: Event) -> Any:
         super()._read(event._replace(detail=None) if event.detail else event)
-        return Request(self._engine, event, self._value)
+        return Request(self.engine, event, self.decoded)
 
 
 class Request(Generic[T_co]):
@@ -236,3 +236,8 @@ class Request(Generic[T_co]):
         if position in self._engine.requests:
             ticket = self._engine.requests.pop(position)
             self._engine.record(events.REPLY, 0, outcome, ticket, payload, position)
+
+
+def reply_encoded(request: Request[Any], payload: bytes) -> None:
+    """As `request.reply`, for a value that has been encoded and checked."""
+    request._answer(writes.OK, payload)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic
 
 from perdure.engine.fiber import Fiber
-from perdure.engine.op import Op, T_co
+from perdure.engine.op import Operation, T_co
 from perdure.engine.reads import Listener, Read
 from perdure.journal import events
 from perdure.journal.errors import Cancelled, UsageError
@@ -17,39 +18,55 @@ if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
 
-class Task(Generic[T_co]):
+class Task(ABC, Generic[T_co]):
     """Await it any number of times. A bare read in it is open only while someone does."""
 
+    __slots__ = ()
+
+    @abstractmethod
+    def __await__(self) -> Generator[Any, Any, T_co]: ...
+
+    @abstractmethod
+    def done(self) -> bool: ...
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Ask it to stop. Await it to wait for its clean-up, which raises `Cancelled`."""
+
+
+class RunningTask(Task[T_co]):
+    """A `Task` as the engine sees it."""
+
     __slots__ = (
-        "_engine", "_op", "_joins", "_result", "_stamp", "_by_timer", "_opened", "_cancelled",
+        "engine", "_op", "_joins", "_result", "_stamp", "_by_timer", "_opened", "cancelled",
     )  # fmt: skip
 
-    def __init__(self, engine: Incarnation, op: Op[T_co]) -> None:
-        if op._holds_read() and not isinstance(op, Read):
-            op._discard()
+    def __init__(self, engine: Incarnation, op: Operation[T_co]) -> None:
+        if op.holds_read() and not isinstance(op, Read):
+            op.discard()
             raise UsageError(
                 "a task cannot hold a race or gather of bare reads: if nobody awaited it, the "
                 "message would be lost. Await the race or gather inside a coroutine of your own"
             )
-        self._engine = engine
+        self.engine = engine
         self._op = op
         self._joins: dict[Join[Any], None] = {}
         self._result: tuple[Any, BaseException | None] | None = None
-        self._opened = self._cancelled = False
-        op._waiter = self
+        self._opened = self.cancelled = False
+        op.waiter = self
         engine.tasks = engine.tasks or {}
         engine.tasks[self] = None
         if engine.cancel_is_next:
             self.cancel()
-        elif not op._answers:  # It runs user code, which has to wait for the caller to block.
+        elif not op.answers:  # It runs user code, which has to wait for the caller to block.
             engine.ready.append((self._start, None, None))
         elif not isinstance(op, Read):
             self._start(None, None)
 
     def _start(self, value: None, error: BaseException | None) -> None:
-        if not self._cancelled:
+        if not self.cancelled:
             self._opened = True
-            self._op._open()
+            self._op.open()
 
     def __await__(self) -> Generator[Any, Any, T_co]:
         return Join(self).__await__()
@@ -58,20 +75,19 @@ class Task(Generic[T_co]):
         return self._result is not None
 
     def cancel(self) -> None:
-        """Ask it to stop. Await it to wait for its clean-up, which raises `Cancelled`."""
-        if self._result is not None or self._cancelled or not self._engine.running:
+        if self._result is not None or self.cancelled or not self.engine.running:
             return
-        self._cancelled = True
+        self.cancelled = True
         op = self._op
         opened = bool(self._joins) if isinstance(op, Read) else self._opened
         if not opened:
-            op._discard()
-        if not opened or op._cancel(False):
-            self._resume(op, None, Cancelled())
+            op.discard()
+        if not opened or op.stop(False):
+            self.resume(op, None, Cancelled())
 
-    def _resume(self, op: Op[Any], value: Any, error: BaseException | None) -> None:
-        engine = self._engine
-        if self._cancelled and not isinstance(op, Fiber):
+    def resume(self, op: Operation[Any], value: Any, error: BaseException | None) -> None:
+        engine = self.engine
+        if self.cancelled and not isinstance(op, Fiber):
             engine.unclaimed(error)
             value, error = None, Cancelled()
         del engine.tasks[self]
@@ -85,71 +101,71 @@ class Task(Generic[T_co]):
             for join in list(self._joins):
                 if join in self._joins:
                     del self._joins[join]
-                    join._settle(value, error)
+                    join.settle(value, error)
 
 
-class Join(Op[T_co]):
+class Join(Operation[T_co]):
     """One wait for a task."""
 
     __slots__ = ("_task", "racing")
-    _answers = (events.READY,)
+    answers = (events.READY,)
 
-    def __init__(self, task: Task[T_co]) -> None:
-        super().__init__(task._engine)
+    def __init__(self, task: RunningTask[T_co]) -> None:
+        super().__init__(task.engine)
         self._task = task
         self.racing = False
 
-    def _open(self) -> None:
+    def open(self) -> None:
         task = self._task
         if task._result is None:
             self._wait(None)
         elif self.racing:
             # Another branch may have been ready before the task was, so this is a choice.
-            self._engine.finished = self._engine.finished or {}
-            self._engine.finished[self._register()] = task._stamp
+            self.engine.finished = self.engine.finished or {}
+            self.engine.finished[self.register()] = task._stamp
         else:
-            self._settle(*task._result)
+            self.settle(*task._result)
 
-    def _open_in(self, group: Group[Listener[Any]]) -> None:
+    def open_in(self, group: Group[Listener[Any]]) -> None:
         if self._task._result is None:
             self._wait(group)
         else:
-            self._open()
+            self.open()
 
     def _wait(self, group: Group[Listener[Any]] | None) -> None:
-        task, read = self._task, self._bare_read()
+        task, read = self._task, self.bare_read()
         if read is None and isinstance(task._op, Read) and task._op.group is not group:
             # Its other waiter could cancel the gather between two of the gather's reads.
             problem = "while a gather awaits a task of a bare read, nothing else can await it"
-            return self._settle(None, UsageError(problem))
+            return self.settle(None, UsageError(problem))
         task._joins[self] = None
         if read is not None and group is not None:
-            read._open_in(group)
+            read.open_in(group)
         elif read is not None:
-            read._open()
+            read.open()
 
-    def _bare_read(self) -> Read[Any] | None:
+    def bare_read(self) -> Read[Any] | None:
         task = self._task
         idle = task._result is None and not task._joins
         return task._op if idle and isinstance(task._op, Read) else None
 
-    def _holds_read(self) -> bool:
+    def holds_read(self) -> bool:
         return self._task._result is None and isinstance(self._task._op, Read)
 
-    def _accept(self, event: Event) -> None:
-        self._cancel(False)
-        self._engine.by_timer = self._task._by_timer
-        self._settle(*self._task._result or (None, None))
+    def accept(self, event: Event) -> None:
+        self.stop(False)
+        self.engine.by_timer = self._task._by_timer
+        self.settle(*self._task._result or (None, None))
 
-    def _cancel(self, timed_out: bool) -> bool:
+    def stop(self, timed_out: bool) -> bool:
         task = self._task
         if self in task._joins:
             del task._joins[self]
-            if (read := self._bare_read()) is not None:
-                read._cancel(False)
+            if (read := self.bare_read()) is not None:
+                read.stop(False)
         else:
-            del self._engine.open[self._number], self._engine.finished[self._number]
+            del self.engine.open[self.number], self.engine.finished[self.number]
         return True
 
-    def _describe(self) -> tuple[str, str, int | None]:
+    def describe(self) -> tuple[str, str, int | None]:
         return "task", "", None

@@ -20,60 +20,60 @@ if TYPE_CHECKING:
 
 class Timer(Effect[None]):
     __slots__ = ("_delay", "_deadline")
-    _answers = (events.FIRED,)
+    answers = (events.FIRED,)
 
     def __init__(self, engine: Incarnation, delay: int, deadline: int | None) -> None:
         super().__init__(engine)
         self._delay = delay
         self._deadline = deadline
 
-    def _open(self) -> None:
-        engine = self._engine
+    def open(self) -> None:
+        engine = self.engine
         if self._deadline is None:
             self._deadline = engine.now + max(self._delay, 0)
-        engine.record(events.TIMER, self._register(), "", self._deadline)
-        engine.add_deadline(self._deadline, self._number)
+        engine.record(events.TIMER, self.register(), "", self._deadline)
+        engine.add_deadline(self._deadline, self.number)
 
-    def _accept(self, event: Event) -> None:
-        del self._engine.open[self._number]
-        self._engine.by_timer = True
-        self._settle(None)
+    def accept(self, event: Event) -> None:
+        del self.engine.open[self.number]
+        self.engine.by_timer = True
+        self.settle(None)
 
-    def _cancel(self, timed_out: bool) -> bool:
-        del self._engine.open[self._number]
-        self._engine.record(events.DROPPED, self._number, events.TIMER)
+    def stop(self, timed_out: bool) -> bool:
+        del self.engine.open[self.number]
+        self.engine.record(events.DROPPED, self.number, events.TIMER)
         return True
 
-    def _describe(self) -> tuple[str, str, int | None]:
+    def describe(self) -> tuple[str, str, int | None]:
         return events.TIMER, "", self._deadline
 
 
 class Work(Effect[T_co]):
     """A command whose result comes back through the mailbox."""
 
-    __slots__ = ("_kind", "_name", "_detail", "_payload")
-    _answers = (events.RESULT,)
+    __slots__ = ("_kind", "_name", "detail", "payload")
+    answers = (events.RESULT,)
 
     def __init__(
         self, engine: Incarnation, kind: str, name: str, detail: Any, payload: bytes
     ) -> None:
-        self._engine = engine
-        self._used = True
+        self.engine = engine
+        self.used = True
         self._kind = kind
         self._name = name
-        self._detail = detail
-        self._payload = payload
+        self.detail = detail
+        self.payload = payload
 
-    def _open(self) -> None:
-        self._engine.working += 1
-        self._engine.record(self._kind, self._register(), self._name, self._detail, self._payload)
-        self._payload = b""
+    def open(self) -> None:
+        self.engine.working += 1
+        self.engine.record(self._kind, self.register(), self._name, self.detail, self.payload)
+        self.payload = b""
 
     def _close(self) -> None:
-        self._engine.working -= 1
-        del self._engine.open[self._number]
+        self.engine.working -= 1
+        del self.engine.open[self.number]
 
-    def _accept(self, event: Event) -> None:
+    def accept(self, event: Event) -> None:
         self._close()
         try:
             error = self._error(event.name, event.payload)
@@ -82,15 +82,15 @@ class Work(Effect[T_co]):
             if self._kind == events.ACTIVITY:
                 raise JournalMismatch(f"it does not fit the expected type: {misfit}") from None
             value, error = None, misfit  # What another actor gives is its own affair.
-        self._waiter._resume(self, value, error)
+        self.waiter.resume(self, value, error)
 
-    def _cancel(self, timed_out: bool) -> bool:
+    def stop(self, timed_out: bool) -> bool:
         self._close()
         self._record_drop()
         return True
 
     def _record_drop(self) -> None:
-        self._engine.record(events.DROPPED, self._number, self._kind)
+        self.engine.record(events.DROPPED, self.number, self._kind)
 
     def _error(self, outcome: str, body: bytes) -> BaseException | None:
         raise NotImplementedError
@@ -117,9 +117,9 @@ class Run(Work[T_co]):
         self._activity = activity
         self._stopping = False
 
-    def _cancel(self, timed_out: bool) -> bool:
+    def stop(self, timed_out: bool) -> bool:
         if self._activity.on_cancel == "abandon":
-            return super()._cancel(timed_out)
+            return super().stop(timed_out)
         if not self._stopping:
             self._stopping = True
             self._record_drop()
@@ -136,7 +136,7 @@ class Run(Work[T_co]):
     def _value(self, outcome: str, body: bytes) -> Any:
         return self._activity.signature.decode_result(body)
 
-    def _describe(self) -> tuple[str, str, int | None]:
+    def describe(self) -> tuple[str, str, int | None]:
         return events.ACTIVITY, self._name, None
 
 
@@ -147,33 +147,33 @@ class Remote(Work[T_co]):
     decode: Callable[[bytes], Any]
     raises: tuple[type[Exception], ...]
 
-    def _open(self) -> None:
-        if self._detail["id"] is None:
-            engine = self._engine
-            self._detail["id"] = automatic_id(self._name, engine.now, engine.derive(engine.ops + 1))
-        super()._open()
+    def open(self) -> None:
+        if self.detail["id"] is None:
+            engine = self.engine
+            self.detail["id"] = automatic_id(self._name, engine.now, engine.derive(engine.ops + 1))
+        super().open()
 
     def _record_drop(self) -> None:
         # A send or spawn has happened all the same.
         if self._kind in (events.CALL, events.ASK):
-            self._engine.record(events.DROPPED, self._number, self._kind, self._detail["id"])
+            self.engine.record(events.DROPPED, self.number, self._kind, self.detail["id"])
 
     def _error(self, outcome: str, body: bytes) -> BaseException | None:
-        id = self._detail["id"]
+        id = self.detail["id"]
         if self._kind == events.CALL:
             return ending_error(id, outcome, body)
         if self._kind == events.ASK:
             declared = self._declared(body, self.raises) if outcome == writes.ERROR else None
             return declared or reply_error(id, outcome, body)
-        if outcome == writes.EXISTS and self._detail.get("exist_ok"):
+        if outcome == writes.EXISTS and self.detail.get("exist_ok"):
             return None
         return write_error(id, outcome, body)
 
     def _value(self, outcome: str, body: bytes) -> Any:
         if self._kind == events.SEND:
             return outcome == writes.OK
-        return self._detail["id"] if self._kind == events.SPAWN else self.decode(body)
+        return self.detail["id"] if self._kind == events.SPAWN else self.decode(body)
 
-    def _describe(self) -> tuple[str, str, int | None]:
+    def describe(self) -> tuple[str, str, int | None]:
         kind = {events.CALL: "child", events.ASK: "reply"}.get(self._kind, self._kind)
-        return kind, self._detail["id"], None
+        return kind, self.detail["id"], None

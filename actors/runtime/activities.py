@@ -37,6 +37,7 @@ class ActivityContext(Attempt):
     client: Any = None  # A `Client`; in a plain `def`, its blocking twin.
     deps: Any = None
     cancelled: bool = False  # A thread cannot be stopped, so a long one should look at this.
+    _now: Callable[[], int] = int
 
 
 _CURRENT: ContextVar[ActivityContext] = ContextVar("perdure_activity")
@@ -47,6 +48,11 @@ def current_activity() -> ActivityContext:
         return _CURRENT.get()
     except LookupError:
         raise UsageError("current_activity() works only inside a running activity") from None
+
+
+def store_time() -> int:
+    """In an activity: the time by the store's clock."""
+    return current_activity()._now()
 
 
 class Running:
@@ -159,6 +165,7 @@ class Activities:
             trace,
             self.clients[running.threaded],
             self._deps,
+            _now=self._env.now,
         )
         _CURRENT.set(context)
         try:

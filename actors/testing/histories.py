@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from perdure.app import App
+from perdure.app import App, catalog_of
 from perdure.definitions.catalog import Catalog
 from perdure.engine.incarnation import EngineConfig, Incarnation
 from perdure.engine.kv import Entries
@@ -48,7 +48,7 @@ def replay(app: App, history: Iterable[Event]) -> None:
         raise UsageError(f"replay takes an App and a history, not {app!r}")
     for run in _runs(_checked(history)):
         if run.checkpoint is None:  # No worker replays the others, so their code may change.
-            stress(partial(_replay_run, app._catalog, run))
+            stress(partial(_replay_run, catalog_of(app), run))
 
 
 def replay_all(catalog: Catalog, history: list[Event]) -> None:

@@ -11,8 +11,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, Final, TypeAlias
 
-from perdure.app import App
-from perdure.client.client import Runtime
+from perdure.app import App, Runtime, catalog_of
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
 from perdure.definitions.catalog import Catalog
@@ -48,7 +47,7 @@ class VirtualRuntime(Runtime):
         """Run everything that falls due in this much time, in order, until all is still again."""
         if seconds(duration) < 0:
             raise UsageError(f"time cannot go back, so it cannot advance by {duration!r}")
-        self._host.committer.require_usable()
+        self._cluster.client.host.committer.require_usable()
         await self._cluster.advance(micros(duration))
 
     async def restart(self, app: App | None = None, *, mocks: Mocks | None = None) -> None:
@@ -106,7 +105,7 @@ def _mocked(app: App, mocks: Mocks | None) -> Catalog:
         raise UsageError(f"expected a perdure.App, not {app!r}")
     if not isinstance(mocks, Mapping | None):
         raise UsageError(f"mocks takes a dict, such as {{charge: fake_charge}}, not {mocks!r}")
-    definitions = list(app._catalog.definitions)
+    definitions = list(catalog_of(app).definitions)
     for target, fake in (mocks or {}).items():
         name = target.name if isinstance(target, Activity | Actor) else target
         places = [place for place, each in enumerate(definitions) if each.name == name]

@@ -1,0 +1,88 @@
+"""Reading actors' rows and journals. The plain functions block, so they run inside `host.read`."""
+
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Final, TypeVar
+
+from perdure.engine.recording import latest_run, read_chunks
+from perdure.journal import codec
+from perdure.journal.errors import ActorNotFound, CorruptJournal, UsageError
+from perdure.journal.events import Event
+from perdure.journal.rows import ActorRow, Filter
+from perdure.journal.store import Store
+from perdure.runtime.host import Host
+
+T = TypeVar("T")
+
+_PAGE: Final = 500
+
+
+async def row(host: Host, id: str) -> ActorRow:
+    return await host.read(partial(find, host.store, id))
+
+
+async def of_row(host: Host, id: str, read: Callable[[ActorRow], T]) -> T:
+    return await host.read(lambda: read(find(host.store, id)))
+
+
+async def pages(
+    host: Host, filter: Filter, limit: int | None = None
+) -> AsyncIterator[list[ActorRow]]:
+    while filter.statuses != () and (limit is None or limit > 0):
+        filter = replace(filter, limit=min(_PAGE, limit or _PAGE))
+        page = await host.read(partial(host.store.actors, filter))
+        yield page
+        if len(page) < filter.limit:
+            return
+        filter.after, limit = page[-1].id, limit and limit - len(page)
+
+
+def find(store: Store, id: str) -> ActorRow:
+    for row in store.actors(Filter(ids=[id])):
+        return row
+    raise not_found(id)
+
+
+def not_found(id: str) -> ActorNotFound:
+    return ActorNotFound(f"there is no actor {id!r}")
+
+
+def served_routes(store: Store) -> set[str]:
+    return {route for worker in store.workers() for route in worker.routes}
+
+
+def arguments(store: Store, id: str) -> tuple[ActorRow, list[bytes]]:
+    """The actor's row, and the arguments with which its function last started."""
+    row = find(store, id)
+    while not (chunks := store.journal(row.uid, row.incarnation, row.base)):
+        if row == (row := find(store, id)):  # A row that has changed was pruned meanwhile.
+            raise CorruptJournal(f"the journal of actor {id!r} is missing")
+    opening, _ = latest_run(read_chunks(chunks, chunks[0].turn, chunks[-1].turn))
+    return row, opening.payload.split(codec.SEPARATOR)[1:]
+
+
+def history(store: Store, id: str, incarnation: int | None, with_kv: bool) -> list[Event]:
+    row = find(store, id)
+    number = row.incarnation if incarnation is None else incarnation
+    if type(number) is not int or not 1 <= number <= row.incarnation:
+        raise UsageError(f"actor {id!r} has incarnations 1 to {row.incarnation}, not {number!r}")
+    chunks = store.journal(row.uid, number)
+    short = not chunks or chunks[-1].turn < row.turn
+    if short and number == row.incarnation == find(store, id).incarnation:
+        raise CorruptJournal(f"the journal lacks some of its rows up to {row.turn}")
+    if not chunks:
+        return []
+    history, now = read_chunks(chunks, chunks[0].turn, chunks[-1].turn), 0
+    for index, event in enumerate(history):
+        now = event.at or now
+        if not event.at:
+            history[index] = event._replace(at=now)
+    # Give the event at which replay begins all that replay needs.
+    detail = latest_run(history)[0].detail
+    detail |= {"id": id, "incarnation": number}
+    if with_kv and detail.get("keys") and number == row.incarnation:
+        base = store.kv(row.uid, base=True)
+        if find(store, id).base == row.base:
+            detail["kv"] = [(key, (value or b"").decode(), at) for key, value, at in base]
+    return history
