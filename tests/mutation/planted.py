@@ -21,6 +21,7 @@ from forks import BROKEN, CAUGHT, SURVIVED, in_forks
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 SECONDS = 180  # For one fault: several times what every seed together takes.
+ENDLESS = 8  # Seconds of processor time for one seed. A runtime that spins stops virtual time.
 # A failure of this kind shows that the new text no longer fits the code around it.
 MISFIT = re.compile(r"\b(NameError|UnboundLocalError|AttributeError|TypeError)[:(].*")
 
@@ -63,6 +64,7 @@ def attempt(fault):
     from simulation.runner import SEEDS, simulate
 
     for seed in SEEDS:
+        signal.setitimer(signal.ITIMER_PROF, ENDLESS)
         try:
             simulate(seed)
         except BaseException as error:
@@ -86,7 +88,11 @@ def main(words):
     if not words and any(code != SURVIVED for _, code in in_forks(attempt, [("no fault", None)])):
         print("The simulation fails without any fault, so none was planted.")
         return 1
-    wrong = [(name, code) for (name, _), code in in_forks(attempt, faults) if code != CAUGHT]
+    codes = {name: code for (name, _), code in in_forks(attempt, faults)}
+    for name in (name for name, code in codes.items() if code == -signal.SIGPROF):
+        print(f"{name}: a seed never ended")
+        codes[name] = CAUGHT
+    wrong = [(name, code) for name, code in codes.items() if code != CAUGHT]
     for name, code in wrong:
         print(f"{'MISSED' if code == SURVIVED else 'COULD NOT BE TRIED'}: {name}")
     print(f"{len(faults)} planted faults: the simulation caught {len(faults) - len(wrong)}")
