@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -73,8 +72,7 @@ class Advisor:
     def _workers(self) -> Iterator[Advice]:
         for wait in self._info.waiting_for:
             if wait.kind == "worker":
-                tag = re.search(r" \(tag ([\w.-]+)\)$", wait.name)
-                options = f"--tag={tag[1]}" if tag else ""
+                options = f"--tag={wait.tag}" if wait.tag else ""
                 yield Advice(
                     f"No running worker has registered {wait.name}. Check the name, or start one:",
                     command_line("worker", self._store, "MODULE:APP", options=options),

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import orjson
 
+from perdure.definitions.routes import Route
 from perdure.journal import codec
 from perdure.journal.errors import PayloadError
 from perdure.journal.failures import ErrorInfo, read_error
@@ -28,6 +29,7 @@ class Wait:
     name: str
     since: datetime
     until: datetime | None = None
+    tag: str | None = None  # That the missing worker must have.
 
     def __str__(self) -> str:
         if self.kind == "worker":
@@ -87,8 +89,8 @@ def info_of(row: ActorRow, served: Collection[str], jobs: Collection[Job] = ()) 
     updated, waits = to_datetime(row.updated), []
     if row.status == "running":
         routes = [row.route, *(job.route for job in jobs)]
-        missing = dict.fromkeys(route for route in routes if route not in served)
-        waits = [Wait("worker", _route_name(route), updated) for route in missing]
+        missing = dict.fromkeys(Route.parse(route) for route in routes if route not in served)
+        waits = [Wait("worker", str(route), updated, tag=route.tag) for route in missing]
         if not row.version and row.wake is not None and row.wake > row.updated:
             waits.append(Wait("start", "", updated, to_datetime(row.wake)))
         readable = row.waiting and not row.waiting.startswith(codec.SEALED)
@@ -131,7 +133,7 @@ def backlog_of(channel: str, unread: int) -> Backlog:
 def pending_of(job: Job) -> PendingActivity:
     due = None if job.owner or job.due is None else to_datetime(job.due)
     error = _read_error(job.last_error) if job.last_error else None
-    return PendingActivity(_route_name(job.route), job.attempt, bool(job.owner), due, error)
+    return PendingActivity(str(Route.parse(job.route)), job.attempt, bool(job.owner), due, error)
 
 
 def kind_of(channel: str) -> Kind:
@@ -139,7 +141,7 @@ def kind_of(channel: str) -> Kind:
 
 
 def shown(payload: bytes) -> Any:
-    """Plain JSON. One unreadable value must not hide the rest from whoever is looking."""
+    """Plain JSON. An unreadable payload becomes a note, so that the other values still show."""
     try:
         return codec.plain(payload) if payload else None
     except PayloadError as error:
@@ -157,10 +159,3 @@ def _read_error(payload: bytes) -> ErrorInfo:
         return read_error(payload)
     except PayloadError as error:
         return ErrorInfo("PayloadError", str(error), "")
-
-
-def _route_name(route: str) -> str:
-    name, *parts = route.split("\t")
-    if parts[:1] == ["activity"]:
-        return f"{name} (tag {parts[1]})" if parts[1] else name
-    return f"{name} {parts[0]}" if parts else name
