@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Final, TypeVar
+from collections.abc import AsyncIterator
+from typing import Any, TypeAlias
 
 import click
 
 import perdure
 from perdure.cli.arguments import AGE, STATUSES, filter_options
-from perdure.cli.output import Cell, JsonArray, Table, print_json, print_table, status_cell, warn
+from perdure.cli.output import (
+    Cell,
+    print_json,
+    print_table,
+    status_cell,
+    stream_json,
+    stream_table,
+    warn,
+)
 from perdure.cli.program import Store, store_command
-from perdure.cli.text import clip, clock, dumps, headline, journal_time, label, relative
+from perdure.describe.text import clip, clock, dumps, headline, label, relative
 
-T = TypeVar("T")
-
-OPENINGS: Final = ("created", "checkpoint")
+_Numbered: TypeAlias = "tuple[int, int, perdure.Event]"  # The incarnation, and the place in it.
 
 width_option = click.option(
     "--full",
@@ -24,21 +30,6 @@ width_option = click.option(
     callback=lambda ctx, param, full: None if full else 160,
     help="Do not shorten long values.",
 )
-
-
-async def _stream(
-    items: AsyncIterator[T], as_json: bool, headings: str, row: Callable[[T], Sequence[Cell]]
-) -> None:
-    if as_json:
-        array = JsonArray()
-        async for item in items:
-            array.add(item)
-        array.close()
-    else:
-        table = Table(*headings.split())
-        async for item in items:
-            table.add(*row(item))
-        table.flush()
 
 
 @store_command("list")
@@ -59,8 +50,11 @@ async def list_actors(store: Store, as_json: bool, width: int | None, **filters:
         ]
 
     async with store.connect(read_only=True) as client:
+        actors = client.list(**filters)
+        if as_json:
+            return await stream_json(actors)
         headings = "ID NAME STATUS UNREAD DEAD UPDATED WAITING/ERROR"
-        await _stream(client.list(**filters), as_json, headings, row)
+        await stream_table(headings, (row(info) async for info in actors))
 
 
 @store_command()
@@ -75,23 +69,19 @@ async def history(
     if every and incarnation is not None:
         raise click.UsageError("give --all or --incarnation, not both")
 
-    def row(event: dict[str, Any]) -> list[Cell]:
-        return [
-            f"{event['incarnation']}.{event['number']}",
-            *(clock(event["time"], "milliseconds"), event["kind"], str(event["op"] or "")),
-            *(label(event["name"]), clip(_particulars(event), width)),
-        ]
-
     async with store.connect(read_only=True) as client:
         ref = client.ref(id)
         last = (await ref.info()).incarnation if incarnation is None else incarnation
         first = await _oldest_kept(ref, last) if every else last
         events = _events(ref, range(first, last + 1))
-        await _stream(events, as_json, "# TIME EVENT OP NAME VALUE", row)
+        if as_json:
+            return await stream_json(_event_json(*each) async for each in events)
+        rows = (_event_row(*each, width) async for each in events)
+        await stream_table("# TIME EVENT OP NAME VALUE", rows)
 
 
 async def _oldest_kept(ref: perdure.Ref[Any], newest: int) -> int:
-    """Pruning takes the oldest incarnations, and may have taken millions."""
+    """Bisect for the oldest incarnation that is not pruned, as there may be millions."""
     low, high = 1, newest
     while low < high:
         middle = (low + high) // 2
@@ -101,38 +91,35 @@ async def _oldest_kept(ref: perdure.Ref[Any], newest: int) -> int:
     return low
 
 
-async def _events(ref: perdure.Ref[Any], incarnations: range) -> AsyncIterator[dict[str, Any]]:
+async def _events(ref: perdure.Ref[Any], incarnations: range) -> AsyncIterator[_Numbered]:
     for incarnation in incarnations:
         if not (events := await ref.history(incarnation, with_kv=False)):
             warn(f"Incarnation {incarnation} has been pruned.")
         for number, event in enumerate(events, 1):
-            yield {
-                "incarnation": incarnation,
-                "number": number,
-                "kind": event.kind,
-                "op": event.op,
-                "name": event.name,
-                "time": event.time,
-                "position": event.position,
-                "detail": event.detail,
-                **({"value": event.value} if event.payload else {}),
-            }
+            yield incarnation, number, event
 
 
-def _particulars(event: dict[str, Any]) -> str:
-    kind, detail = event["kind"], event["detail"]
-    parts = [dumps(event["value"])] if "value" in event else []
-    if kind == "timer":
-        parts.append(f"until {clock(journal_time(detail), 'milliseconds')}")
-    elif kind == "won":
-        parts.append(f"branch {detail}")
-    elif kind == "continued":
-        parts.append(f"carrying {detail:,} unread")
-    elif isinstance(detail, dict) and kind not in OPENINGS:
-        parts += (f"{key}={dumps(value)}" for key, value in detail.items() if value)
-    elif kind == "refused":
-        parts.append(detail)
-    return "  ".join(parts)
+def _event_row(
+    incarnation: int, number: int, event: perdure.Event, width: int | None
+) -> list[Cell]:
+    from perdure.journal.wording import other_actor, particulars
+
+    other = other_actor(event)
+    parts = [
+        dumps(event.value) if event.payload else "",
+        other and label(other),
+        particulars(event),
+    ]
+    return [
+        *(f"{incarnation}.{number}", clock(event.time, "milliseconds"), event.kind),
+        *(str(event.op or ""), label(event.name), clip("  ".join(filter(None, parts)), width)),
+    ]
+
+
+def _event_json(incarnation: int, number: int, event: perdure.Event) -> dict[str, Any]:
+    fields = ["kind", "op", "name", "time", "position", "detail"]
+    fields += ["value"] if event.payload else []
+    return {"incarnation": incarnation, "number": number} | {f: getattr(event, f) for f in fields}
 
 
 @store_command()

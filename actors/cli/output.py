@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import click
 
-from perdure.cli.text import dumps, escape
+from perdure.describe.text import dumps, escape
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -67,62 +68,47 @@ def report(as_json: bool, sentence: str, **fields: Any) -> None:
     print(dumps(fields) if as_json else escape(sentence))
 
 
-class Table:
-    """Aligned rows, printed a batch at a time, so that any number fit in memory."""
+def print_table(
+    rows: Iterable[Sequence[Cell]], indent: str = "", widths: dict[int, int] | None = None
+) -> None:
+    """Print aligned rows. Calls that share `widths` continue one table."""
+    from rich.cells import cell_len
 
-    def __init__(self, *headings: str, indent: str = "") -> None:
-        self._rows: list[list[Styled]] = []
-        self._widths: dict[int, int] = {}
-        self._indent = indent
-        if headings:
-            self.add(*(Styled(heading, "bold") for heading in headings))
-
-    def add(self, *cells: Cell) -> None:
-        row = [Styled(escape(text), style) for text, style in map(_styled, cells)]
+    widths = {} if widths is None else widths
+    table = [[Styled(escape(text), style) for text, style in map(_styled, row)] for row in rows]
+    for row in table:
         while row and not row[-1].text:
             row.pop()
-        self._rows.append(row)
-        if len(self._rows) == _BATCH:
-            self.flush()
+        for column, size in enumerate(cell_len(cell.text) for cell in row):
+            widths[column] = max(widths.get(column, 0), size if size <= _WIDEST else 0)
 
-    def flush(self) -> None:
-        from rich.cells import cell_len
+    def padded(column: int, cell: Styled) -> Styled:
+        return Styled(
+            cell.text + " " * max(2, widths[column] + 2 - cell_len(cell.text)), cell.style
+        )
 
-        rows, self._rows, widths = self._rows, [], self._widths
-        sizes = [[cell_len(cell.text) for cell in row] for row in rows]
-        for row_sizes in sizes:
-            for column, size in enumerate(row_sizes):
-                widths[column] = max(widths.get(column, 0), size if size <= _WIDEST else 0)
-        lines = []
-        for row, row_sizes in zip(rows, sizes, strict=True):
-            line: list[Cell] = [self._indent]
-            for column, (text, style) in enumerate(row[:-1]):
-                line.append(
-                    Styled(text + " " * max(2, widths[column] + 2 - row_sizes[column]), style)
-                )
-            lines.append(line + row[-1:])
-        print_lines(lines)
+    print_lines([indent, *starmap(padded, enumerate(row[:-1])), *row[-1:]] for row in table)
 
 
-def print_table(rows: Iterable[Sequence[Cell]], indent: str = "") -> None:
-    table = Table(indent=indent)
-    for row in rows:
-        table.add(*row)
-    table.flush()
+async def stream_table(headings: str, rows: AsyncIterable[Sequence[Cell]]) -> None:
+    """Print a table a batch at a time, so that any number of rows fit in memory."""
+    batch: list[Sequence[Cell]] = [[Styled(heading, "bold") for heading in headings.split()]]
+    widths: dict[int, int] = {}
+    async for row in rows:
+        batch.append(row)
+        if len(batch) == _BATCH:
+            print_table(batch, widths=widths)
+            batch.clear()
+    print_table(batch, widths=widths)
 
 
-class JsonArray:
-    """One JSON array, printed an item to a line as the items come."""
-
-    def __init__(self) -> None:
-        self._started = False
-
-    def add(self, item: Any) -> None:
-        sys.stdout.write((",\n" if self._started else "[\n") + dumps(item))
-        self._started = True
-
-    def close(self) -> None:
-        print("\n]" if self._started else "[]")
+async def stream_json(items: AsyncIterable[Any]) -> None:
+    """Print one JSON array, an item to a line, as the items come."""
+    started = False
+    async for item in items:
+        sys.stdout.write((",\n" if started else "[\n") + dumps(item))
+        started = True
+    print("\n]" if started else "[]")
 
 
 @contextmanager

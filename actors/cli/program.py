@@ -15,7 +15,8 @@ import click
 
 import perdure
 from perdure.cli.arguments import IMPORTED, LIMIT, LOCATION
-from perdure.cli.text import escape, without_passwords
+from perdure.describe.commands import without_passwords
+from perdure.describe.text import escape
 
 T = TypeVar("T")
 

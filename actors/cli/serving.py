@@ -15,7 +15,7 @@ import click
 import perdure
 from perdure.cli.arguments import AGE, APP, DURATION, IMPORTED, LOCATION
 from perdure.cli.program import Command, Store, plugin_option, run, store_command
-from perdure.cli.text import escape
+from perdure.describe.text import escape
 
 log = logging.getLogger("perdure.worker")
 

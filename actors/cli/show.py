@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import fields
 from datetime import datetime
 from itertools import islice
@@ -11,29 +11,34 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 import perdure
-from perdure.cli.advice import Advice, Advisor
 from perdure.cli.looking import width_option
 from perdure.cli.output import Cell, Styled, print_json, print_table, say, status_cell, warn
 from perdure.cli.program import Store, store_command
-from perdure.cli.state import Alarm, Start, last_start
-from perdure.cli.text import clip, clock, dumps, headline, label, relative
+from perdure.describe.diagnosis import Diagnosis, diagnose, examine
+from perdure.describe.entities import Alarm, Start, last_start
+from perdure.describe.text import clip, clock, dumps, headline, label, relative
 
 T = TypeVar("T")
 
 
+class _Advice(NamedTuple):
+    text: str
+    command: str | None = None
+
+
 class _Details(NamedTuple):
-    """What it shows beyond `info()`."""
+    """What the command shows beyond `info()`."""
 
     arguments: list[Any] | None
     state: dict[str, Any] | None
     alarms: Sequence[Alarm]
     result: Any
-    backlog: list[perdure.Backlog]
+    backlog: Sequence[perdure.Backlog]
     messages: list[perdure.Message]
     dead: list[perdure.DeadLetter]
-    activities: list[perdure.PendingActivity]
+    activities: Sequence[perdure.PendingActivity]
     kv: dict[str, Any] | None
-    advice: list[Advice]
+    advice: list[_Advice]
 
 
 @store_command()
@@ -52,16 +57,20 @@ async def show(store: Store, id: str, limit: int, width: int | None, as_json: bo
     async with store.connect(read_only=True) as client:
         ref = client.ref(id)
         info = await ref.info()
-        backlog, activities = await ref.backlog(), await ref.activities(limit)
+        facts = await examine(client, info, limit)
+
+        async def start() -> Start:
+            return last_start(info, await ref.history(with_kv=False))
+
         details = _Details(
-            *(await _readable(last_start(ref, info)) or Start()),
+            *(await _readable(start()) or Start()),
             result=await _readable(ref.result()) if info.status == "completed" else None,
-            backlog=backlog,
+            backlog=facts.backlog,
             messages=await ref.peek(limit),
             dead=await ref.dead_letters(limit),
-            activities=activities,
+            activities=facts.activities,
             kv=await _readable(ref.kv()),
-            advice=await Advisor(client, store.location, info).advise(backlog, activities),
+            advice=[*_advice(diagnose(facts), store.location)],
         )
     if as_json:
         own = {field.name: getattr(info, field.name) for field in fields(info)}
@@ -71,7 +80,7 @@ async def show(store: Store, id: str, limit: int, width: int | None, as_json: bo
 
 
 async def _readable(read: Awaitable[T]) -> T | None:
-    """A value that is damaged, or that only a plugin can decode, must not hide the rest."""
+    """Leave out, with a warning, a value that is damaged or that only a plugin can decode."""
     try:
         return await read
     except (perdure.PayloadError, perdure.CorruptJournal) as error:
@@ -114,7 +123,10 @@ def _print(info: perdure.Info, details: _Details, limit: int, width: int | None)
     if error := info.error:
         account = error.traceback or headline(error)
         _section("Error", [[line] for line in account.rstrip("\n").split("\n")])
-    _section("What to do", [line for each in details.advice for line in _advice(each)])
+    lines: list[Cell] = []
+    for text, command in details.advice:
+        lines += [text, Styled(f"    {command}", "cyan")] if command else [text]
+    _section("What to do", [[line] for line in lines])
 
 
 def _section(title: str, rows: Sequence[Sequence[Cell]], total: int = 0) -> None:
@@ -141,6 +153,7 @@ def _activity(activity: perdure.PendingActivity, width: int | None) -> list[Cell
     return [label(activity.name), f"attempt {activity.attempt}", state, last]
 
 
-def _advice(advice: Advice) -> list[list[Cell]]:
-    command: list[list[Cell]] = [[Styled(f"    {advice.command}", "cyan")]]
-    return [[advice.text], *(command if advice.command else ())]
+def _advice(diagnoses: list[Diagnosis], store: str) -> Iterator[_Advice]:
+    for cause, remedy, commands in diagnoses:
+        yield _Advice(f"{cause} {remedy}")
+        yield from (_Advice(f"{command.purpose}:", command.line(store)) for command in commands)

@@ -10,7 +10,7 @@ import click
 from perdure.cli.arguments import DURATION, JSON
 from perdure.cli.output import print_json, report, warn
 from perdure.cli.program import Store, store_command
-from perdure.cli.text import count, label
+from perdure.describe.text import count, label
 
 _id = click.argument("id")
 _key = click.option("--key", help="Ignore a repeat of this key within 7 days.")

@@ -17,7 +17,7 @@ import perdure
 from perdure.cli.arguments import AGE, APP, LOCATION, STATUSES, filter_options
 from perdure.cli.output import print_json, print_lines, progress, report, working
 from perdure.cli.program import Store, run, store_command
-from perdure.cli.text import count, label
+from perdure.describe.text import count, label
 
 _LIVE, _ENDED = STATUSES[:2], STATUSES[2:]
 _READS: Final = 5

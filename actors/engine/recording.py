@@ -13,7 +13,7 @@ from perdure.journal.errors import (
 )
 from perdure.journal.events import Event, unpack
 from perdure.journal.rows import Chunk
-from perdure.journal.time import to_datetime
+from perdure.journal.wording import describe
 
 # Code may add or drop these without breaking replay, so they are looked up rather than matched.
 _DECISIONS = frozenset({events.PATCHED, events.SUGGESTED, events.REFUSED, events.STATUS})
@@ -126,19 +126,3 @@ def _identity(event: Event) -> Any:
     if event.kind in (events.CALL, events.SPAWN, events.SEND, events.ASK):
         return event.detail["id"], event.detail.get("key")
     return None
-
-
-def describe(event: Event) -> str:
-    parts = [event.kind]
-    if event.name:
-        parts.append(repr(event.name))
-    if event.kind == events.TIMER:
-        parts.append(f"until {to_datetime(event.detail).isoformat()}")
-    elif (identity := _identity(event)) is not None:
-        parts.append(repr(identity[0] if isinstance(identity, tuple) else identity))
-    if event.payload:
-        text = repr(event.value)
-        parts.append(f"with {text if len(text) <= 200 else text[:200] + '...'}")
-    if event.op:
-        parts.append(f"(operation {event.op})")
-    return " ".join(parts)

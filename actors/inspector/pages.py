@@ -21,8 +21,11 @@ from perdure import (
     Ref,
     UsageError,
 )
-from perdure.inspector import timeline, wording
+from perdure.describe.diagnosis import diagnose, examine
+from perdure.inspector import timeline
+from perdure.inspector.journal import holds_error, lines, value_of
 from perdure.inspector.rendering import render, stylesheet
+from perdure.journal.wording import other_actor
 
 EXPECTED_ERRORS: Final = (HTTPException, PerdureError)
 
@@ -76,14 +79,16 @@ async def actor(request: Request) -> Response:
     except PayloadError as error:
         entries, kv_problem = [], str(error)
     letters = await ref.dead_letters(_MESSAGES + 1, after=dead_after)
+    facts = await examine(_client(request), info, _ENTRIES)
     return await render(
         "actor",
         info=info,
         bands=bands,
-        parent=bands[-1].opening and wording.other_actor(bands[-1].opening),
-        backlog=await ref.backlog(),
+        parent=bands[-1].opening and other_actor(bands[-1].opening),
+        diagnoses=diagnose(facts),
+        backlog=facts.backlog,
         unread=await ref.peek(_MESSAGES),
-        activities=await ref.activities(_ENTRIES),
+        activities=facts.activities,
         key=key,
         kv_problem=kv_problem,
         entries=entries[:_ENTRIES],
@@ -106,7 +111,7 @@ async def journal(request: Request) -> Response:
         info=info,
         incarnation=number,
         total=len(history),
-        lines=await anyio.to_thread.run_sync(wording.lines, history, start, start + _EVENTS),
+        lines=await anyio.to_thread.run_sync(lines, history, start, start + _EVENTS),
     )
 
 
@@ -130,10 +135,6 @@ async def value(request: Request) -> Response:
         parts=parts,
         query={name: request.query_params.get(name) for name in known},
     )
-
-
-async def style(request: Request) -> Response:
-    return stylesheet()
 
 
 async def problem(request: Request, error: Exception) -> Response:
@@ -168,8 +169,8 @@ async def _find_value(request: Request) -> tuple[str, Any]:
             history = await ref.history(_number(request, "incarnation"), with_kv=False)
             number = _number(request, "event") or 1
             for event in history[number - 1 : number]:
-                found = wording.value_of(event)
-                if wording.holds_error(event):
+                found = value_of(event)
+                if holds_error(event):
                     found = found["traceback"] or f"{found['type']}: {found['message']}"
                 return f"Event {number}: {event.kind}", found
     raise HTTPException(404, "that value is no longer there")
@@ -215,5 +216,5 @@ ROUTES: Final = [
     Route("/actor", actor),
     Route("/journal", journal),
     Route("/value", value),
-    Route("/style.css", style),
+    Route("/style.css", stylesheet),
 ]

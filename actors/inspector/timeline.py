@@ -11,16 +11,13 @@ from itertools import pairwise
 from typing import Final, NamedTuple
 
 from perdure import Event, Info
-from perdure.inspector.wording import (
-    INPUTS,
-    OPERATIONS,
-    channel,
-    entity_method,
-    other_actor,
-    subject,
-)
+from perdure.describe.entities import method_called
+from perdure.describe.text import span
+from perdure.inspector.journal import INPUTS, OPERATION_ENDS, OPERATIONS, plain_name
+from perdure.journal.events import TERMINAL
+from perdure.journal.wording import other_actor, particulars
 
-COLUMNS: Final = 12  # Shown at once. It is also the most rows of a lane, so each input has room.
+COLUMNS: Final = 12  # Shown at once. A lane has as many rows at most, so each input has room.
 _SEGMENTS: Final = 80
 _LANES: Final = {
     "mailbox": ("message", "messages", "signal", "empty", "cancel_requested", "dead_letter"),
@@ -30,7 +27,6 @@ _LANES: Final = {
     "races": ("won",),
 }
 _LANE_OF: Final = {kind: lane for lane, kinds in _LANES.items() for kind in kinds}
-_ENDINGS: Final = frozenset({"completed", "failed", "cancelled", "terminated", "continued"})
 _OUTCOMES: Final = {"ok": "done", "duplicate": "done", "cancelled": "cancelled"}
 
 
@@ -46,13 +42,18 @@ class Mark:
     @property
     def label(self) -> str:
         event = self.event
-        if event.kind == "dead_letter":
-            return channel(event)
-        if event.kind == "message" and (method := entity_method(event)):
-            return method
-        return {"cancel_requested": "cancel", "empty": f"no {event.name}"}.get(
-            event.kind, subject(event)
-        )
+        match event.kind:
+            case "message":
+                return method_called(event) or event.name
+            case "timer":
+                return span(timedelta(microseconds=max(event.detail - event.at, 0)))
+            case "cancel_requested":
+                return "cancel"
+            case "empty":
+                return f"no {event.name}"
+            case "messages" | "won":
+                return f"{event.name} {particulars(event)}".strip()
+        return plain_name(event)
 
     @property
     def other(self) -> str | None:
@@ -104,7 +105,7 @@ def draw(number: int, history: list[Event], info: Info, until: int | None = None
     """The band's columns up to `until`, or its newest."""
     if not history:
         return Band(number)
-    ending = history[-1] if history[-1].kind in _ENDINGS else None
+    ending = history[-1] if history[-1].kind in TERMINAL else None
     steps, marks = _trace(history)
     if ending is None:
         marks += _open_reads(info, len(steps))
@@ -149,7 +150,7 @@ def _trace(history: list[Event]) -> tuple[list[Event], list[Mark]]:
         if kind in OPERATIONS:
             operations[event.op] = Mark(event, number, column + 1, column + 1, "open")
             marks.append(operations[event.op])
-        elif kind in ("result", "fired", "dropped") and (mark := operations.get(event.op)):
+        elif kind in OPERATION_ENDS and (mark := operations.get(event.op)):
             mark.last = max(column, mark.first)
             mark.state = _state_after(event, mark)
             cause = cause if kind == "dropped" else mark
@@ -181,7 +182,7 @@ def _open_reads(info: Info, column: int) -> Iterator[Mark]:
 
 def _lanes(marks: list[Mark], first: int, last: int) -> Iterator[Lane]:
     shown = [mark for mark in marks if mark.first <= last and mark.last >= first]
-    # Of a wide fan-out, those that ended here say the most.
+    # A wide fan-out does not fit, so give the rows first to operations that ended in view.
     shown.sort(key=lambda mark: (mark.last > last or mark.state == "cancelled", mark.first))
     for name, kinds in _LANES.items():
         rows: list[dict[int, Mark]] = [{} for _ in range(COLUMNS)]

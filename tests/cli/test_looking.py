@@ -15,7 +15,7 @@ from cli.running import data, error, invoke, process, text
 from postgres_server import wait_until
 
 import perdure
-from perdure.cli.text import relative
+from perdure.describe.text import relative
 
 FIELDS = [field.name for field in dataclasses.fields(perdure.Info)]
 AWKWARD = {
@@ -166,7 +166,8 @@ def test_ids_and_payloads_are_shown_as_the_text_they_are(tmp_path, serving, awkw
     )
 
     # The suggested command, as a shell would pass it on.
-    script = f"perdure() {{ printf '%s\\0' \"$@\"; }}; {shown['advice'][-2]['command']}"
+    [command] = (each["command"] for each in shown["advice"] if "give it up" in each["text"])
+    script = f"perdure() {{ printf '%s\\0' \"$@\"; }}; {command}"
     words = subprocess.run(["bash", "-c", script], capture_output=True, check=True).stdout
     assert "has been terminated" in text(*words.decode().split("\0")[:-1])
 
@@ -205,5 +206,5 @@ def test_a_closed_pipe_is_a_quiet_exit(crowd, words):
 
 def test_relative_times():
     now = datetime.now(UTC)
-    assert relative(now - timedelta(days=40, minutes=5)) == "40d 0h ago"
+    assert relative(now - timedelta(days=40, minutes=5)) == "40d ago"
     assert relative(now + timedelta(hours=3, minutes=20, seconds=59)) == "in 3h 20m"

@@ -24,8 +24,8 @@ INTEGERS = [2**63 - 1, -(2**63), 2**53 + 1]
 
 
 def shown(text):
-    """As the inspector writes it: with Python's escapes for what cannot be seen."""
-    return text.translate({9: r"\t", 10: r"\n", 13: r"\r", 27: r"\x1b", 0x202E: r"\u202e"})
+    """As the inspector writes it: with JSON's escapes for what cannot be seen."""
+    return text.translate({9: r"\t", 10: r"\n", 13: r"\r", 27: r"\u001b", 0x202E: r"\u202e"})
 
 
 @app.activity

@@ -5,8 +5,10 @@ import zlib
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+import anyio.to_thread
 import httpx
 import pytest
+from cli.running import data
 from inspector.inspector_cast import (
     AWKWARD,
     INTEGERS,
@@ -89,7 +91,7 @@ async def test_each_state_is_explained(get):
         "failing": 'raise perdure.Fail("out of stock")',
         "terminated": "Cancelled no longer wanted",
         "unserved": "No running worker has registered unknown",
-        "delayed": "in 60 min",
+        "delayed": "in 59m",
         "parcel": 'Returned "shipped"',
     }.items():
         assert words in (await get("/actor", id=id)).text
@@ -99,8 +101,8 @@ async def test_each_state_is_explained(get):
     assert [(" ".join(classes), text) for classes, text in marks] == [
         ("message is-done", "cart"),
         ("signal is-done winner", "approve"),
-        ("timer is-cancelled", "1 h"),
-        ("timer is-done winner", "0 s"),
+        ("timer is-cancelled", "1h"),
+        ("timer is-done winner", "0s"),
         ("activity is-done", "reserve"),
         ("activity is-failed", "charge"),
         ("call is-done", "ship"),
@@ -108,7 +110,7 @@ async def test_each_state_is_explained(get):
         ("won is-done", "branch 0"),
         ("dead_letter is-failed", "returns"),
         ("message is-open", "returns"),
-        ("timer is-open", "1 d"),
+        ("timer is-open", "1d"),
         ("activity is-open", "notify"),
     ]
     assert "carrying 3 unread messages 1 KV key 1 timed-out signal and [2]" in page.text
@@ -121,6 +123,18 @@ async def test_each_state_is_explained(get):
     assert (await get(child.link("order"))).texts("value") == page.texts("value")
     journal = await get(page.link("charge"))
     assert "in charge" in (await get(journal.link("OSError: the card was declined"))).text
+
+
+async def test_the_actor_page_gives_the_advice_of_perdure_show(get, store_url):
+    for id in ("failing", "unserved", "order", "9223372036854775807"):
+        page = await get("/actor", id=id)
+        advice = (await anyio.to_thread.run_sync(data, "show", store_url, id))["advice"]
+        # A relative time may differ between the two readings.
+        steady = [each for each in advice if " is due " not in each["text"]]
+        assert steady
+        for each in steady:
+            assert each["text"] in page.text
+            assert not each["command"] or f"perdure {each['command'].split()[1]} STORE" in page.text
 
 
 async def test_awkward_text_stays_text_and_every_link_works(get):

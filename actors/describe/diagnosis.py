@@ -1,0 +1,202 @@
+"""Why an actor is not moving, and what would move it.
+
+`examine` reads the `Facts`, and `diagnose` draws conclusions from them without any I/O. To add a
+cause, yield its `Diagnosis` from one of the checks that `diagnose` runs, or from a new check.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from perdure.describe.commands import Command
+from perdure.describe.text import count, headline, label, relative
+from perdure.journal.errors import ActorNotFound
+
+if TYPE_CHECKING:
+    from perdure.client.client import Client
+    from perdure.client.views import Backlog, Info, PendingActivity
+
+_MOST_FOLLOWED: Final = 100
+_SCHEDULE: Final = "perdure.schedule"
+_COMMAND_FOR: Final = {"message": "send", "signal": "signal"}
+_UNFINISHED: Final = "has not finished"
+
+
+class Diagnosis(NamedTuple):
+    cause: str
+    remedy: str
+    commands: Sequence[Command] = ()
+
+
+class Facts(NamedTuple):
+    info: Info
+    now: datetime
+    backlog: Sequence[Backlog]
+    activities: Sequence[PendingActivity]
+    blockers: Sequence[tuple[str, str]] = ()  # The id of each, and what is the matter with it.
+
+
+_STALLS: Final = {
+    "JournalMismatch": Diagnosis(
+        "Its code no longer does what its journal recorded.",
+        "Nothing is lost. Start a worker with the old code, or with the change behind "
+        "ctx.patched(...), and it carries on.",
+    ),
+    "CorruptJournal": Diagnosis(
+        "Its journal cannot be read.",
+        "Start a worker with the plugins and keys that wrote it or, if the store is damaged, "
+        "restore a backup.",
+    ),
+}
+_UNSTARTED: Final = Diagnosis(
+    "It has not started.",
+    "If the arguments of its spawn are at fault, terminate it and spawn another. Otherwise start "
+    "a worker whose code takes them, and it carries on.",
+)
+_BUG: Final = Diagnosis(
+    "Its code raised an error, and it stopped before the input that caused it.",
+    "Nothing is lost. Start a worker with the bug fixed, and it carries on.",
+)
+
+
+def summary(info: Info) -> str:
+    """A live actor's error, or what the actor waits for."""
+    actor = f"Actor {info.id!r} ({info.name})"
+    if info.error:
+        return f"{actor} is stalled: {headline(info.error)}\n{info.error.traceback}".rstrip()
+    unread = f", and has {info.unread} unread" if info.unread else ""
+    return f"{actor} waits for {', '.join(map(str, info.waiting_for)) or 'nothing'}{unread}."
+
+
+def diagnose(facts: Facts) -> list[Diagnosis]:
+    info, found = facts.info, []
+    if info.status == "stalled":
+        found.append(_stall(info))
+    elif info.status == "running":
+        found += (*_missing_workers(info), *_blocked(facts), *_activities(facts))
+        found += _inputs(facts, idle=not found)
+    elif info.status == "failed":
+        delete = Command("To use its id again", "delete", [info.id])
+        found.append(Diagnosis("It has failed.", "A failure is final.", [delete]))
+    return [*found, *_dead_letters(info)]
+
+
+def _stall(info: Info) -> Diagnosis:
+    error = info.error.type if info.error else ""
+    bad_arguments = info.version is None and error in ("PayloadError", "UsageError")
+    commands = [
+        Command("To try again with the workers that are running", "resume", [info.id]),
+        Command("To give it up, without running its clean-up", "terminate", [info.id]),
+    ]
+    return (_UNSTARTED if bad_arguments else _STALLS.get(error, _BUG))._replace(commands=commands)
+
+
+def _missing_workers(info: Info) -> Iterator[Diagnosis]:
+    for wait in info.waiting_for:
+        if wait.kind == "worker":
+            options = f"--tag={wait.tag}" if wait.tag else ""
+            yield Diagnosis(
+                f"No running worker has registered {wait.name}.",
+                "Check the name, or start a worker that has it.",
+                [Command("To start one", "worker", ["MODULE:APP"], options)],
+            )
+
+
+def _blocked(facts: Facts) -> Iterator[Diagnosis]:
+    subject = "Its next run" if facts.info.name == _SCHEDULE else "It"
+    for id, matter in facts.blockers:
+        cause = f"{subject} is held up by {label(id)}, which {matter}."
+        yield Diagnosis(cause, "Look at that actor.", [Command("To see why", "show", [id])])
+
+
+def _activities(facts: Facts) -> Iterator[Diagnosis]:
+    unserved = {wait.name for wait in facts.info.waiting_for if wait.kind == "worker"}
+    for each in {a.name: a for a in facts.activities if a.name not in unserved}.values():
+        subject = f"The activity {label(each.name)}"
+        if each.running:
+            yield Diagnosis(f"{subject} is running.", "If it hangs, restart its worker.")
+        elif each.last_error and each.due:
+            retry = f"Attempt {each.attempt} is due {relative(each.due, facts.now)}"
+            cause = f"{subject} failed with {each.last_error.type}. {retry}."
+            yield Diagnosis(cause, "Mend the cause, and it carries on.")
+        else:
+            yield Diagnosis(
+                f"{subject} waits its turn: every worker is full, or it is at its own concurrency "
+                "or rate limit.",
+                "Add a worker, or raise the limit.",
+            )
+
+
+def _inputs(facts: Facts, idle: bool) -> Iterator[Diagnosis]:
+    """`idle` means that no other cause was found, so only an input or a timer can move it."""
+    waits = facts.info.waiting_for
+    wanted = dict.fromkeys((wait.kind, wait.name) for wait in waits if wait.kind in _COMMAND_FOR)
+    unread: dict[tuple[str, str], int] = {(b.kind, b.name): b.unread for b in facts.backlog}
+    for (kind, name), number in unread.items():
+        has = f"It has {count(number, kind)} on {label(name)}"
+        if (kind, name) in wanted and idle:
+            remedy = "If the count does not fall, its worker is overloaded or blocked."
+            yield Diagnosis(f"{has} to read.", remedy)
+        elif (kind, name) not in wanted and wanted:
+            remedy = "If it never will, the sender has the name wrong."
+            yield Diagnosis(f"{has}, which it is not waiting for.", remedy)
+    if not idle or wanted.keys() & unread:
+        return
+    for kind, name in wanted:
+        give = Command("To give it one", _COMMAND_FOR[kind], [facts.info.id, name, "JSON"])
+        yield Diagnosis(f"It waits for a {kind} on {label(name)}.", "Check its sender.", [give])
+    if deadlines := [wait.until for wait in waits if wait.until]:
+        wake = relative(min(deadlines), facts.now)
+        yield Diagnosis(f"It is due to wake by itself {wake}.", "Nothing need be done.")
+
+
+def _dead_letters(info: Info) -> Iterator[Diagnosis]:
+    if info.dead_letters:
+        redrive = Command("To put them back into its mailbox", "redrive", [info.id])
+        if info.status not in ("running", "stalled"):
+            redrive = Command("To give them to another", "redrive", [info.id], "--to OTHER_ID")
+        cause = f"It has {count(info.dead_letters, 'dead letter')}."
+        yield Diagnosis(cause, "Each one records the reason.", [redrive])
+
+
+async def examine(client: Client, info: Info, most_activities: int) -> Facts:
+    ref = client.ref(info.id)
+    blockers = await _blockers(client, info) if info.status == "running" else {}
+    backlog, activities = await ref.backlog(), await ref.activities(most_activities)
+    return Facts(info, datetime.now(UTC), backlog, activities, [*blockers.items()])
+
+
+async def _blockers(client: Client, root: Info) -> dict[str, str]:
+    """Follow an actor's waits for children and replies to the actors that hold it up."""
+    if root.name == _SCHEDULE:  # It does not await its runs, but skips ticks while one lasts.
+        runs = client.list(prefix=f"{root.id}/", status=("running", "stalled"))
+        return {run.id: await _trouble(client, run) or _UNFINISHED async for run in runs}
+    found: dict[str, str] = {}
+    seen, queue, last = {root.id}, deque([root]), None
+    while queue and len(seen) < _MOST_FOLLOWED:
+        waiter = queue.popleft()
+        for id in (wait.name for wait in waiter.waiting_for if wait.kind in ("child", "reply")):
+            if id == root.id:
+                found[waiter.id] = "in turn waits for it"
+            elif id not in seen:
+                seen.add(id)
+                with suppress(ActorNotFound):
+                    queue.append(other := await client.ref(id).info())
+                    last = id
+                    if matter := await _trouble(client, other):
+                        found[id] = matter
+    return {last: _UNFINISHED} if last and not found else found
+
+
+async def _trouble(client: Client, other: Info) -> str | None:
+    if other.status == "stalled":
+        return "is stalled"
+    kinds = {wait.kind for wait in other.waiting_for}
+    if "worker" in kinds:
+        return "waits for a worker"
+    activities = await client.ref(other.id).activities() if "activity" in kinds else ()
+    return "is retrying an activity" if any(each.last_error for each in activities) else None
