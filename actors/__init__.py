@@ -12,8 +12,9 @@ else:
     def __getattr__(name):
         if find_spec(f"perdure.{name}"):  # Such as `perdure.testing`.
             return import_module(f"perdure.{name}")
-        api = import_module("perdure.api")
-        globals().update({each: getattr(api, each) for each in api.__all__}, __all__=api.__all__)
+        api = vars(import_module("perdure.api"))
+        public = sorted(each for each in api if not each.startswith("_"))
+        globals().update({each: api[each] for each in public}, __all__=public)
         if name not in globals():
             raise AttributeError(f"module 'perdure' has no attribute {name!r}")
         return globals()[name]

@@ -1,107 +1,57 @@
 """Every public name. `import perdure` gives them all."""
 
-from perdure.app import App, Runtime
-from perdure.blocking.client import SyncClient, connect_sync
-from perdure.blocking.ref import SyncEntityRef, SyncRef
-from perdure.client.client import Client, connect
-from perdure.client.entity import EntityRef
-from perdure.client.ref import Ref
-from perdure.client.schedules import Schedule
-from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity, Wait
-from perdure.definitions.activity import Activity
-from perdure.definitions.actor import Actor
-from perdure.engine.context import Context
-from perdure.engine.entity_handle import EntityHandle
-from perdure.engine.op import Op
-from perdure.engine.reads import Request
-from perdure.engine.task import Task
-from perdure.journal.errors import (
-    ActivityFailed,
-    ActorCancelled,
-    ActorEnded,
-    ActorExists,
-    ActorFailed,
-    ActorNotFound,
-    ActorRunning,
-    ActorStalled,
-    AskFailed,
-    Cancelled,
-    CorruptJournal,
-    Fail,
-    JournalMismatch,
-    LimitError,
-    MailboxFull,
-    NoReply,
-    PayloadError,
-    PerdureError,
-    RetryAfter,
-    RuntimeClosed,
-    SendRefused,
-    StoreError,
-    UsageError,
-)
-from perdure.journal.events import Event
-from perdure.journal.failures import ErrorInfo
-from perdure.journal.limits import Limits
-from perdure.journal.rows import Stats, Status
-from perdure.plugins.hookspecs import hookimpl
-from perdure.plugins.retry import Retry
-from perdure.runtime.activities import current_activity
-
-__all__ = [
-    "Activity",
-    "ActivityFailed",
-    "Actor",
-    "ActorCancelled",
-    "ActorEnded",
-    "ActorExists",
-    "ActorFailed",
-    "ActorNotFound",
-    "ActorRunning",
-    "ActorStalled",
-    "App",
-    "AskFailed",
-    "Backlog",
-    "Cancelled",
-    "Client",
-    "Context",
-    "CorruptJournal",
-    "DeadLetter",
-    "EntityHandle",
-    "EntityRef",
-    "ErrorInfo",
-    "Event",
-    "Fail",
-    "Info",
-    "JournalMismatch",
-    "LimitError",
-    "Limits",
-    "MailboxFull",
-    "Message",
-    "NoReply",
-    "Op",
-    "PayloadError",
-    "PendingActivity",
-    "PerdureError",
-    "Ref",
-    "Request",
-    "Retry",
-    "RetryAfter",
-    "Runtime",
-    "RuntimeClosed",
-    "Schedule",
-    "SendRefused",
-    "Stats",
-    "Status",
-    "StoreError",
-    "SyncClient",
-    "SyncEntityRef",
-    "SyncRef",
-    "Task",
-    "UsageError",
-    "Wait",
-    "connect",
-    "connect_sync",
-    "current_activity",
-    "hookimpl",
-]
+from perdure.app import App as App
+from perdure.app import Runtime as Runtime
+from perdure.blocking.client import SyncClient as SyncClient
+from perdure.blocking.client import SyncEntityRef as SyncEntityRef
+from perdure.blocking.client import SyncRef as SyncRef
+from perdure.blocking.client import connect_sync as connect_sync
+from perdure.client.client import Client as Client
+from perdure.client.client import connect as connect
+from perdure.client.entity import EntityRef as EntityRef
+from perdure.client.ref import Ref as Ref
+from perdure.client.schedules import Schedule as Schedule
+from perdure.client.views import Backlog as Backlog
+from perdure.client.views import DeadLetter as DeadLetter
+from perdure.client.views import Info as Info
+from perdure.client.views import Message as Message
+from perdure.client.views import PendingActivity as PendingActivity
+from perdure.client.views import Wait as Wait
+from perdure.definitions.activity import Activity as Activity
+from perdure.definitions.actor import Actor as Actor
+from perdure.engine.context import Context as Context
+from perdure.engine.entity_handle import EntityHandle as EntityHandle
+from perdure.engine.op import Op as Op
+from perdure.engine.reads import Request as Request
+from perdure.engine.task import Task as Task
+from perdure.journal.errors import ActivityFailed as ActivityFailed
+from perdure.journal.errors import ActorCancelled as ActorCancelled
+from perdure.journal.errors import ActorEnded as ActorEnded
+from perdure.journal.errors import ActorExists as ActorExists
+from perdure.journal.errors import ActorFailed as ActorFailed
+from perdure.journal.errors import ActorNotFound as ActorNotFound
+from perdure.journal.errors import ActorRunning as ActorRunning
+from perdure.journal.errors import ActorStalled as ActorStalled
+from perdure.journal.errors import AskFailed as AskFailed
+from perdure.journal.errors import Cancelled as Cancelled
+from perdure.journal.errors import CorruptJournal as CorruptJournal
+from perdure.journal.errors import Fail as Fail
+from perdure.journal.errors import JournalMismatch as JournalMismatch
+from perdure.journal.errors import LimitError as LimitError
+from perdure.journal.errors import MailboxFull as MailboxFull
+from perdure.journal.errors import NoReply as NoReply
+from perdure.journal.errors import PayloadError as PayloadError
+from perdure.journal.errors import PerdureError as PerdureError
+from perdure.journal.errors import RetryAfter as RetryAfter
+from perdure.journal.errors import RuntimeClosed as RuntimeClosed
+from perdure.journal.errors import SendRefused as SendRefused
+from perdure.journal.errors import StoreError as StoreError
+from perdure.journal.errors import UsageError as UsageError
+from perdure.journal.events import Event as Event
+from perdure.journal.failures import ErrorInfo as ErrorInfo
+from perdure.journal.limits import Limits as Limits
+from perdure.journal.rows import Stats as Stats
+from perdure.journal.rows import Status as Status
+from perdure.plugins.hookspecs import hookimpl as hookimpl
+from perdure.plugins.retry import Retry as Retry
+from perdure.runtime.activities import current_activity as current_activity

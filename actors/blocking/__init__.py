@@ -1,1 +1,1 @@
-"""The blocking twin of the client. Each call runs the async client's own code on its event loop."""
+"""The blocking client. Each call runs the async client's own code on that client's event loop."""

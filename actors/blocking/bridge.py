@@ -22,8 +22,8 @@ T = TypeVar("T")
 Timeout: TypeAlias = Duration | None
 
 _CLOSED: Final = "the client or runtime has been closed"
-_WHICH_LOOP: Final = "current_async_library_cvar"  # Of sniffio. The caller's loop is not ours.
-_PATIENCE: Final = 0.5  # Seconds between checks that the loop is still there to answer.
+_SNIFFIO_VARIABLE: Final = "current_async_library_cvar"  # Names the caller's loop, so not copied.
+_CHECK_INTERVAL: Final = 0.5  # Seconds between checks that the client is still open.
 
 
 class Link:
@@ -62,10 +62,11 @@ class Link:
 
 
 class Bridge(Link):
-    """Made on the loop of an open client, and good for as long as that client is."""
+    """Create it on the event loop of an open client. It works until that client closes."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._host = host_of(client)
         self._thread = threading.get_ident()
         self._pid = os.getpid()
 
@@ -75,7 +76,7 @@ class Bridge(Link):
             raise RuntimeClosed(
                 "an activity's client cannot cross a fork. In the child, use perdure.connect_sync"
             )
-        host = host_of(self._client)
+        host = self._host
         deadline = math.inf if timeout is None else time.monotonic() + seconds(timeout)
         if threading.get_ident() == self._thread and host.committer.closed is None:
             raise UsageError(
@@ -85,31 +86,31 @@ class Bridge(Link):
         call = _Call(work, self._client)
         try:
             if host.committer.closed is None:
-                host.env.backend.post(partial(self._arrive, call))
+                host.env.backend.post(partial(self._start, call))
             while host.committer.closed is None or call.started:
                 left = deadline - time.monotonic()
-                if call.done.acquire(timeout=max(0, min(left, _PATIENCE))):
+                if call.done.acquire(timeout=max(0, min(left, _CHECK_INTERVAL))):
                     return call.outcome()
-                if left <= _PATIENCE:
+                if left <= _CHECK_INTERVAL:
                     raise TimeoutError("timed out while waiting for the actor")
             raise RuntimeClosed(str(host.committer.closed)) from host.committer.closed.__cause__
         finally:
-            if not call.finished:  # By a timeout, or by Ctrl-C.
+            if not call.finished:  # A timeout or Ctrl-C ended the wait.
                 host.env.backend.post(call.cancel)
 
     def close(self) -> None:
         raise UsageError("an activity's client belongs to its runtime, so do not close it")
 
-    def _arrive(self, call: _Call[Any]) -> None:
-        if host_of(self._client).committer.closed is None:
+    def _start(self, call: _Call[Any]) -> None:
+        if self._host.committer.closed is None:
             call.started = True
-            host_of(self._client).env.backend.detach(call.run)
+            self._host.env.backend.detach(call.run)
 
 
 class _Call(Generic[T]):
     __slots__ = (
         "done", "started", "finished",
-        "_work", "_client", "_context", "_wanted", "_scope", "_value", "_error",
+        "_work", "_client", "_context", "_cancelled", "_scope", "_value", "_error",
     )  # fmt: skip
 
     _value: T
@@ -120,23 +121,23 @@ class _Call(Generic[T]):
         self.started = self.finished = False
         self._work = work
         self._client = client
-        self._context = contextvars.copy_context()  # It holds the caller's trace.
-        self._wanted = True
+        self._context = contextvars.copy_context()  # Carries the caller's trace.
+        self._cancelled = False
         self._scope: anyio.CancelScope | None = None
         self._error: BaseException | None = None
 
     def cancel(self) -> None:
-        self._wanted = False
+        self._cancelled = True
         if self._scope is not None:
             self._scope.cancel()
 
     async def run(self) -> None:
-        self._error = RuntimeClosed(_CLOSED)  # Unless it gets to the end.
+        self._error = RuntimeClosed(_CLOSED)  # Stands if the work is cancelled.
         try:
             for variable, value in self._context.items():
-                if variable.name != _WHICH_LOOP:
+                if variable.name != _SNIFFIO_VARIABLE:
                     variable.set(value)
-            if self._wanted:
+            if not self._cancelled:
                 with anyio.CancelScope() as self._scope:
                     self._value, self._error = await self._work(self._client), None
         except Exception as error:
@@ -152,4 +153,4 @@ class _Call(Generic[T]):
         try:
             raise self._error
         finally:
-            self._error = None  # Its traceback leads back here.
+            self._error = None  # Break the cycle through the error's traceback.

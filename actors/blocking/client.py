@@ -1,43 +1,226 @@
-"""The blocking twin of `Client`."""
+"""`Client`, `Ref` and `EntityRef` with methods that block."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from typing import Any, Concatenate, Final, ParamSpec, Self, TypeVar, TypeVarTuple, overload
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Final,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    TypeVarTuple,
+    overload,
+)
 
-from perdure.blocking.bridge import Link
+from perdure.blocking.bridge import Link, Timeout
 from perdure.blocking.connection import Connection
-from perdure.blocking.ref import SyncEntityRef, SyncRef, Twin, blocking
 from perdure.client.client import Client, Zone, connect
+from perdure.client.entity import EntityRef
 from perdure.client.ref import Ref
+from perdure.client.views import Info
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
-from perdure.definitions.definition import Spawnable
+from perdure.definitions.definition import Raises, Spawnable
 from perdure.definitions.entity import interface_of
+from perdure.engine.context import Context
 from perdure.journal.limits import Limits, require_name
 from perdure.journal.time import Duration
 from perdure.runtime.host import Durability, Location
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
 E = TypeVar("E")
 P = ParamSpec("P")
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
 Ts = TypeVarTuple("Ts")
 
 _PAGE: Final = 500
+_RECHECK: Final = 1  # Seconds for the store to say whether a wait that timed out is over.
+
+
+class _Handle:
+    """Finds the async handle anew for each call, because a fork replaces the client."""
+
+    def __init__(self, link: Link, find: Callable[[Client], Any]) -> None:
+        self._link = link
+        self._find = find
+
+    def _call(self, method: Any, *args: Any, timeout: Timeout = None, **kwargs: Any) -> Any:
+        return self._link.call(lambda client: method(self._find(client), *args, **kwargs), timeout)
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[_Handle, P], R]:
+    """A method with the same signature as the async `method`, which waits for its result."""
+
+    @functools.wraps(method)
+    def wait(self: _Handle, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._link.call(lambda client: method(self._find(client), *args, **kwargs))
+
+    return wait
 
 
 def _iterating(
     method: Callable[Concatenate[Client, P], AsyncIterator[R]],
-) -> Callable[Concatenate[Twin, P], Iterator[R]]:
+) -> Callable[Concatenate[_Handle, P], Iterator[R]]:
     @functools.wraps(method)
-    def iterate(self: Twin, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[R]:
+    def iterate(self: _Handle, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[R]:
         return self._link.iterate(lambda client: method(client, *args, **kwargs), _PAGE)
 
     return iterate
 
 
-class SyncClient(Twin):
+class SyncRef(_Handle, Generic[R_co]):
+    """A `Ref` whose methods block. Those that wait for the actor take a `timeout`."""
+
+    def __init__(self, link: Link, id: str, find: Callable[[Client], Ref[R_co]]) -> None:
+        super().__init__(link, find)
+        self.id = id
+        self.created = False
+
+    def __repr__(self) -> str:
+        return f"SyncRef({self.id!r})"
+
+    send = _blocking(Ref.send)
+    signal = _blocking(Ref.signal)
+    cancel = _blocking(Ref.cancel)
+    terminate = _blocking(Ref.terminate)
+    resume = _blocking(Ref.resume)
+    redrive = _blocking(Ref.redrive)
+    info = _blocking(Ref.info)
+    kv = _blocking(Ref.kv)
+    history = _blocking(Ref.history)
+    backlog = _blocking(Ref.backlog)
+    peek = _blocking(Ref.peek)
+    dead_letters = _blocking(Ref.dead_letters)
+    activities = _blocking(Ref.activities)
+
+    def send_many(self, queue: str, values: Iterable[Any], *, key: str | None = None) -> bool:
+        """Store all the messages, in order, or none of them."""
+        if isinstance(values, Iterable) and not isinstance(values, str | bytes | dict):
+            values = list(values)  # On the caller's thread, which may own a cursor.
+        new: bool = self._call(Ref.send_many, queue, values, key=key)
+        return new
+
+    @overload
+    def ask(
+        self,
+        queue: str,
+        value: Any,
+        *,
+        key: str | None = None,
+        raises: Raises = (),
+        timeout: Timeout = None,
+    ) -> Any: ...
+    @overload
+    def ask(
+        self,
+        queue: str,
+        value: Any,
+        type: TypeForm[R],
+        *,
+        key: str | None = None,
+        raises: Raises = (),
+        timeout: Timeout = None,
+    ) -> R: ...
+    def ask(self, *args: Any, **kwargs: Any) -> Any:
+        """Send a message and wait for its reply. After a timeout it may still be read."""
+        return self._call(Ref.ask, *args, **kwargs)
+
+    def result(self, *, timeout: Timeout = None) -> R_co:
+        """Wait for the actor to end. A timeout leaves it running."""
+        try:
+            value: R_co = self._call(Ref.result, timeout=timeout)
+        except TimeoutError:  # A short timeout can pass before the store has even been read.
+            if self._call(Ref.info, timeout=_RECHECK).status == "running":
+                raise
+            value = self._call(Ref.result, timeout=_RECHECK)
+        return value
+
+    @overload
+    def wait_for_kv(self, key: str, *, timeout: Timeout = None) -> Any: ...
+    @overload
+    def wait_for_kv(self, key: str, type: TypeForm[R], *, timeout: Timeout = None) -> R: ...
+    def wait_for_kv(self, key: str, type: Any = Any, *, timeout: Timeout = None) -> Any:
+        """The key's value, once it has one."""
+        try:
+            return self._call(Ref.wait_for_kv, key, type, timeout=timeout)
+        except TimeoutError:
+            if key not in self._call(Ref.kv, start=key, limit=1, timeout=_RECHECK):
+                raise
+            return self._call(Ref.wait_for_kv, key, type, timeout=_RECHECK)
+
+    def watch(self, *, timeout: Timeout = None) -> Iterator[Info]:
+        """Yield `info()` now and whenever it changes. `timeout` is for the whole loop."""
+        return self._link.iterate(lambda client: self._find(client).watch(), 1, timeout)
+
+
+class SyncEntityRef(_Handle, Generic[E]):
+    """An `EntityRef` whose methods block."""
+
+    def __init__(self, link: Link, id: str, find: Callable[[Client], EntityRef[E]]) -> None:
+        super().__init__(link, find)
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"SyncEntityRef({self.id!r})"
+
+    @property
+    def ref(self) -> SyncRef[None]:
+        """The actor behind the entity."""
+        return SyncRef(self._link, self.id, lambda client: self._find(client).ref)
+
+    @overload
+    def ask(
+        self,
+        method: Callable[[E, Context, *Ts], Coroutine[Any, Any, R]],
+        /,
+        *args: *Ts,
+        key: str | None = None,
+        timeout: Timeout = None,
+    ) -> R: ...
+    @overload
+    def ask(
+        self,
+        method: Callable[[E, Context, *Ts], R],
+        /,
+        *args: *Ts,
+        key: str | None = None,
+        timeout: Timeout = None,
+    ) -> R: ...
+    @overload
+    def ask(
+        self, method: str, /, *args: Any, key: str | None = None, timeout: Timeout = None
+    ) -> Any: ...
+    def ask(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
+        """Call the method and wait for its result. After a timeout it may still run."""
+        return self._call(EntityRef.ask, *args, **kwargs)
+
+    @overload
+    def tell(
+        self, method: Callable[[E, Context, *Ts], object], /, *args: *Ts, key: str | None = None
+    ) -> bool: ...
+    @overload
+    def tell(self, method: str, /, *args: Any, key: str | None = None) -> bool: ...
+    def tell(self, method: Any, /, *args: Any, key: str | None = None) -> Any:  # type: ignore[misc]
+        """Store a call of the method durably. Returns False if `key` was already accepted."""
+        return self._call(EntityRef.tell, method, *args, key=key)
+
+    def state(self) -> E:
+        """A copy of the state as the last finished method left it."""
+        state: E = self._call(EntityRef.state)
+        return state
+
+
+class SyncClient(_Handle):
     """A `Client` whose methods block. Any number of threads may share one."""
 
     def __init__(self, link: Link) -> None:
@@ -56,11 +239,11 @@ class SyncClient(Twin):
 
     list = _iterating(Client.list)
     schedules = _iterating(Client.schedules)
-    unschedule = blocking(Client.unschedule)
-    stats = blocking(Client.stats)
-    check = blocking(Client.check)
-    delete = blocking(Client.delete)
-    prune = blocking(Client.prune)
+    unschedule = _blocking(Client.unschedule)
+    stats = _blocking(Client.stats)
+    check = _blocking(Client.check)
+    delete = _blocking(Client.delete)
+    prune = _blocking(Client.prune)
 
     @overload
     def spawn(
@@ -87,9 +270,9 @@ class SyncClient(Twin):
     def spawn(self, actor: Any, /, *args: Any, **options: Any) -> SyncRef[Any]:  # type: ignore[misc]
         """Create an actor, or run an activity as a one-step job."""
         ref: Ref[Any] = self._link.call(lambda client: client.spawn(actor, *args, **options))
-        twin: SyncRef[Any] = self.ref(ref.id) if isinstance(actor, str) else self.ref(ref.id, actor)
-        twin.created = ref.created
-        return twin
+        sync: SyncRef[Any] = self.ref(ref.id) if isinstance(actor, str) else self.ref(ref.id, actor)
+        sync.created = ref.created
+        return sync
 
     @overload
     def ref(self, id: str) -> SyncRef[Any]: ...

@@ -14,7 +14,7 @@ from functools import cache
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from weakref import WeakSet
 
-# Its fork hook must be registered first, so that it locks stores after idle clients have closed.
+# Register SQLite's fork hook before ours, so that stores are locked after idle clients close.
 import perdure.plugins.sqlite.forks  # noqa: F401
 from perdure.blocking.bridge import Bridge, Link, Timeout
 from perdure.definitions.places import refuse_client_in_actor
@@ -31,7 +31,7 @@ class Connection(Link):
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
         self._lock = threading.RLock()
-        self._loop: _Loop | None = None
+        self._loop: _ClientThread | None = None
         self._callers = 0
         self._closed = False
         _CONNECTIONS.add(self)
@@ -42,7 +42,7 @@ class Connection(Link):
             if self._closed:
                 raise RuntimeClosed("the client has been closed")
             if self._loop is None or self._loop.failed():
-                self._loop = _Loop(self._connect)
+                self._loop = _ClientThread(self._connect)
             loop = self._loop
             self._callers += 1
         try:
@@ -58,7 +58,7 @@ class Connection(Link):
 
     def __del__(self) -> None:
         if self._loop is not None:
-            self._loop.stop()  # It cannot wait, as the collector may run on that very thread.
+            self._loop.stop()  # No join: the collector may be running on the loop's thread.
 
     def _disconnect(self) -> None:
         loop, self._loop = self._loop, None
@@ -83,7 +83,7 @@ class Connection(Link):
             self._lock.release()
 
 
-class _Loop:
+class _ClientThread:
     def __init__(self, connect: Connect) -> None:
         self.bridge: Future[Bridge] = Future()
         self._stopping: Future[None] = Future()
@@ -148,7 +148,7 @@ def _loop_beside_gevent(pid: int) -> Future[asyncio.AbstractEventLoop]:
 
 _CONNECTIONS: WeakSet[Connection] = WeakSet()
 _FORKING = threading.local()
-_INHERITED: list[_Loop] = []  # Kept for ever: closing one would act on the parent's connection.
+_INHERITED: list[_ClientThread] = []  # Never closed: the connections are the parent's.
 
 
 def _before_fork() -> None:

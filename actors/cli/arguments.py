@@ -48,7 +48,7 @@ def _location(word: str) -> str:
 
 
 def _json(word: str) -> Any:
-    """Not with orjson, which reads only UTF-8 and makes a float of an integer past 64 bits."""
+    """Parse with `json`: orjson reads only UTF-8, and makes floats of integers past 64 bits."""
     source, hint = "it", """; text needs double quotes inside the shell's, as in '"hello"'"""
     try:
         if word == "-":

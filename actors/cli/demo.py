@@ -21,9 +21,9 @@ from perdure.cli.output import print_json, print_table
 from perdure.cli.program import json_option, run
 
 _KILLS: Final = 3
-_TRICKLE: Final = 20  # Messages to a send.
-_FLOOD: Final = 1010
-_PATIENCE: Final = 100  # Seconds.
+_SMALL_BATCH: Final = 20  # Messages to a send.
+_LARGE_BATCH: Final = 1010
+_TIMEOUT: Final = 100  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -88,33 +88,33 @@ def demo(as_json: bool) -> None:
 
 
 class _Demo:
-    def __init__(self, store: Path, narrate: Callable[[str], object]) -> None:
+    def __init__(self, store: Path, say: Callable[[str], object]) -> None:
         self._store = store
-        self._narrate = narrate
+        self._say = say
         self._sent: list[int] = []
 
     async def run(self) -> Tally:
         import anyio
 
-        with anyio.move_on_after(_PATIENCE):
+        with anyio.move_on_after(_TIMEOUT):
             async with perdure.connect(self._store) as client:
-                return await self._play(await client.spawn("collector", id="demo"))
-        raise click.ClickException(f"the actor had not read everything after {_PATIENCE} s")
+                return await self._stream_and_kill(await client.spawn("collector", id="demo"))
+        raise click.ClickException(f"the actor had not read everything after {_TIMEOUT} s")
 
-    async def _play(self, ref: perdure.Ref[Any]) -> Tally:
-        self._narrate("Streaming numbers to an actor, through an SQLite file and a worker process.")
+    async def _stream_and_kill(self, ref: perdure.Ref[Any]) -> Tally:
+        self._say("Streaming numbers to an actor, through an SQLite file and a worker process.")
         kills = 0
         for _ in range(_KILLS):
             with self._worker() as worker:
-                await self._stream_to(ref, worker, _TRICKLE)
-                await self._stream_to(ref, worker, _FLOOD)  # So that it dies with work in hand.
+                await self._stream_to(ref, worker, _SMALL_BATCH)
+                await self._stream_to(ref, worker, _LARGE_BATCH)  # Leaves a backlog at the kill.
             kills += worker.returncode == -signal.SIGKILL
-            self._narrate(
+            self._say(
                 f"  Killed worker {worker.pid} with SIGKILL: {len(self._sent):,} acknowledged, "
                 f"{(await ref.info()).unread:,} of them unread. Starting another."
             )
         with self._worker() as worker:
-            await self._stream_to(ref, worker, _TRICKLE)
+            await self._stream_to(ref, worker, _SMALL_BATCH)
             await ref.send("numbers", None)
             await ref.result()
         read = [number for numbers in (await ref.kv()).values() for number in numbers]

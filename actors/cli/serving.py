@@ -61,7 +61,7 @@ async def _work(store: Store, app: perdure.App, options: dict[str, Any]) -> None
     import anyio
 
     async def watch(runtime: perdure.Runtime) -> None:
-        with suppress(perdure.RuntimeClosed):  # Closing it raises this again.
+        with suppress(perdure.RuntimeClosed):  # Closing the runtime raises this again.
             await runtime.serve()
         group.cancel_scope.cancel()
 

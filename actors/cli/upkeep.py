@@ -20,7 +20,7 @@ from perdure.cli.program import Store, run, store_command
 from perdure.describe.text import count, label
 
 _LIVE, _ENDED = STATUSES[:2], STATUSES[2:]
-_READS: Final = 5
+_MOST_READS: Final = 5
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Only count what would be removed.")
 _yes = click.option("--yes", is_flag=True, help="Do not ask first.")
@@ -62,8 +62,8 @@ async def replay(store: Store, app: perdure.App, as_json: bool, **filters: Any) 
 async def _replay_one(app: perdure.App, ref: perdure.Ref[Any]) -> Exception | None:
     from perdure.testing import replay
 
-    # If it continues as new while it is being read, the history lacks its KV: read it again.
-    for _ in range(_READS):
+    # The history of an actor that continues as new during the read lacks its KV, so read again.
+    for _ in range(_MOST_READS):
         try:
             history = await ref.history()
         except perdure.ActorNotFound:
@@ -209,7 +209,7 @@ def _remove(
         counted = time.time()
         if number := run(partial(attempt, True, age)):
             _confirm(f"Remove {count(number, noun)} {detail}? This cannot be undone.")
-            # What came of age while the question was open was not counted, so it stays.
+            # Spare whatever passed the age while the question was open: it was not counted.
             number = run(partial(attempt, False, age + time.time() - counted))
     sentence = f"{'Would remove' if dry_run else 'Removed'} {count(number, noun)}."
     report(as_json, sentence, count=number, dry_run=dry_run)

@@ -156,9 +156,11 @@ def _inputs(facts: Facts, idle: bool) -> Iterator[Diagnosis]:
 
 def _dead_letters(info: Info) -> Iterator[Diagnosis]:
     if info.dead_letters:
-        redrive = Command("To put them back into its mailbox", "redrive", [info.id])
+        redrive = Command("To move dead letters back into its mailbox", "redrive", [info.id])
         if info.status not in ("running", "stalled"):
-            redrive = Command("To give them to another", "redrive", [info.id], "--to OTHER_ID")
+            redrive = Command(
+                "To move dead letters to another actor", "redrive", [info.id], "--to OTHER_ID"
+            )
         cause = f"It has {count(info.dead_letters, 'dead letter')}."
         yield Diagnosis(cause, "Each one records the reason.", [redrive])
 

@@ -52,7 +52,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _is_local(scope: Scope) -> bool:
-    """The Host header gives away a web page that has pointed its own name at this machine."""
+    """Check the Host header too: a web page may point its own domain name at this machine."""
     headers = Headers(scope=scope)
     host = headers.get("host", "")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
