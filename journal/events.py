@@ -14,6 +14,7 @@ from typing import Any, Final, NamedTuple
 import orjson
 
 from perdure.journal import codec
+from perdure.journal.details import target_of
 from perdure.journal.errors import CorruptJournal
 from perdure.journal.signature import plain_arguments
 from perdure.journal.time import to_datetime
@@ -22,26 +23,26 @@ FORMAT: Final = 1
 RULES: Final = 1  # Rises whenever the same events would make the same code act differently.
 
 # An incarnation opens with these two.
-CREATED: Final = "created"  # payload: arguments; detail: {seed, trace, and what was carried}
-STARTED: Final = "started"  # name: the actor; detail: {version, rules}
+CREATED: Final = "created"  # payload: arguments; detail: Opening
+STARTED: Final = "started"  # name: the actor; detail: Start
 
 # Inputs.
 MESSAGE: Final = "message"  # name: the queue; detail: the asker's ticket, if any
-MESSAGES: Final = "messages"  # Several, bundled. position: the last; detail: {count, tickets}
+MESSAGES: Final = "messages"  # Several, bundled. position: the last; detail: Batch
 EMPTY: Final = "empty"  # `try_receive` found nothing.
 SIGNAL: Final = "signal"
 FIRED: Final = "fired"
 RESULT: Final = "result"  # name: the outcome
 READY: Final = "ready"  # A branch that had already finished was the earliest of its race.
 CANCEL_REQUESTED: Final = "cancel_requested"  # payload: the reason
-DEAD_LETTER: Final = "dead_letter"  # name: the channel; detail: the reason and the ticket
+DEAD_LETTER: Final = "dead_letter"  # name: the channel; detail: Burial
 
 # Commands.
 TIMER: Final = "timer"  # detail: the deadline
-ACTIVITY: Final = "activity"  # payload: arguments
-CALL: Final = "call"  # name: the actor; detail: {id, and options}; payload: arguments
+ACTIVITY: Final = "activity"  # detail: CallOptions; payload: arguments
+CALL: Final = "call"  # name: the actor; detail: Target; payload: arguments
 SPAWN: Final = "spawn"  # As CALL.
-SEND: Final = "send"  # name: the channel; detail: the target's id and the key
+SEND: Final = "send"  # name: the channel; detail: Target
 ASK: Final = "ask"  # As SEND.
 REPLY: Final = "reply"  # name: the outcome; position: the request's; detail: the ticket
 REJECTED: Final = "rejected"  # The code made a request a dead letter. As DEAD_LETTER.
@@ -89,7 +90,7 @@ class Event(NamedTuple):
             return [codec.plain(part) for part in self.payload.split(codec.SEPARATOR)]
         if self.kind not in _WITH_ARGUMENTS:
             return codec.plain(self.payload) if self.payload else None
-        sends = self.kind == SPAWN and "send" in self.detail
+        sends = self.kind == SPAWN and "send" in target_of(self)
         arguments = self.payload.rpartition(codec.SEPARATOR)[0] if sends else self.payload
         args, kwargs = plain_arguments(arguments)
         return [*args, kwargs] if kwargs else args

@@ -54,7 +54,7 @@ class JobStopped:
 
 
 @dataclass(slots=True)
-class Settled:
+class ActorStopped:
     """This commit ended or stalled an actor."""
 
     id: str
@@ -69,17 +69,17 @@ class Answered:
 
     id: str
     ticket: str
-    outcome: str
+    outcome: str  # As stored. `read_outcome` makes an `Outcome` of it.
     body: bytes
 
 
 # A `Job` says that this worker now owns it.
-Notice: TypeAlias = Claimed | Delivered | News | Lost | Job | JobStopped | Settled | Answered
+Notice: TypeAlias = Claimed | Delivered | News | Lost | Job | JobStopped | ActorStopped | Answered
 
 
 @dataclass(slots=True)
 class Receipt:
     now: int  # The store's clock, read once the commit held its locks.
-    outcomes: list[Any]  # One `Outcome` for each write.
+    outcomes: list[Any]  # The result of each write.
     notices: list[Notice]  # In the order in which they happened.
     due: int | None  # The earliest time at which work that this commit left or freed is claimable.

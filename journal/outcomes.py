@@ -1,68 +1,78 @@
-"""What a store's outcomes mean to the caller, who may be a client or an actor."""
+"""What an outcome means to the caller, who may be a client or an actor."""
 
+from collections.abc import Mapping
 from hashlib import blake2b
+from typing import Final, assert_never
 
-from perdure.journal import codec, writes
-from perdure.journal.errors import (
-    ActorCancelled,
-    ActorEnded,
-    ActorExists,
-    ActorFailed,
-    ActorNotFound,
-    ActorRunning,
-    AskFailed,
-    MailboxFull,
-    NoReply,
-    SendRefused,
-    WorkError,
-)
+from perdure.journal import codec, errors
 from perdure.journal.failures import read_error
+from perdure.journal.writes import CANCELLED, ERROR, OK, REFUSED, Answer, Outcome, Refusal
+
+ENDINGS: Final = {"completed": OK, "failed": ERROR, "cancelled": CANCELLED}  # By final status.
+_BY_TEXT: Final[Mapping[str, Outcome]] = {outcome.value: outcome for outcome in Outcome}
 
 
-def write_error(id: str, outcome: writes.Answer, body: bytes = b"") -> WorkError | None:
-    """The error for a write to this actor, unless it was accepted."""
-    if isinstance(outcome, writes.Refusal):
-        return write_error(id, writes.REFUSED, outcome.reason)
+def read_outcome(text: str, body: bytes) -> tuple[Outcome, bytes]:
+    """A stored outcome and its body. A reason that follows a colon in the text becomes the body."""
+    if (outcome := _BY_TEXT.get(text)) is not None:
+        return outcome, body
+    kind, colon, reason = text.partition(":")
+    return Outcome(kind + colon), codec.encode(reason)
+
+
+def error_of(id: str, outcome: Answer, body: bytes = b"") -> errors.WorkError | None:
+    """The error for whoever wrote to this actor or awaits its result, unless all went well."""
+    if isinstance(outcome, Refusal):
+        return error_of(id, REFUSED, outcome.reason)
     match outcome:
-        case writes.OK | writes.DUPLICATE:
+        case Outcome.OK | Outcome.DUPLICATE | Outcome.FENCED:
             return None
-        case writes.NOT_FOUND:
-            return ActorNotFound(f"there is no actor {id!r}")
-        case writes.ENDED:
-            return ActorEnded(f"actor {id!r} has ended")
-        case writes.EXISTS:
-            return ActorExists(f"the id {id!r} is taken, by a running actor or a finished one")
-        case writes.TAKEN:
-            return ActorExists(f"the id {id!r} is taken by an actor of another function")
-        case writes.RUNNING:
-            return ActorRunning(f"actor {id!r}, or a child that it called, has not ended")
-        case writes.FULL:
-            return MailboxFull(f"actor {id!r} has as many unread messages as its limit allows")
-    return SendRefused(f"a policy refused the message for actor {id!r}: {_reason(outcome, body)}")
+        case Outcome.ERROR:
+            return errors.ActorFailed(f"actor {id!r} failed", *read_error(body))
+        case Outcome.CANCELLED:
+            return errors.ActorCancelled(f"actor {id!r} was cancelled{_because(body)}")
+        case Outcome.NOT_FOUND:
+            return not_found(id)
+        case Outcome.ENDED:
+            return errors.ActorEnded(f"actor {id!r} has ended")
+        case Outcome.EXISTS:
+            holder = "by a running actor or a finished one"
+            return errors.ActorExists(f"the id {id!r} is taken, {holder}")
+        case Outcome.TAKEN:
+            return errors.ActorExists(f"the id {id!r} is taken by an actor of another function")
+        case Outcome.RUNNING:
+            return errors.ActorRunning(f"actor {id!r}, or a child that it called, has not ended")
+        case Outcome.FULL:
+            problem = f"actor {id!r} has as many unread messages as its limit allows"
+            return errors.MailboxFull(problem)
+        case Outcome.REFUSED:
+            problem = f"a policy refused the message for actor {id!r}{_because(body)}"
+            return errors.SendRefused(problem)
+        case Outcome.NO_REPLY:
+            return errors.NoReply(f"actor {id!r} will not reply{_because(body)}")
+    assert_never(outcome)
 
 
-def _reason(outcome: str, body: bytes) -> str:
-    """Format 1 has it in the outcome, after the colon."""
-    return str(codec.plain(body)) if body else outcome.partition(":")[2]
+def reply_error(id: str, outcome: Outcome, body: bytes) -> errors.WorkError | None:
+    """As `error_of`, for whoever asked this actor."""
+    if outcome is ERROR:
+        return errors.AskFailed(f"the request to actor {id!r} failed", *read_error(body))
+    return error_of(id, outcome, body)
 
 
-def ending_error(id: str, outcome: str, body: bytes) -> WorkError | None:
-    """The error for whoever awaits this actor's result, unless it completed."""
-    if outcome == writes.ERROR:
-        return ActorFailed(f"actor {id!r} failed", *read_error(body))
-    if outcome == writes.CANCELLED:
-        reason = codec.plain(body) if body else ""
-        return ActorCancelled(f"actor {id!r} was cancelled" + (f": {reason}" if reason else ""))
-    return write_error(id, outcome, body)
+def accepted(id: str, outcome: Answer) -> bool:
+    """Whether a write was new rather than a repeat. Any other outcome raises its error."""
+    if outcome is not OK and (error := error_of(id, outcome)) is not None:
+        raise error
+    return outcome is OK
 
 
-def reply_error(id: str, outcome: str, body: bytes) -> WorkError | None:
-    """The error for whoever asked this actor, unless it replied."""
-    if outcome == writes.ERROR:
-        return AskFailed(f"the request to actor {id!r} failed", *read_error(body))
-    if outcome.startswith(writes.NO_REPLY):
-        return NoReply(f"actor {id!r} will not reply: {_reason(outcome, body)}")
-    return write_error(id, outcome, body)
+def not_found(id: str) -> errors.ActorNotFound:
+    return errors.ActorNotFound(f"there is no actor {id!r}")
+
+
+def _because(body: bytes) -> str:
+    return f": {reason}" if body and (reason := codec.plain(body)) else ""
 
 
 def key_ticket(key: str) -> str:

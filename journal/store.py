@@ -28,7 +28,7 @@ class StoreOptions:
 class Store(Protocol):
     """Synchronous and safe to call from several threads. Every failure is a `StoreError`."""
 
-    def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         """Apply `writes` in one durable transaction, on behalf of `worker` or of a client."""
 
     def changed(self) -> bool:
@@ -85,5 +85,5 @@ class LocalStore(ABC):
     """A store on this machine may also derive from this, to be spared a thread hop."""
 
     @abstractmethod
-    def commit_now(self, worker: str | None, writes: Sequence[Write]) -> Receipt | None:
+    def commit_now(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt | None:
         """`commit`, on the event loop. If another writer would make it wait, do nothing."""

@@ -1,67 +1,99 @@
 """What can be asked of a store's `commit`, and what each request answers.
 
 Writes take effect in order, and each sees those before it. One that is refused changes nothing.
-Outcomes are plain strings, because they also travel in result envelopes.
+Each is a `Write[R]`, where `R` is the type of its result.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Final, Literal, TypeAlias
+from enum import StrEnum
+from typing import Final, Generic, Literal, TypeAlias, TypeVar, dataclass_transform
 
 from perdure.journal.rows import Address, KvEntry, WorkerRow
 from perdure.mailbox.envelope import Envelope
 
-OK: Final = "ok"
-ERROR: Final = "error"  # The body describes an exception.
-CANCELLED: Final = "cancelled"
-DUPLICATE: Final = "duplicate"
-EXISTS: Final = "exists"
-TAKEN: Final = "taken"  # The id belongs to an actor of another function.
-NOT_FOUND: Final = "not_found"
-ENDED: Final = "ended"
-RUNNING: Final = "running"
-FULL: Final = "full"
-REFUSED: Final = "refused:"  # The body is the policy's reason.
-NO_REPLY: Final = "no_reply:"  # The body is the reason.
-FENCED: Final = "fenced"
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Outcome(StrEnum):
+    """How a write or an operation ended. The values are stored, with a body where one is noted."""
+
+    OK = "ok"
+    ERROR = "error"  # The body describes an exception.
+    CANCELLED = "cancelled"
+    DUPLICATE = "duplicate"
+    EXISTS = "exists"
+    TAKEN = "taken"  # The id belongs to an actor of another function.
+    NOT_FOUND = "not_found"
+    ENDED = "ended"
+    RUNNING = "running"
+    FULL = "full"
+    REFUSED = "refused:"  # The body is the policy's reason.
+    NO_REPLY = "no_reply:"  # The body is the reason.
+    FENCED = "fenced"
+
+
+# Reading a member from its class is slow on Python 3.11.
+OK, ERROR, CANCELLED = Outcome.OK, Outcome.ERROR, Outcome.CANCELLED
+DUPLICATE, EXISTS, TAKEN = Outcome.DUPLICATE, Outcome.EXISTS, Outcome.TAKEN
+NOT_FOUND, ENDED, RUNNING = Outcome.NOT_FOUND, Outcome.ENDED, Outcome.RUNNING
+FULL, REFUSED, NO_REPLY, FENCED = Outcome.FULL, Outcome.REFUSED, Outcome.NO_REPLY, Outcome.FENCED
 
 KEY_LIFETIME: Final = 7 * 86_400 * 1_000_000
 
 
-@dataclass(slots=True)
+@dataclass_transform(frozen_default=True)
+def immutable(cls: type[T]) -> type[T]:
+    """A dataclass that type checkers keep frozen. `frozen=True` makes one several times slower."""
+    return dataclass(slots=True)(cls)
+
+
+@immutable
 class Refusal:
     """The outcome of a send that an admission policy refused."""
 
     reason: bytes
 
 
-# Anyone may write these.
+Answer: TypeAlias = Outcome | Refusal
 
 
-@dataclass(slots=True)
-class Send:
+@immutable
+class Write(Generic[R_co]):
+    pass
+
+
+@immutable
+class ClientWrite(Write[R_co]):
+    """Anyone may write these."""
+
+
+@immutable
+class Send(ClientWrite[Answer]):
     """Append to a mailbox, all or nothing: OK, DUPLICATE, NOT_FOUND, ENDED or a refusal.
 
     Each part, a count and a body, becomes one envelope. A `key` that this actor accepted within
     KEY_LIFETIME gives DUPLICATE, even after its end. A `ticket` opens a request, which stays
     open until a `Reply` or the actor's end. A repeat of a keyed request shares its reply.
+    `create` is applied first, with this as its `send` and with `exist_ok`.
     """
 
     id: str
     channel: str
-    parts: list[tuple[int, bytes]]
+    parts: Sequence[tuple[int, bytes]]
     key: str | None = None
     ticket: str = ""
+    create: "Spawn | None" = None
 
 
-@dataclass(slots=True)
-class Spawn:
-    """Create an actor whose chunk 0 is `chunk`. Answers with (OK or EXISTS, outcome of `send`).
+@immutable
+class Spawn(ClientWrite[Answer]):
+    """Create an actor whose chunk 0 is `chunk`: OK, or EXISTS if the id is taken.
 
-    `send` goes to the new actor, or with `exist_ok` to the one that holds the id; where it is not
-    tried its outcome is "". If a new actor's `send` is refused, nothing is created and both
-    outcomes are the refusal. With `exist_ok` both are TAKEN if the holder has another name.
-    With `claim` and no `start` to wait for, the committing worker owns
-    the new actor, and hears `Claimed` before its mail.
+    `send` goes to the new actor, or with `exist_ok` to the one that holds the id. If it is not
+    accepted, nothing changes and that is the answer. With `exist_ok`, a holder of another name
+    gives TAKEN.
     """
 
     id: str
@@ -70,11 +102,10 @@ class Spawn:
     start: int | None = None  # Not runnable before this time.
     send: Send | None = None
     exist_ok: bool = False
-    claim: bool = False
 
 
-@dataclass(slots=True)
-class Cancel:
+@immutable
+class Cancel(ClientWrite[Outcome]):
     """Post to the CANCEL channel, and resume the actor if stalled: OK, NOT_FOUND or ENDED.
 
     Until a turn has dealt with the cancel, the actor and the children that it called start
@@ -85,8 +116,8 @@ class Cancel:
     reason: bytes
 
 
-@dataclass(slots=True)
-class Terminate:
+@immutable
+class Terminate(ClientWrite[Outcome]):
     """Append `chunk` and end the actor as cancelled, whoever owns it: OK, NOT_FOUND or ENDED."""
 
     id: str
@@ -94,15 +125,15 @@ class Terminate:
     reason: bytes
 
 
-@dataclass(slots=True)
-class Resume:
+@immutable
+class Resume(ClientWrite[Outcome]):
     """Make a stalled actor runnable: OK, RUNNING (it was not stalled), NOT_FOUND or ENDED."""
 
     id: str
 
 
-@dataclass(slots=True)
-class Redrive:
+@immutable
+class Redrive(ClientWrite[int | Answer]):
     """Move dead letters, oldest first and without tickets, to the back of a mailbox.
 
     That is their own actor's, or `to`'s. Answers with their number, NOT_FOUND, ENDED or a refusal.
@@ -112,12 +143,11 @@ class Redrive:
     to: str | None = None
 
 
-@dataclass(slots=True)
-class Delete:
+@immutable
+class Delete(ClientWrite[list[int] | Outcome]):
     """Remove an ended actor and the children it called, at any depth, with all their rows.
 
-    Answers with the number of actors, NOT_FOUND, or RUNNING if any of them has not ended.
-    A dry run answers with their uids in place of their number, as two of them may overlap.
+    Answers with their uids, NOT_FOUND, or RUNNING if any of them has not ended.
     """
 
     id: str
@@ -125,8 +155,8 @@ class Delete:
     dry_run: bool = False
 
 
-@dataclass(slots=True)
-class Expire:
+@immutable
+class Expire(ClientWrite[int]):
     """`Delete` those of these actors that have ended, with no dead letter and no called child left.
 
     Answers with their number.
@@ -135,8 +165,8 @@ class Expire:
     uids: list[int]
 
 
-@dataclass(slots=True)
-class Prune:
+@immutable
+class Prune(ClientWrite[int]):
     """Remove history that replay no longer needs, oldest first. Answers with the chunks removed.
 
     That is each incarnation that ended before `before`, the newest aside, as a whole. It stops
@@ -149,8 +179,8 @@ class Prune:
     dry_run: bool = False
 
 
-@dataclass(slots=True)
-class Forget:
+@immutable
+class Forget(ClientWrite[Outcome]):
     """Drop a reply that its client has collected or no longer wants. Answers OK."""
 
     id: str
@@ -160,38 +190,36 @@ class Forget:
 # The effects of a turn. `op` is the number of the operation in the turn's incarnation.
 
 
-@dataclass(slots=True)
+@immutable
 class Schedule:
-    """Add a job. With `claim`, the committing worker owns it and is told so."""
+    """Add a job."""
 
     op: int
     route: str
     body: bytes
     affinity: str | None = None
-    claim: bool = False
 
 
-@dataclass(slots=True)
+@immutable
 class StopJob:
     """An unclaimed job, or one of this turn, ends now as CANCELLED. Else its owner is told."""
 
     op: int
 
 
-@dataclass(slots=True)
+@immutable
 class Post:
     """Send from an actor. The outcome is posted as the result of `op`.
 
     With `ask`, an accepted or repeated send posts no result: the reply does.
-    A `Spawn` here must have `send` and `exist_ok`, and stands for its `send`.
     """
 
     op: int
-    write: Send | Spawn
+    send: Send
     ask: bool = False
 
 
-@dataclass(slots=True)
+@immutable
 class Launch:
     """Spawn from an actor. The outcome is posted as the result of `op`.
 
@@ -204,7 +232,7 @@ class Launch:
     child: bool
 
 
-@dataclass(slots=True)
+@immutable
 class StopChild:
     """`Cancel` the actor with this id, if it is live and is the child of `op`."""
 
@@ -212,16 +240,16 @@ class StopChild:
     id: str
 
 
-@dataclass(slots=True)
+@immutable
 class Reply:
     """Answer a request to this actor. An actor's ticket gets a result; a client's is kept."""
 
     ticket: str
-    outcome: str
+    outcome: Outcome
     body: bytes
 
 
-@dataclass(slots=True)
+@immutable
 class Bury:
     """Keep a message that the actor has taken as a dead letter."""
 
@@ -232,7 +260,7 @@ class Bury:
 Effect: TypeAlias = Schedule | StopJob | Post | Launch | StopChild | Reply | Bury
 
 
-@dataclass(slots=True)
+@immutable
 class Continue:
     """Open the next incarnation with `chunk`, which becomes the base. The owner stays.
 
@@ -243,7 +271,7 @@ class Continue:
     chunk: bytes
 
 
-@dataclass(slots=True)
+@immutable
 class End:
     """Set the status and result, and give up ownership. "stalled" does no more than that.
 
@@ -256,11 +284,13 @@ class End:
     result: bytes
 
 
-# Only a worker may write these. All but `Join` are FENCED once it has lost its lease.
+@immutable
+class WorkerWrite(Write[R_co | Outcome]):
+    """Only a worker may write these. All but `Join` are FENCED once it has lost its lease."""
 
 
-@dataclass(slots=True)
-class Turn:
+@immutable
+class Turn(WorkerWrite[Outcome]):
     """One actor's progress: OK, or FENCED unless this worker owns it and its turn is `after`.
 
     An accepted turn clears the actor's crashes, and promises that no later envelope of this actor
@@ -276,14 +306,14 @@ class Turn:
     chunk: bytes = b""  # Becomes chunk `after + 1`, unless empty.
     waiting: bytes = b""
     # For each channel: the last position taken, and how many messages its envelope has left.
-    taken: dict[str, tuple[int, int]] = field(default_factory=dict)
+    taken: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     read: int = 0  # How far `unread` falls.
-    finished: list[tuple[Address, int]] = field(default_factory=list)  # Jobs, with their claims.
-    effects: list[Effect] = field(default_factory=list)
-    # KV is a base, which replay starts from, plus changes. Unless `settled` is None, the stored
-    # changes and then `settled` are merged into the base, and this turn's chunk becomes `base`.
-    settled: list[KvEntry] | None = None
-    changes: list[KvEntry] | None = None
+    finished: Sequence[tuple[Address, int]] = ()  # Jobs, with their claims.
+    effects: Sequence[Effect] = ()
+    # KV is a base, which replay starts from, plus changes. Unless `new_base` is None, the stored
+    # changes and then `new_base` are merged into the base, and this turn's chunk becomes `base`.
+    new_base: Sequence[KvEntry] | None = None
+    changes: Sequence[KvEntry] = ()
     custom_status: bytes | None = None
     stamp: tuple[str, int] | None = None  # A new route and version.
     ending: Continue | End | None = None
@@ -291,8 +321,8 @@ class Turn:
     cancel_waits: bool = False  # It knows of a cancel that it has yet to give to the code.
 
 
-@dataclass(slots=True)
-class Finish:
+@immutable
+class Finish(WorkerWrite[Outcome]):
     """Remove a claimed job and post its result: OK, or FENCED.
 
     Like any result, it is dropped if its incarnation has ended.
@@ -300,12 +330,12 @@ class Finish:
 
     address: Address
     claim: int
-    outcome: str
+    outcome: Outcome
     body: bytes
 
 
-@dataclass(slots=True)
-class Reschedule:
+@immutable
+class Reschedule(WorkerWrite[Outcome]):
     """Count a failed attempt, clear the job's crashes, and free it after `delay`: OK, or FENCED.
 
     A job that was stopped meanwhile ends as CANCELLED instead, as it does whenever it is freed.
@@ -317,24 +347,24 @@ class Reschedule:
     error: bytes
 
 
-@dataclass(slots=True)
-class ClearCrashes:
+@immutable
+class ClearCrashes(WorkerWrite[Outcome]):
     """A claimed job has shown that it does not kill its worker: OK, or FENCED."""
 
     address: Address
     claim: int
 
 
-@dataclass(slots=True)
-class Release:
+@immutable
+class Release(WorkerWrite[Outcome]):
     """Give up one actor: OK, or FENCED. With `blame`, it counts as a crash."""
 
     uid: int
     blame: bool = False
 
 
-@dataclass(slots=True)
-class Fetch:
+@immutable
+class Fetch(WorkerWrite[list[Envelope]]):
     """Answers with a channel's envelopes whose `last` is in (after, until], in order.
 
     It stops after the envelope that takes it to `size` bytes. It sees the whole commit's writes.
@@ -348,7 +378,7 @@ class Fetch:
     needed: bool = True  # If not, it stops before that envelope instead, and may find none.
 
 
-@dataclass(slots=True)
+@immutable
 class Quota:
     """Limits that hold across all workers, for every route of one activity."""
 
@@ -357,35 +387,49 @@ class Quota:
     rate: float | None  # Claims per second.
 
 
-@dataclass(slots=True)
-class Poll:
-    """Collect what others did to this worker's actors and jobs, and claim due work.
+@immutable
+class Polled:
+    due: int | None  # When another poll could claim more, of the kinds for which this had room.
+    # Whether it may have left due work for lack of room. None if it did not look for actors.
+    actors_wait: bool | None
+    jobs_wait: bool
 
-    The longest due is claimed first, and comes as notices. Answers with the earliest time at which
-    another poll could claim more, leaving out kinds for which it had no room; or with None.
+
+@immutable
+class Poll(WorkerWrite[Polled | None]):
+    """The work that this worker has room for. What it is given comes as notices.
+
+    Anywhere in this commit, an actor or job is claimed as it is created, if there is room for new
+    work and no limit or affinity applies. With `search`, the poll collects what others did to this
+    worker's actors and jobs, and claims the work that has been due longest. Otherwise it searches
+    only for jobs, only if a new one was left unclaimed, and answers None if it did not search.
     """
 
     actor_routes: frozenset[str]
-    job_routes: dict[str, Quota | None]
+    job_routes: Mapping[str, Quota | None]
     actors: int  # Room.
     jobs: int
     # Whether to claim one suspect, an actor before a job. Suspects are claimed in no other way.
-    # It needs no room, but uses some if there is any. The job with the most crashes goes first,
-    # and if it has ALONE_AT of them, no other job is claimed with it.
+    # An actor needs no room, but uses some if there is any. The job with the most crashes goes
+    # first, and if it has ALONE_AT of them, no other job is claimed with it.
     suspect: bool
     patience: int = 0  # Leave actors to other workers until they have been due this long.
+    search: bool = True
+    new_actors: int = 0  # Room for new work. What it takes is no longer room for the search.
+    new_jobs: int = 0
+    leave_share: float = 0  # Of new actors, the part to leave to other workers.
 
 
-@dataclass(slots=True)
-class Join:
+@immutable
+class Join(WorkerWrite[Outcome]):
     """Take a lease, free the work of dead workers, and resume stalled actors on these routes."""
 
     routes: list[str]
     lease: int
 
 
-@dataclass(slots=True)
-class Beat:
+@immutable
+class Beat(WorkerWrite[list[WorkerRow]]):
     """Renew the lease, free the work of dead workers, and drop a few expired keys and replies.
 
     Answers with the live workers, this one included. A worker is dead once the same expired lease
@@ -397,26 +441,13 @@ class Beat:
     load: int
 
 
-@dataclass(slots=True)
-class Reset:
+@immutable
+class Reset(WorkerWrite[Outcome]):
     """Free, without blame, all of this worker's actors, and all its jobs but `keep`.
 
     It follows a commit whose fate is unknown, so it repeats `JobStopped` for the jobs it keeps.
     With `leave`, the lease ends too.
     """
 
-    keep: list[Address]
+    keep: Sequence[Address]
     leave: bool = False
-
-
-ClientWrite: TypeAlias = (
-    Send | Spawn | Cancel | Terminate | Resume | Redrive | Delete | Expire | Prune | Forget
-)
-WorkerWrite: TypeAlias = (
-    Turn | Finish | Reschedule | ClearCrashes | Release | Fetch | Poll | Join | Beat | Reset
-)
-Write: TypeAlias = ClientWrite | WorkerWrite
-Answer: TypeAlias = str | Refusal
-Outcome: TypeAlias = (
-    Answer | int | list[int] | tuple[Answer, Answer] | list[Envelope] | list[WorkerRow] | None
-)

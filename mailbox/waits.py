@@ -14,8 +14,11 @@ CARRIED_TIMEOUTS: Final = 10_000  # So that an actor that lives for ever carries
 
 class Reader(Protocol):
     channel: str
-    decode: Callable[[bytes], Any]  # Stands for its type.
     optional: bool  # It can finish without a message.
+
+    @property
+    def decode(self) -> Callable[[bytes], Any]:
+        """Stands for its type."""
 
     def fits(self, payload: bytes) -> bool: ...
 

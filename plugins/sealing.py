@@ -101,7 +101,7 @@ class SealedStore:
         self._seal = sealer.seal
         self._unseal = sealer.unseal
 
-    def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         return self._unseal(self._store.commit(worker, self._seal(list(writes))))
 
     def changed(self) -> bool:

@@ -24,7 +24,7 @@ from perdure.engine.messaging import first_message
 from perdure.journal import writes
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import Limits
-from perdure.journal.outcomes import write_error
+from perdure.journal.outcomes import accepted
 from perdure.journal.rows import Filter, Stats, Status
 from perdure.journal.time import Duration, micros
 from perdure.mailbox.envelope import QUEUE
@@ -93,18 +93,14 @@ class Client:
         if delay is not None:
             detail["start"] = host.env.now() + micros(delay)
         trace = host.plugins.trace("spawn", id) if host.plugins.traces else ""
-        spawn = sending.spawn_write(host, id, name, arguments, detail, trace)
-        spawn.exist_ok = exist_ok
+        first = None
         if send is not None:
             queue, value = first_message(send)
             payload = sending.encode_message(host, id, "send", queue, value)
-            spawn.send = writes.Send(id, QUEUE + queue, [(1, payload)])
-        made, sent = await host.committer.write(spawn)
-        ref.created = made == writes.OK
-        accepted = ref.created or (exist_ok and made == writes.EXISTS)
-        outcome = (sent or writes.OK) if accepted else made
-        if (error := write_error(id, outcome)) is not None:
-            raise error
+            first = writes.Send(id, QUEUE + queue, [(1, payload)])
+        spawn = sending.spawn_write(host, id, name, arguments, detail, trace, first, exist_ok)
+        outcome = await host.committer.write(spawn)
+        ref.created = not (exist_ok and outcome is writes.EXISTS) and accepted(id, outcome)
         return ref
 
     @overload
@@ -215,15 +211,14 @@ class Client:
             raise UsageError("say what to delete: an id, or a filter such as older_than=0")
         statuses = _ENDED if filter.statuses is None else filter.statuses
         filter.statuses = tuple(each for each in statuses if each in _ENDED)
-        total = 0
-        counted: set[int] = set()  # In a dry run, a child may come with its parent and by itself.
+        total, counted = 0, set()  # In a dry run, a child may come with its parent and by itself.
         async for page in reading.pages(self._host, filter):
-            deletes = (writes.Delete(row.id, row.uid, dry_run=dry_run) for row in page)
-            for removed in await self._write_all(deletes):
-                if isinstance(removed, int):
-                    total += removed
-                elif not isinstance(removed, str):
-                    counted.update(removed)
+            deletes = [writes.Delete(row.id, row.uid, dry_run) for row in page]
+            for uids in await self._host.committer.write_all(deletes):
+                if isinstance(uids, list):
+                    counted.update(uids)
+            if not dry_run:
+                total, counted = total + len(counted), set()
         return total + len(counted)
 
     async def _delete_one(self, id: str, filter: Filter, dry_run: bool) -> int:
@@ -231,9 +226,7 @@ class Client:
         if not await self._host.read(partial(self._host.store.actors, replace(filter, ids=[id]))):
             return 0
         removed = await self._host.committer.write(writes.Delete(id, uid, dry_run))
-        if isinstance(removed, str):
-            raise write_error(id, removed) or AssertionError(removed)
-        return len(removed) if dry_run else int(removed)
+        return len(removed) if isinstance(removed, list) else accepted(id, removed)
 
     async def prune(
         self,
@@ -259,8 +252,8 @@ class Client:
         async for page in reading.pages(self._host, filter):
             uids = [row.uid for row in page if row.incarnation > 1]
             while uids:
-                prunes = (writes.Prune(uid, before, limit, dry_run) for uid in uids)
-                counts = [n if isinstance(n, int) else 0 for n in await self._write_all(prunes)]
+                prunes = [writes.Prune(uid, before, limit, dry_run) for uid in uids]
+                counts = await self._host.committer.write_all(prunes)
                 total += sum(counts)
                 uids = [uid for uid, count in zip(uids, counts, strict=True) if count >= limit]
         return total
@@ -285,9 +278,6 @@ class Client:
             self._host.limits.check_name(prefix, "a prefix")
         before = None if older_than is None else self._host.env.now() - micros(older_than) + 1
         return Filter(None, name, version, statuses, prefix or None, before)
-
-    async def _write_all(self, all: Iterable[writes.ClientWrite]) -> tuple[Any, ...]:
-        return tuple(await self._host.committer.write_all([*all]))
 
 
 def _refuse_empty(prefix: str | None) -> None:

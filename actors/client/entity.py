@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, Generic, TypeVar, TypeVarTuple, overload
 
 from perdure.client import reading, sending
 from perdure.client.ref import Ref
 from perdure.definitions.entity import CALLS, Interface
 from perdure.engine.context import Context
-from perdure.journal import codec, writes
+from perdure.engine.effects import NO_ARGUMENTS
+from perdure.journal import codec
 from perdure.journal.errors import ActorNotFound
-from perdure.journal.signature import encode_arguments
 from perdure.mailbox.envelope import QUEUE
 from perdure.runtime.host import Host
 
@@ -19,20 +20,20 @@ E = TypeVar("E")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
-_NO_ARGUMENTS = encode_arguments(())
-
 
 class EntityRef(Generic[E]):
     """What `client.entity(cls, key)` gives. The entity is created by its first message."""
 
-    __slots__ = ("id", "_host", "_interface", "_sender")
+    __slots__ = ("id", "_host", "_interface", "_creator")
 
     def __init__(self, host: Host, interface: Interface, key: str) -> None:
         self.id = interface.id(key)
         host.limits.check_name(self.id, "an id")
         self._host = host
         self._interface = interface
-        self._sender = _CreatingRef(host, self.id, interface.name)
+        self._creator = partial(
+            sending.spawn_write, host, self.id, interface.name, NO_ARGUMENTS, {}
+        )
 
     def __repr__(self) -> str:
         return f"EntityRef({self.id!r})"
@@ -59,7 +60,8 @@ class EntityRef(Generic[E]):
     async def ask(self, method: Any, /, *args: Any, key: str | None = None) -> Any:  # type: ignore[misc]
         """Call the method and wait for its result. A repeat of `key` gets the first one's."""
         message, decode = self._interface.message(method, args)
-        return decode(await self._sender._ask(CALLS, message, key, self._interface.raises))
+        host, raises = self._host, self._interface.raises
+        return decode(await sending.ask(host, self.id, CALLS, message, key, raises, self._creator))
 
     @overload
     async def tell(
@@ -71,7 +73,7 @@ class EntityRef(Generic[E]):
         """Store a call of the method durably. Returns False if `key` was already accepted."""
         message, _ = self._interface.message(method, args)
         payload = sending.encode_message(self._host, self.id, "send", CALLS, message)
-        return await self._sender._send(QUEUE + CALLS, [(1, payload)], key)
+        return await sending.send(self._host, self.id, QUEUE + CALLS, [payload], key, self._creator)
 
     async def state(self) -> E:
         """A copy of the state as the last finished method left it. It needs no worker."""
@@ -87,18 +89,3 @@ class EntityRef(Generic[E]):
         else:
             state = cls and cls()
         return state
-
-
-class _CreatingRef(Ref[None]):
-    """Its messages spawn the actor, in the same transaction, unless the id is taken."""
-
-    __slots__ = ("_name",)
-
-    def __init__(self, host: Host, id: str, name: str) -> None:
-        super().__init__(host, id)
-        self._name = name
-
-    async def _deliver(self, send: writes.Send) -> Any:
-        spawn = sending.spawn_write(self._host, self.id, self._name, _NO_ARGUMENTS, {})
-        spawn.send, spawn.exist_ok = send, True
-        return (await self._host.committer.write(spawn))[1]

@@ -7,8 +7,10 @@ from typing import Final, TypeVar
 
 from perdure.engine.recording import latest_run, read_chunks
 from perdure.journal import codec
-from perdure.journal.errors import ActorNotFound, CorruptJournal, UsageError
+from perdure.journal.details import opening_of
+from perdure.journal.errors import CorruptJournal, UsageError
 from perdure.journal.events import Event
+from perdure.journal.outcomes import not_found
 from perdure.journal.rows import ActorRow, Filter
 from perdure.journal.store import Store
 from perdure.runtime.host import Host
@@ -44,10 +46,6 @@ def find(store: Store, id: str) -> ActorRow:
     raise not_found(id)
 
 
-def not_found(id: str) -> ActorNotFound:
-    return ActorNotFound(f"there is no actor {id!r}")
-
-
 def served_routes(store: Store) -> set[str]:
     return {route for worker in store.workers() for route in worker.routes}
 
@@ -79,7 +77,7 @@ def history(store: Store, id: str, incarnation: int | None, with_kv: bool) -> li
         if not event.at:
             history[index] = event._replace(at=now)
     # Give the event at which replay begins all that replay needs.
-    detail = latest_run(history)[0].detail
+    detail = opening_of(latest_run(history)[0])
     detail |= {"id": id, "incarnation": number}
     if with_kv and detail.get("keys") and number == row.incarnation:
         base = store.kv(row.uid, base=True)

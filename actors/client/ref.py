@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from perdure.client import reading, sending, views
 from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity
 from perdure.definitions.definition import Raises, exception_classes
-from perdure.journal import codec, events, writes
+from perdure.journal import codec, writes
 from perdure.journal.errors import (
     ActorEnded,
     ActorStalled,
-    RuntimeClosed,
     UsageError,
 )
 from perdure.journal.events import Event
-from perdure.journal.failures import read_error, rebuild
-from perdure.journal.notices import Answered, Settled
-from perdure.journal.outcomes import ending_error, key_ticket, reply_error, scoped_key, write_error
+from perdure.journal.failures import read_error
+from perdure.journal.notices import ActorStopped
+from perdure.journal.outcomes import ENDINGS, accepted, error_of, not_found
 from perdure.journal.rows import LIVE, ActorRow
 from perdure.journal.signature import Signature
 from perdure.mailbox.envelope import QUEUE, SIGNAL
-from perdure.runtime.committer import ENVELOPE_BYTES, ENVELOPE_MESSAGES
 from perdure.runtime.host import Host
 from perdure.runtime.waiters import CHANGE, RESULT
 
@@ -33,8 +30,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
-
-_OUTCOMES: Final = {"completed": writes.OK, "failed": writes.ERROR, "cancelled": writes.CANCELLED}
 
 
 class Ref(Generic[R_co]):
@@ -58,10 +53,7 @@ class Ref(Generic[R_co]):
     async def send(self, queue: str, value: Any, *, key: str | None = None) -> bool:
         """Store a message durably. Returns False if the actor had already accepted this `key`."""
         payload = sending.encode_message(self._host, self.id, "send", queue, value)
-        if key is not None:
-            return await self._send(QUEUE + queue, [(1, payload)], key)
-        outcome = await self._host.committer.post(self.id, QUEUE + queue, payload)
-        return outcome == writes.OK or self._accepted(outcome)
+        return await sending.send(self._host, self.id, QUEUE + queue, [payload], key)
 
     async def send_many(self, queue: str, values: Iterable[Any], *, key: str | None = None) -> bool:
         """Store all the messages, in order, or none of them."""
@@ -70,24 +62,17 @@ class Ref(Generic[R_co]):
         host = self._host
         host.limits.check_name(queue, "a queue name")
         trace = host.plugins.trace("send", self.id) if host.plugins.traces else ""
-        encode, check = codec.encode, host.limits.check_payload
-        parts, lines, size = [], [], 0
-        for value in values:
-            payload = encode(value)
-            check(payload, "a message")
-            lines.append(codec.with_trace(payload, trace) if trace else payload)
-            size += len(payload)
-            if size > ENVELOPE_BYTES or len(lines) == ENVELOPE_MESSAGES:
-                parts.append((len(lines), b"\n".join(lines)))
-                lines, size = [], 0
-        if lines:
-            parts.append((len(lines), b"\n".join(lines)))
-        return await self._send(QUEUE + queue, parts, key)
+        payloads = [*map(codec.encode, values)]
+        for payload in payloads:
+            host.limits.check_payload(payload, "a message")
+        if trace:
+            payloads = [codec.with_trace(payload, trace) for payload in payloads]
+        return await sending.send(host, self.id, QUEUE + queue, payloads, key)
 
     async def signal(self, name: str, value: Any = None, *, key: str | None = None) -> bool:
         """Answer the actor's `wait_signal`, now or when it next waits."""
         payload = sending.encode_message(self._host, self.id, "signal", name, value)
-        return await self._send(SIGNAL + name, [(1, payload)], key)
+        return await sending.send(self._host, self.id, SIGNAL + name, [payload], key)
 
     @overload
     async def ask(
@@ -113,59 +98,8 @@ class Ref(Generic[R_co]):
         raises: Raises = (),
     ) -> Any:
         """Send a message and wait for its reply. A repeat of `key` gets the first one's reply."""
-        decode = codec.decoder(type)
-        return decode(await self._ask(queue, value, key, exception_classes(raises)))
-
-    async def _ask(
-        self, queue: str, value: Any, key: str | None, declared: tuple[type[Exception], ...]
-    ) -> bytes:
-        host = self._host
-        payload = sending.encode_message(self._host, self.id, "ask", queue, value)
-        key = self._key(events.ASK, QUEUE + queue, key)
-        ticket = key_ticket(key) if key else f"c{host.env.token()}"
-        host.committer.require_usable()
-        with host.waiters.watch(self.id, ticket) as waiter:
-            try:
-                send = writes.Send(self.id, QUEUE + queue, [(1, payload)], key, ticket)
-                if not self._accepted(await self._deliver(send)):
-                    host.waiters.check(self.id, ticket)
-                # An entity can be found missing just before the write that creates it.
-                answer: Answered | None = await host.waiters.wait(waiter) or (
-                    await self._look_for(ticket)
-                )
-            finally:
-                if key is None:
-                    with suppress(RuntimeClosed):
-                        host.committer.submit(writes.Forget(self.id, ticket))
-        outcome, body = (answer.outcome, answer.body) if answer else (writes.NOT_FOUND, b"")
-        error = rebuild(body, declared) if outcome == writes.ERROR else None
-        if (error := error or reply_error(self.id, outcome, body)) is not None:
-            raise error
-        return body
-
-    async def _look_for(self, ticket: str) -> Any:
-        waiters = self._host.waiters
-        with waiters.watch(self.id, ticket) as waiter:
-            waiters.check(self.id, ticket)
-            return await waiters.wait(waiter)
-
-    def _key(self, action: str, channel: str, key: str | None) -> str | None:
-        if key is None:
-            return None
-        self._host.limits.check_name(key, "a key")
-        return scoped_key(action, channel, key)
-
-    async def _send(self, channel: str, parts: list[tuple[int, bytes]], key: str | None) -> bool:
-        send = writes.Send(self.id, channel, parts, self._key(events.SEND, channel, key))
-        return self._accepted(await self._deliver(send))
-
-    def _deliver(self, send: writes.Send) -> Awaitable[Any]:
-        return self._host.committer.write(send)
-
-    def _accepted(self, outcome: writes.Answer) -> bool:
-        if (error := write_error(self.id, outcome)) is not None:
-            raise error
-        return outcome == writes.OK
+        decode, declared = codec.decoder(type), exception_classes(raises)
+        return decode(await sending.ask(self._host, self.id, queue, value, key, declared))
 
     # Waiting
 
@@ -176,14 +110,14 @@ class Ref(Generic[R_co]):
         with waiters.watch(self.id, RESULT) as waiter:
             if self.id not in waiters.local:
                 waiters.check(self.id, RESULT)
-            settled: Settled | None = await waiters.wait(waiter)
-        if settled is None:
-            raise reading.not_found(self.id)
-        if settled.status == "stalled":
-            raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(settled.result))
-        if (error := ending_error(self.id, _OUTCOMES[settled.status], settled.result)) is not None:
+            stopped: ActorStopped | None = await waiters.wait(waiter)
+        if stopped is None:
+            raise not_found(self.id)
+        if stopped.status == "stalled":
+            raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(stopped.result))
+        if (error := error_of(self.id, ENDINGS[stopped.status], stopped.result)) is not None:
             raise error
-        value: R_co = (await self._result_decoder(settled.name))(settled.result)
+        value: R_co = (await self._result_decoder(stopped.name))(stopped.result)
         return value
 
     async def _result_decoder(self, name: str) -> Callable[[bytes], Any]:
@@ -233,7 +167,7 @@ class Ref(Generic[R_co]):
                 waiters.check(self.id, CHANGE)
                 row = await waiters.wait(waiter)
             if row is None:
-                raise reading.not_found(self.id)
+                raise not_found(self.id)
             yield row
 
     # Steering
@@ -255,14 +189,14 @@ class Ref(Generic[R_co]):
         if to is not None:
             self._host.limits.check_name(to, "an id")
         moved = await self._host.committer.write(writes.Redrive(self.id, to))
-        if not isinstance(moved, int):
-            await reading.row(self._host, self.id)
-            raise write_error(to or self.id, moved) or reading.not_found(self.id)
-        return moved
+        if isinstance(moved, int):
+            return moved
+        await reading.row(self._host, self.id)  # In case it is this actor that is missing.
+        return accepted(to or self.id, moved)
 
-    async def _steer(self, write: writes.ClientWrite) -> bool:
+    async def _steer(self, write: writes.ClientWrite[writes.Outcome]) -> bool:
         outcome = await self._host.committer.write(write)
-        return outcome not in (writes.ENDED, writes.RUNNING) and self._accepted(outcome)
+        return outcome not in (writes.ENDED, writes.RUNNING) and accepted(self.id, outcome)
 
     # Looking
 

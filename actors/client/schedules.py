@@ -58,9 +58,7 @@ async def put(
         opening = SCHEDULE.signature.encode((plan, old_due if same_ticks else due), {})
         host.limits.check_payload(opening, "a schedule's arguments")
         spawn = sending.spawn_write(host, id, SCHEDULE.name, opening, {})
-        *_, (made, _) = await host.committer.write_all(
-            [*(_removal(host, id) if row else ()), spawn]
-        )
+        *_, made = await host.committer.write_all([*(_removal(host, id) if row else ()), spawn])
         if made == writes.OK:  # Otherwise someone else has just made it.
             return True
 
@@ -99,5 +97,5 @@ async def _read(host: Host, id: str) -> tuple[ActorRow | None, dict[str, Any], i
     return None, {}, 0
 
 
-def _removal(host: Host, id: str) -> list[writes.ClientWrite]:
+def _removal(host: Host, id: str) -> list[writes.ClientWrite[Any]]:
     return [sending.termination(host, id, "unscheduled"), writes.Delete(id)]

@@ -1,12 +1,82 @@
 """The one way by which a client sends, asks and spawns."""
 
+from contextlib import suppress
 from typing import Any
 
 from perdure.engine.effects import opening_chunk
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, events, writes
+from perdure.journal.details import SpawnOptions
+from perdure.journal.errors import RuntimeClosed
 from perdure.journal.events import Event, pack
+from perdure.journal.failures import rebuild
+from perdure.journal.notices import Answered
+from perdure.journal.outcomes import (
+    accepted,
+    key_ticket,
+    not_found,
+    read_outcome,
+    reply_error,
+    scoped_key,
+)
+from perdure.mailbox.envelope import QUEUE
+from perdure.runtime.commit import Creator
 from perdure.runtime.host import Host
+
+
+async def send(
+    host: Host,
+    id: str,
+    channel: str,
+    payloads: list[bytes],
+    key: str | None,
+    creator: Creator | None = None,
+) -> bool:
+    """Returns False if the actor had already accepted this `key`."""
+    scoped = None if key is None else _scoped(host, events.SEND, channel, key)
+    return accepted(id, await host.committer.send(id, channel, payloads, scoped, "", creator))
+
+
+async def ask(
+    host: Host,
+    id: str,
+    queue: str,
+    value: Any,
+    key: str | None,
+    declared: tuple[type[Exception], ...],
+    creator: Creator | None = None,
+) -> bytes:
+    """Returns the reply, or raises what the actor answered with."""
+    payloads, channel = [encode_message(host, id, "ask", queue, value)], QUEUE + queue
+    scoped = None if key is None else _scoped(host, events.ASK, channel, key)
+    ticket = key_ticket(scoped) if scoped else f"c{host.env.token()}"
+    committer, waiters = host.committer, host.waiters
+    committer.require_usable()
+    with waiters.watch(id, ticket) as waiter:
+        try:
+            if not accepted(
+                id, await committer.send(id, channel, payloads, scoped, ticket, creator)
+            ):
+                waiters.check(id, ticket)
+            answer: Answered | None = await waiters.wait(waiter)
+            if answer is None:  # An entity can be found missing just before the send creates it.
+                answer = await waiters.look_for(id, ticket)
+        finally:
+            if key is None:
+                with suppress(RuntimeClosed):
+                    committer.submit(writes.Forget(id, ticket))
+    if answer is None:
+        raise not_found(id)
+    outcome, body = read_outcome(answer.outcome, answer.body)
+    if outcome is not writes.OK:
+        error = rebuild(body, declared) if outcome is writes.ERROR else None
+        raise error or reply_error(id, outcome, body) or AssertionError(outcome)
+    return body
+
+
+def _scoped(host: Host, action: str, channel: str, key: str) -> str:
+    host.limits.check_name(key, "a key")
+    return scoped_key(action, channel, key)
 
 
 def encode_message(host: Host, id: str, action: str, name: str, value: Any) -> bytes:
@@ -31,8 +101,15 @@ def termination(host: Host, id: str, reason: str) -> writes.Terminate:
 
 
 def spawn_write(
-    host: Host, id: str, name: str, arguments: bytes, detail: dict[str, Any], trace: str = ""
+    host: Host,
+    id: str,
+    name: str,
+    arguments: bytes,
+    options: SpawnOptions,
+    trace: str = "",
+    send: writes.Send | None = None,
+    exist_ok: bool = False,
 ) -> writes.Spawn:
     seed = derive(host.env.token(), id)  # Test runtimes with one seed draw the same tokens.
-    chunk = opening_chunk(name, host.env.now(), seed, trace, detail, arguments)
-    return writes.Spawn(id, name, chunk, detail.get("start"))
+    chunk = opening_chunk(name, host.env.now(), seed, trace, options, arguments)
+    return writes.Spawn(id, name, chunk, options.get("start"), send, exist_ok)

@@ -19,6 +19,7 @@ from perdure.definitions.definition import (
     require_label,
 )
 from perdure.definitions.places import INSIDE_ACTOR, here
+from perdure.journal.details import CallOptions
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import require_name
 from perdure.journal.signature import Signature, signature_of, source_of
@@ -70,7 +71,7 @@ class Activity(Definition[Callable[P, R_co]], Generic[P, R_co]):
         self.on_cancel = "wait"
         # A worker goes by its own defaults. Only routing and overrides travel with a call.
         self.defaults = _options(retry, timeout, tag, None)
-        self.call_options: dict[str, Any] | None = {"tag": tag} if tag else None
+        self.call_options: CallOptions | None = {"tag": tag} if tag else None
 
     def options(
         self,
@@ -87,7 +88,7 @@ class Activity(Definition[Callable[P, R_co]], Generic[P, R_co]):
         changed = copy.copy(self)
         changed.on_cancel = on_cancel or self.on_cancel
         overrides = _options(retry, timeout, tag, affinity)
-        changed.call_options = (self.call_options or {}) | overrides or None
+        changed.call_options = (self.call_options or CallOptions()) | overrides or None
         return changed
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
@@ -117,8 +118,8 @@ def as_job(activity: Activity[..., Any]) -> Actor[..., Any]:
 
 def _options(
     retry: Retry | None, timeout: Duration | None, tag: str | None, affinity: str | None
-) -> dict[str, Any]:
-    options: dict[str, Any] = {}
+) -> CallOptions:
+    options: CallOptions = {}
     if retry is not None:
         if not isinstance(retry, Retry):
             raise UsageError(f"retry takes perdure.Retry(attempts), not {retry!r}")

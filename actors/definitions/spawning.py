@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
 from perdure.definitions.definition import unregistered
+from perdure.journal.details import SpawnOptions
 from perdure.journal.signature import Signature, encode_arguments
 
 
@@ -13,19 +14,19 @@ class Prepared(NamedTuple):
 
     name: str
     arguments: bytes
-    detail: dict[str, Any]
+    detail: SpawnOptions
 
 
 def spawn_request(
     target: object, args: tuple[Any, ...]
-) -> tuple[str, bytes, dict[str, Any], Signature | None]:
+) -> tuple[str, bytes, SpawnOptions, Signature | None]:
     """The name, arguments and detail with which to create an actor, and its signature if known."""
     if isinstance(target, str):
         return target, encode_arguments(args), {}, None
     if isinstance(target, Prepared):
         return *target, None
     if isinstance(target, Actor):
-        detail: dict[str, Any] = {"version": target.version} if target.version > 1 else {}
+        detail: SpawnOptions = {"version": target.version} if target.version > 1 else {}
     elif isinstance(target, Activity):
         detail = {"options": target.call_options} if target.call_options else {}
     else:

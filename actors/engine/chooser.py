@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from perdure.engine.incarnation import Incarnation
+from perdure.engine.local_results import LocalResults
 from perdure.engine.reads import Listener, ReadMany, TryRead
 from perdure.engine.work import Timer
 from perdure.journal import codec, events
+from perdure.journal.details import Batch, Burial
 from perdure.journal.events import Event, new_event
 from perdure.mailbox.envelope import CANCEL, RESULTS
 from perdure.mailbox.groups import Group
@@ -21,9 +23,11 @@ _STALE = "it came after its wait had timed out"
 
 
 class Chooser:
-    __slots__ = ("mailbox", "horizon", "synced", "wake", "taking", "_prefix")
+    __slots__ = ("mailbox", "horizon", "synced", "wake", "taking", "results", "_number", "_prefix")
 
-    def __init__(self, mailbox: Mailbox, uid: int, incarnation: int) -> None:
+    def __init__(self, mailbox: Mailbox, uid: int, incarnation: int, results: LocalResults) -> None:
+        self.results = results
+        self._number = incarnation
         self.mailbox = mailbox
         self.horizon = 0  # The store has promised that nothing unseen arrived before this.
         self.synced = 0  # The actor's own time, as of that promise.
@@ -34,6 +38,8 @@ class Chooser:
     def choose(self, engine: Incarnation, now: int) -> Event | None:
         """None if there is nothing, or nothing until the mailbox's `missing` are fetched."""
         mailbox = self.mailbox
+        if self.results.offered and (local := self._take_local_result(engine, now)) is not None:
+            return local
         if now < engine.now:
             now = engine.now
         if self.taking is not None:
@@ -55,6 +61,30 @@ class Chooser:
                 return self._take(channel, () if stale else waits.readers[channel.name], now)
             if (result := self._take_result(engine, channel, now)) is not None:
                 return result
+
+    def _take_local_result(self, engine: Incarnation, now: int) -> Event | None:
+        """Skip the mailbox, unless some other input could compete with the result."""
+        mailbox, results = self.mailbox, self.results
+        deadline = engine.deadlines and engine.next_deadline()
+        contested = (
+            engine.waits.readers
+            or (engine.groups and engine.groups.open)
+            or engine.finished
+            or (engine.races and engine.working > 1)
+            or (deadline and deadline[0] <= now)
+            or (RESULTS in mailbox.channels and mailbox.unread(RESULTS))
+            or (CANCEL in mailbox.channels and engine.cancellable)
+        )
+        while results.offered:
+            result = results.offered.pop(0)
+            _, incarnation, op = result.address
+            if contested or incarnation != self._number or op not in engine.open:
+                results.queued.append(result)
+                continue
+            results.in_turn.append(result)
+            header = (events.RESULT, op, result.outcome, max(now, engine.now), now, mailbox.last)
+            return new_event((*header, None, result.body))
+        return None
 
     def take_cancel(self, now: int) -> Event | None:
         channel = self.mailbox.channels[CANCEL]
@@ -135,7 +165,7 @@ class Chooser:
         if reader is None:
             self.mailbox.take(channel)
             misfits = (f"it fits no open read: {reader.misfit}" for reader in readers)
-            detail = {"reason": next(misfits, _STALE), "ticket": envelope.ticket}
+            detail: Burial = {"reason": next(misfits, _STALE), "ticket": envelope.ticket}
             return Event(events.DEAD_LETTER, 0, channel.name, now, time, position, detail, payload)
         if type(reader) is ReadMany:
             return self._take_many(channel, readers, reader, now, partial)
@@ -172,7 +202,7 @@ class Chooser:
             payloads.append(mailbox.take(channel))
             size += len(payloads[-1])
         reader.values = values
-        detail = {"count": len(values), "tickets": tickets}
+        detail: Batch = {"count": len(values), "tickets": tickets}
         bundle, now = codec.SEPARATOR.join(payloads), max(now, envelope.time)
         name = reader.describe()[1]
         return Event(events.MESSAGES, reader.number, name, now, time, position, detail, bundle)

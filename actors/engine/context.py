@@ -22,6 +22,7 @@ from perdure.engine.op import Op
 from perdure.engine.reads import Read, ReadMany, ReadRequest, Request, SignalWait, TryRead
 from perdure.engine.work import Run, Timer
 from perdure.journal import codec, events
+from perdure.journal.details import opening_of
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import require_name
 from perdure.journal.time import Duration, from_datetime, micros, to_datetime
@@ -142,7 +143,7 @@ class Context(Branching, Messaging):
         return Random(self._derive("random"))
 
     def _derive(self, label: str) -> str:
-        return self._engine.derive(f"{self._engine.opening.detail.get('events', 0)} {label}")
+        return self._engine.derive(f"{opening_of(self._engine.opening).get('events', 0)} {label}")
 
     @cached_property
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
@@ -233,11 +234,11 @@ class Context(Branching, Messaging):
         if self._asked_at == engine.inputs:
             return False
         self._asked_at = engine.inputs
-        return engine.rules.should_continue(engine.definition.name, count, size)
+        return engine.config.should_continue(engine.definition.name, count, size)
 
     def continue_as_new(self, *args: Any, **kwargs: Any) -> NoReturn:
         """End this incarnation and start the next with an empty journal. Unread mail stays."""
-        newest = self._engine.rules.catalog.newest(self._engine.definition.name)
+        newest = self._engine.config.catalog.newest(self._engine.definition.name)
         self._engine.restart(events.CONTINUED, self._arguments(newest, args, kwargs))
 
     def checkpoint(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,26 +1,39 @@
 """What a turn's events ask of the store."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import orjson
 
 from perdure.definitions.routes import job_route
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, events, writes
+from perdure.journal.details import (
+    CallOptions,
+    Opening,
+    SpawnOptions,
+    burial_of,
+    opening_of,
+    options_of,
+    target_of,
+    text_of,
+)
 from perdure.journal.events import Event, new_event, pack
-from perdure.journal.outcomes import key_ticket, scoped_key
+from perdure.journal.outcomes import key_ticket, read_outcome, scoped_key
 from perdure.journal.rows import KvEntry
 from perdure.journal.signature import encode_arguments
-from perdure.journal.writes import Turn
 from perdure.mailbox.envelope import QUEUE, Envelope
 
-_STATE = frozenset(
-    {events.STATUS, events.KV_SET, events.KV_DELETE, events.CHECKPOINT, events.CONTINUED}
-)
+# A turn's `effects`, `new_base`, `changes` and `custom_status`.
+Requests: TypeAlias = tuple[list[writes.Effect], list[KvEntry] | None, list[KvEntry], bytes | None]
+
+NO_ARGUMENTS = encode_arguments(())
+_KV_CHANGES = frozenset({events.KV_SET, events.KV_DELETE})
+_RESTARTS = frozenset({events.CHECKPOINT, events.CONTINUED})
+_PASSED_ON = SpawnOptions.__optional_keys__  # From a spawn to the new actor's opening.
 _CARRIES_TRACE = frozenset({events.MESSAGE, events.MESSAGES, events.SIGNAL})
 
 
-def read_job(body: bytes) -> tuple[str, str, str, dict[str, Any] | None, bytes]:
+def read_job(body: bytes) -> tuple[str, str, str, CallOptions | None, bytes]:
     """The activity's name, idempotency key, trace, options and arguments."""
     header, _, arguments = body.partition(b"\n")
     name, key, trace, options = orjson.loads(header)
@@ -28,14 +41,14 @@ def read_job(body: bytes) -> tuple[str, str, str, dict[str, Any] | None, bytes]:
 
 
 class Effects:
-    """Fills in turns. It remembers the input that most recently carried a trace."""
+    """Derives an incarnation's effects. It remembers the latest input that carried a trace."""
 
     __slots__ = ("id", "seed", "trace", "_inherited")
 
     def __init__(self, id: str, opening: Event) -> None:
         self.id = id
-        self.seed: str = opening.detail["seed"]
-        self.trace = self._inherited = str(opening.detail.get("trace", ""))
+        self.seed = opening_of(opening)["seed"]
+        self.trace = self._inherited = opening_of(opening).get("trace", "")
 
     def follow(self, journal: list[Event]) -> None:
         """Catch up with events whose effects are already stored."""
@@ -46,13 +59,15 @@ class Effects:
     def _caused_by(self, event: Event) -> None:
         self.trace = codec.trace_of(event.payload) or self._inherited
 
-    def fill(self, turn: Turn, fresh: list[Event]) -> None:
+    def of(self, fresh: list[Event]) -> Requests:
         cause, now = None, 0
+        effects: list[writes.Effect] = []
         changes: dict[str, KvEntry] = {}
-        settled: dict[str, KvEntry] | None = None
+        new_base: dict[str, KvEntry] | None = None
+        status = None
         for event in fresh:
-            kind = event[0]
-            now = event[3] or now
+            kind = event.kind
+            now = event.at or now
             if kind in _CARRIES_TRACE:
                 cause = event
             elif kind in _EFFECTS:
@@ -60,73 +75,71 @@ class Effects:
                     self._caused_by(cause)
                     cause = None
                 if (effect := _EFFECTS[kind](self, event, now)) is not None:
-                    turn.effects.append(effect)
-            elif kind not in _STATE:
-                continue
-            elif kind == events.STATUS:
-                turn.custom_status = event.payload
-            elif kind in (events.KV_SET, events.KV_DELETE):
+                    effects.append(effect)
+            elif kind in _KV_CHANGES:
                 changes[event.name] = KvEntry(event.name, event.payload or None, now)
-            else:
-                settled = {} if settled is None else settled
-                settled |= changes
-                changes = {}
+            elif kind in _RESTARTS:
+                new_base, changes = (new_base or {}) | changes, {}
+            elif kind == events.STATUS:
+                status = event.payload
         if cause is not None:
             self._caused_by(cause)
-        if changes:
-            turn.changes = list(changes.values())
-        if settled is not None:
-            turn.settled = list(settled.values())
+        return (
+            effects,
+            None if new_base is None else [*new_base.values()],
+            [*changes.values()],
+            status,
+        )
 
     def _activity(self, event: Event, now: int) -> writes.Effect:
-        _, op, name, _, _, _, options, arguments = event
-        header = orjson.dumps((name, f"{self.seed}-{op}", self.trace, options))
+        options = options_of(event)
+        header = orjson.dumps((event.name, f"{self.seed}-{event.op}", self.trace, options))
         tag, affinity = (options.get("tag"), options.get("affinity")) if options else (None, None)
         affinity = affinity and scoped_key("affinity", "", affinity)
-        return writes.Schedule(op, job_route(name, tag), b"%b\n%b" % (header, arguments), affinity)
+        body = b"%b\n%b" % (header, event.payload)
+        return writes.Schedule(event.op, job_route(event.name, tag), body, affinity)
 
     def _spawn(self, event: Event, now: int) -> writes.Effect:
-        detail, arguments = dict(event.detail), event.payload
-        id, exist_ok, send = detail.pop("id"), detail.pop("exist_ok", False), None
-        if queue := detail.pop("send", None):
+        target, arguments, send = target_of(event), event.payload, None
+        if queue := target.get("send"):
             arguments, _, message = arguments.rpartition(codec.SEPARATOR)
-            send = writes.Send(id, QUEUE + queue, [(1, self._traced(message))])
-        detail["parent"] = self.id
-        seed = derive(self.seed, f"child {event.op}")
-        chunk = opening_chunk(event.name, now, seed, self.trace, detail, arguments)
-        spawn = writes.Spawn(id, event.name, chunk, detail.get("start"), send, exist_ok)
-        if send is not None and exist_ok:
-            return writes.Post(event.op, spawn)
+            send = writes.Send(target["id"], QUEUE + queue, [(1, self._traced(message))])
+        given: Any = {key: value for key, value in target.items() if key in _PASSED_ON}
+        chunk = self._child_chunk(event, event.name, now, given | {"parent": self.id}, arguments)
+        start, exist_ok = target.get("start"), target.get("exist_ok", False)
+        spawn = writes.Spawn(target["id"], event.name, chunk, start, send, exist_ok)
         return writes.Launch(event.op, spawn, child=event.kind == events.CALL)
 
     def _send(self, event: Event, now: int) -> writes.Effect:
-        id, key = event.detail["id"], event.detail.get("key")
-        key = None if key is None else scoped_key(event.kind, event.name, key)
-        send = writes.Send(id, event.name, [(1, self._traced(event.payload))], key)
-        ask = event.kind == events.ASK
-        if ask and key is not None:
-            send.ticket = key_ticket(key)
-        if name := event.detail.get("create"):  # The target is made by its first message.
-            seed = derive(self.seed, f"child {event.op}")
-            chunk = opening_chunk(name, now, seed, self.trace, {}, encode_arguments(()))
-            return writes.Post(event.op, writes.Spawn(id, name, chunk, None, send, True), ask)
+        target, ask, create = target_of(event), event.kind == events.ASK, None
+        key = scoped_key(event.kind, event.name, target["key"]) if "key" in target else None
+        ticket = key_ticket(key) if ask and key else ""
+        if name := target.get("create"):
+            chunk = self._child_chunk(event, name, now, {}, NO_ARGUMENTS)
+            create = writes.Spawn(target["id"], name, chunk)
+        parts = [(1, self._traced(event.payload))]
+        send = writes.Send(target["id"], event.name, parts, key, ticket, create)
         return writes.Post(event.op, send, ask)
+
+    def _child_chunk(
+        self, event: Event, name: str, now: int, detail: Opening, arguments: bytes
+    ) -> bytes:
+        seed = derive(self.seed, f"child {event.op}")
+        return opening_chunk(name, now, seed, self.trace, detail, arguments)
 
     def _drop(self, event: Event, now: int) -> writes.Effect | None:
         if event.name == events.CALL:
-            return writes.StopChild(event.op, event.detail)
+            return writes.StopChild(event.op, text_of(event))
         return writes.StopJob(event.op) if event.name == events.ACTIVITY else None
 
     def _reply(self, event: Event, now: int) -> writes.Effect:
-        if event.name.startswith(writes.NO_REPLY):  # As bytes, the reason reaches payload plugins.
-            reason = codec.encode(event.name.removeprefix(writes.NO_REPLY))
-            return writes.Reply(event.detail, writes.NO_REPLY, reason)
-        return writes.Reply(event.detail, event.name, event.payload)
+        return writes.Reply(text_of(event), *read_outcome(event.name, event.payload))
 
     def _bury(self, event: Event, now: int) -> writes.Effect:
-        arrived = event.detail.get("arrived", event.arrived)
+        burial = burial_of(event)
+        arrived = burial.get("arrived", event.arrived)
         envelope = Envelope(event.name, event.position, 1, arrived, event.payload)
-        return writes.Bury(envelope, event.detail["reason"].replace("\0", "\\0").encode())
+        return writes.Bury(envelope, burial["reason"].replace("\0", "\\0").encode())
 
     def _traced(self, payload: bytes) -> bytes:
         return codec.with_trace(payload, self.trace) if self.trace else payload
@@ -146,8 +159,10 @@ _EFFECTS = {
 
 
 def opening_chunk(
-    name: str, now: int, seed: str, trace: str, detail: dict[str, Any], arguments: bytes
+    name: str, now: int, seed: str, trace: str, given: SpawnOptions, arguments: bytes
 ) -> bytes:
     """Chunk 0 of a new actor, whoever spawns it."""
-    detail = {"seed": seed, **detail, "trace": trace} if trace else {"seed": seed, **detail}
+    detail: Any = {"seed": seed, **given}
+    if trace:
+        detail["trace"] = trace
     return pack([new_event((events.CREATED, 0, name, now, 0, 0, detail, arguments))])

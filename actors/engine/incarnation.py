@@ -30,6 +30,7 @@ from perdure.engine.recording import Recording
 from perdure.engine.task import RunningTask
 from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import codec, events, writes
+from perdure.journal.details import Burial, Detail, burial_of, opening_of, start_of
 from perdure.journal.errors import (
     Cancelled,
     JournalMismatch,
@@ -74,7 +75,7 @@ class EngineConfig:
 
 class Incarnation:
     __slots__ = (
-        "id", "number", "definition", "opening", "kv", "buffer", "rules", "recording",
+        "id", "number", "definition", "opening", "kv", "buffer", "config", "recording",
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
         "requests", "checks", "status_checks", "unwinds", "errors", "forgotten", "suspect",
@@ -93,7 +94,7 @@ class Incarnation:
         mailbox: Mailbox,
         kv: Entries,
         buffer: TurnBuffer,
-        rules: EngineConfig,
+        config: EngineConfig,
     ) -> None:
         self.id = id
         self.number = number
@@ -101,16 +102,17 @@ class Incarnation:
         self.opening = opening
         self.kv = kv
         self.buffer = buffer
-        self.rules = rules
+        self.config = config
         self.recording: Recording | None = None  # Set while replaying.
 
         self.inputs = 0
         self.now = opening.at
         self.frontier = (0, 0)  # The arrival time and position of the latest input so far.
         self.by_timer = False  # Whether a timer caused what is happening now.
-        self.ops: int = opening.detail.get("ops", 0)
+        given = opening_of(opening)
+        self.ops = given.get("ops", 0)
         self.open: dict[int, Operation[Any]] = {}
-        carried = opening.detail.get("timed_out", ()), opening.detail.get("stale_before", ())
+        carried = given.get("timed_out", ()), given.get("stale_before", ())
         self.waits: Waits[Listener[Any]] = Waits(mailbox, *carried)
         self.groups: Groups[Listener[Any]] | None = None  # Made when first needed.
         self.deadlines: list[tuple[int, int]] = []  # A heap of time and operation.
@@ -172,8 +174,10 @@ class Incarnation:
         if self.fault is not None:
             raise self.fault
 
-    def replay(self, recording: Recording, inputs: int) -> bool:
-        """Apply up to so many recorded inputs. Once there are none left, it is live."""
+    def replay(self, inputs: int) -> bool:
+        """Apply up to so many recorded inputs, and say whether it is live because none are left."""
+        if (recording := self.recording) is None:
+            return True
         for _ in range(inputs):
             cursor = recording.cursor
             if cursor < len(recording.events):
@@ -186,7 +190,7 @@ class Incarnation:
 
     def _accept(self, event: Event) -> None:
         if event.kind == events.STARTED and self.inputs == 1:
-            self.cancel_is_next = "cancelled" in event.detail
+            self.cancel_is_next = "cancelled" in start_of(event)
             args, kwargs = self.definition.signature.decode(self.opening.payload)
             coroutine = self.definition.function(Context(self), *args, **kwargs)
             self.root = Fiber(self, coroutine, _BLANK.copy())
@@ -197,9 +201,8 @@ class Incarnation:
             self.cancel_is_next = False
             self.root.cancel(reason, False)
         elif event.kind == events.DEAD_LETTER:
-            if event.detail["ticket"]:
-                outcome = writes.NO_REPLY + event.detail["reason"]
-                self.record(events.REPLY, 0, outcome, event.detail["ticket"], b"", event.position)
+            if ticket := burial_of(event)["ticket"]:
+                self.refuse_ask(ticket, event.position, burial_of(event)["reason"])
         else:
             waits = [" ".join(filter(None, op.describe()[:2])) for op in self.open.values()]
             raise JournalMismatch(f"the code waits for {', '.join(waits[:5]) or 'nothing'}")
@@ -218,7 +221,7 @@ class Incarnation:
         kind: str,
         op: int = 0,
         name: str = "",
-        detail: Any = None,
+        detail: Detail = None,
         payload: bytes = b"",
         position: int = 0,
     ) -> None:
@@ -255,7 +258,7 @@ class Incarnation:
             self._replay_check(self.checks)
         else:
             try:
-                self.rules.limits.check_name(name, what)
+                self.config.limits.check_name(name, what)
             except (LimitError, UsageError) as error:
                 self._refuse(self.checks, error)
         self.good_name = name
@@ -265,9 +268,9 @@ class Incarnation:
         if self.recording is not None or not self.running:
             return self._replay_check(self.checks)
         try:
-            self.rules.limits.check_payload(payload, what)
+            self.config.limits.check_payload(payload, what)
             if kv_key is not None:
-                self.kv.require_room(kv_key, payload, self.rules.limits)
+                self.kv.require_room(kv_key, payload, self.config.limits)
         except (LimitError, PayloadError) as error:
             self._refuse(self.checks, error)
 
@@ -275,7 +278,7 @@ class Incarnation:
         """It stalls the actor rather than raise, because replay does not repeat the check."""
         if self.recording is None and self.running:
             try:
-                self.rules.catalog.require_no_namesake(target)
+                self.config.catalog.require_no_namesake(target)
             except UsageError as error:
                 self.halt(UsageError(f"{error},{here()}"))
 
@@ -284,7 +287,7 @@ class Incarnation:
         if self.recording is not None or not self.running:
             return self._replay_check(self.status_checks)
         try:
-            self.rules.limits.check_payload(payload, "the status")
+            self.config.limits.check_payload(payload, "the status")
         except PayloadError as error:
             self._refuse(self.status_checks, error)
         self.record(events.STATUS, payload=payload)
@@ -300,15 +303,18 @@ class Incarnation:
         self.record(events.REFUSED, check, type(error).__name__, str(error))
         raise error
 
+    def refuse_ask(self, ticket: str, position: int, reason: str) -> None:
+        self.record(events.REPLY, 0, writes.NO_REPLY + reason, ticket, b"", position)
+
     def reject(self, message: Event, error: bytes) -> None:
         reason = "{}: {}".format(*read_error(error))
-        detail = {"reason": reason, "ticket": "", "arrived": message.arrived}
+        detail: Burial = {"reason": reason, "ticket": "", "arrived": message.arrived}
         channel = QUEUE + message.name
         self.record(events.REJECTED, 0, channel, detail, message.payload, message.position)
 
     def derive(self, label: object) -> str:
         """Hex digits that are unique to this spawn, incarnation and label."""
-        return derive(self.opening.detail["seed"], label)
+        return derive(opening_of(self.opening)["seed"], label)
 
     def add_deadline(self, time: int, op: int) -> None:
         if len(self.deadlines) > 2 * len(self.open) + 32:
@@ -319,7 +325,7 @@ class Incarnation:
     def timer_due(self) -> int:
         """The deadline of the timer that led to this point, even across a fresh start; else 0."""
         if self.inputs == 1:
-            return int(self.opening.detail.get("timer_due", 0))
+            return opening_of(self.opening).get("timer_due", 0)
         return self.frontier[0] if self.by_timer else 0
 
     def next_deadline(self) -> tuple[int, int] | None:
@@ -421,8 +427,7 @@ class Incarnation:
         kind, payload = ending
         if kind in (events.CONTINUED, events.CHECKPOINT):
             for position, ticket in self.requests.items():
-                outcome = writes.NO_REPLY + "it started afresh without answering"
-                self.record(events.REPLY, 0, outcome, ticket, b"", position)
+                self.refuse_ask(ticket, position, "it started afresh without answering")
         self.record(kind, payload=payload)
         self.closing = new_event((kind, 0, "", 0, 0, 0, None, payload))
         self.dead = True

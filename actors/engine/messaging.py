@@ -9,6 +9,7 @@ from perdure.definitions.spawning import automatic_id, spawn_request
 from perdure.engine.op import Op
 from perdure.engine.work import Remote, Run
 from perdure.journal import codec, events
+from perdure.journal.details import Target
 from perdure.journal.errors import UsageError
 from perdure.journal.time import Duration, micros
 from perdure.mailbox.envelope import QUEUE, SIGNAL
@@ -91,7 +92,8 @@ class Messaging(ContextBase):
             engine.check_name(automatic_id(name, engine.now, "0" * 32), "an automatic id")
         else:
             engine.check_name(id, "an id")
-        op: Remote[Any] = Remote(engine, kind, name, {"id": id, **detail}, arguments)
+        target: Any = {"id": id, **detail}
+        op: Remote[Any] = Remote(engine, kind, name, target, arguments)
         op.decode = _ANY if signature is None else signature.decode_result
         return op
 
@@ -119,7 +121,7 @@ class Messaging(ContextBase):
     def kv_of(self, id: str) -> Op[dict[str, Any]]:
         """Another actor's KV, as it was when this was first run."""
         self._engine.check_name(id, "an id")
-        activity = self._engine.rules.catalog.activities["perdure.kv_of"]
+        activity = self._engine.config.catalog.activities["perdure.kv_of"]
         run: Run[dict[str, Any]] = Run(self._engine, activity, activity.signature.encode((id,), {}))
         return run.made()
 
@@ -133,7 +135,7 @@ def post(
             "Call the method on self, or use tell"
         )
     engine.check_name(id, "an id")
-    payload, detail = _message(engine, name, value), {"id": id}
+    payload, detail = _message(engine, name, value), Target(id=id)
     if key is not None:
         engine.check_name(key, "a key")
         detail["key"] = key

@@ -11,6 +11,7 @@ from perdure.engine.forgotten import is_statement
 from perdure.engine.mistakes import forgotten_await
 from perdure.engine.op import Operation, T_co
 from perdure.journal import codec, events, writes
+from perdure.journal.details import batch_of, text_of
 from perdure.journal.errors import JournalMismatch, PayloadError, UsageError
 from perdure.journal.events import Event
 from perdure.journal.failures import encode_error
@@ -25,6 +26,7 @@ _CLASH = (
     "while a gather has bare reads open on a queue, a read outside it cannot ask that queue for "
     "another type: it could not get past their messages. Use two queues, or read a union in a loop"
 )
+_NOT_A_REQUEST = "it was read with receive, not receive_request"
 _log = logging.getLogger("perdure")
 
 
@@ -32,7 +34,7 @@ class Listener(Operation[T_co]):
     """Waits for something on one channel that fits a type."""
 
     __slots__ = ("channel", "decode", "misfit", "fitted", "decoded")
-    optional = False
+    optional: bool = False
 
     def __init__(self, engine: Incarnation, channel: str, decode: Callable[[bytes], Any]) -> None:
         self.engine = engine
@@ -141,22 +143,18 @@ class Read(Listener[T_co]):
         return True
 
     def accept(self, event: Event) -> None:
-        if QUEUE + event[2] != self.channel:
+        if QUEUE + event.name != self.channel:
             raise JournalMismatch(f"the code reads {self.channel[len(QUEUE) :]!r} instead")
         value = self._read(event)
         self.stop(False)
         self.waiter.resume(self, value, None)
 
     def _read(self, event: Event) -> Any:
-        if event[7] is not self.fitted and not self.fits(event[7]):
+        if event.payload is not self.fitted and not self.fits(event.payload):
             raise JournalMismatch(f"it no longer fits the type of its read: {self.misfit}")
-        if event[6]:
-            self._refuse_ask(event.detail, event.position)
+        if event.detail:
+            self.engine.refuse_ask(text_of(event), event.position, _NOT_A_REQUEST)
         return self.decoded
-
-    def _refuse_ask(self, ticket: str, position: int) -> None:
-        outcome = writes.NO_REPLY + "it was read with receive, not receive_request"
-        self.engine.record(events.REPLY, 0, outcome, ticket, b"", position)
 
 
 class TryRead(Read[T_co]):
@@ -176,8 +174,8 @@ class ReadMany(Read[T_co]):
     values: list[Any] | None  # Decoded while they were chosen.
 
     def _read(self, event: Event) -> Any:
-        for ticket in event.detail["tickets"]:
-            self._refuse_ask(ticket, event.position)
+        for ticket in batch_of(event)["tickets"]:
+            self.engine.refuse_ask(ticket, event.position, _NOT_A_REQUEST)
         if self.values is not None:
             return self.values
         try:
@@ -209,7 +207,7 @@ class Request(Generic[T_co]):
         self._answered = False
         if event.detail:
             engine.requests = engine.requests or {}
-            engine.requests[event.position] = event.detail
+            engine.requests[event.position] = text_of(event)
 
     def reply(self, value: Any = None, type: Any = Any) -> None:
         """Answer the asker. If the message came by `send`, there is nobody to tell."""
@@ -228,7 +226,7 @@ class Request(Generic[T_co]):
         if not self._event.detail:
             self._engine.reject(self._event, described)
 
-    def _answer(self, outcome: str, payload: bytes) -> None:
+    def _answer(self, outcome: writes.Outcome, payload: bytes) -> None:
         if self._answered:
             raise UsageError("this request has already been answered")
         self._answered = True

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from perdure.journal import codec, events, writes
+from perdure.journal.details import target_of
 from perdure.journal.errors import (
     CorruptJournal,
     JournalMismatch,
@@ -43,7 +44,7 @@ class Recording:
         self._first += len(self._all)
         self._all, self.events, self.cursor = turn, [], 0
         for event in turn:
-            if event[0] not in _DECISIONS:
+            if event.kind not in _DECISIONS:
                 self.events.append(event)
             elif event.kind == events.REFUSED:
                 self.refusals[event.op] = event
@@ -105,7 +106,7 @@ def read_turns(chunks: list[Chunk], first: int, last: int) -> Iterator[list[Even
 def latest_run(journal: list[Event]) -> tuple[Event, list[Event]]:
     """The event at which replay begins, and those after it."""
     for index in reversed(range(len(journal))):
-        if journal[index][0] in (events.CREATED, events.CHECKPOINT):
+        if journal[index].kind in (events.CREATED, events.CHECKPOINT):
             return journal[index], journal[index + 1 :]
     raise CorruptJournal("the journal has no opening event")
 
@@ -124,5 +125,5 @@ def _identity(event: Event) -> Any:
     if event.kind in (events.TIMER, events.WON):
         return event.detail
     if event.kind in (events.CALL, events.SPAWN, events.SEND, events.ASK):
-        return event.detail["id"], event.detail.get("key")
+        return target_of(event)["id"], target_of(event).get("key")
     return None

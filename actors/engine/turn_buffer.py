@@ -20,7 +20,7 @@ class TurnBuffer:
     def account(self, events: list[Event]) -> None:
         self.count += len(events)
         for event in events:
-            self.size += len(event[7]) + _HEADER
+            self.size += len(event.payload) + _HEADER
 
     def measure(self) -> tuple[int, int]:
         """Events and bytes, fresh ones included."""

@@ -9,10 +9,12 @@ from perdure.definitions.activity import Activity
 from perdure.definitions.spawning import automatic_id
 from perdure.engine.op import Effect, T_co
 from perdure.journal import events, writes
+from perdure.journal.details import Detail, Target, opening_of
 from perdure.journal.errors import ActivityFailed, Cancelled, JournalMismatch, PayloadError
 from perdure.journal.events import Event
 from perdure.journal.failures import read_error, rebuild
-from perdure.journal.outcomes import ending_error, reply_error, write_error
+from perdure.journal.outcomes import error_of, read_outcome, reply_error
+from perdure.journal.writes import Outcome
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
@@ -55,7 +57,7 @@ class Work(Effect[T_co]):
     answers = (events.RESULT,)
 
     def __init__(
-        self, engine: Incarnation, kind: str, name: str, detail: Any, payload: bytes
+        self, engine: Incarnation, kind: str, name: str, detail: Detail, payload: bytes
     ) -> None:
         self.engine = engine
         self.used = True
@@ -75,9 +77,10 @@ class Work(Effect[T_co]):
 
     def accept(self, event: Event) -> None:
         self._close()
+        outcome, body = read_outcome(event.name, event.payload)
         try:
-            error = self._error(event.name, event.payload)
-            value = self._value(event.name, event.payload) if error is None else None
+            error = self._error(outcome, body)
+            value = self._value(outcome, body) if error is None else None
         except PayloadError as misfit:
             if self._kind == events.ACTIVITY:
                 raise JournalMismatch(f"it does not fit the expected type: {misfit}") from None
@@ -92,10 +95,10 @@ class Work(Effect[T_co]):
     def _record_drop(self) -> None:
         self.engine.record(events.DROPPED, self.number, self._kind)
 
-    def _error(self, outcome: str, body: bytes) -> BaseException | None:
+    def _error(self, outcome: Outcome, body: bytes) -> BaseException | None:
         raise NotImplementedError
 
-    def _value(self, outcome: str, body: bytes) -> Any:
+    def _value(self, outcome: Outcome, body: bytes) -> Any:
         raise NotImplementedError
 
     def _declared(self, body: bytes, raises: tuple[type[Exception], ...]) -> BaseException | None:
@@ -112,7 +115,7 @@ class Run(Work[T_co]):
     def __init__(self, engine: Incarnation, activity: Activity[..., Any], arguments: bytes) -> None:
         options = activity.call_options
         if engine.definition.is_job:
-            options = engine.opening.detail.get("options", options)
+            options = opening_of(engine.opening).get("options", options)
         super().__init__(engine, events.ACTIVITY, activity.name, options, arguments)
         self._activity = activity
         self._stopping = False
@@ -125,7 +128,7 @@ class Run(Work[T_co]):
             self._record_drop()
         return False
 
-    def _error(self, outcome: str, body: bytes) -> BaseException | None:
+    def _error(self, outcome: Outcome, body: bytes) -> BaseException | None:
         if self._stopping or outcome == writes.CANCELLED:
             return Cancelled()
         if outcome == writes.OK:
@@ -133,7 +136,7 @@ class Run(Work[T_co]):
         declared = self._declared(body, self._activity.raises)
         return declared or ActivityFailed(f"activity {self._name}", *read_error(body))
 
-    def _value(self, outcome: str, body: bytes) -> Any:
+    def _value(self, outcome: Outcome, body: bytes) -> Any:
         return self._activity.signature.decode_result(body)
 
     def describe(self) -> tuple[str, str, int | None]:
@@ -144,11 +147,12 @@ class Remote(Work[T_co]):
     """Addressed to another actor, whose id is in the detail."""
 
     __slots__ = ("decode", "raises")
+    detail: Target
     decode: Callable[[bytes], Any]
     raises: tuple[type[Exception], ...]
 
     def open(self) -> None:
-        if self.detail["id"] is None:
+        if not self.detail["id"]:
             engine = self.engine
             self.detail["id"] = automatic_id(self._name, engine.now, engine.derive(engine.ops + 1))
         super().open()
@@ -158,18 +162,18 @@ class Remote(Work[T_co]):
         if self._kind in (events.CALL, events.ASK):
             self.engine.record(events.DROPPED, self.number, self._kind, self.detail["id"])
 
-    def _error(self, outcome: str, body: bytes) -> BaseException | None:
+    def _error(self, outcome: Outcome, body: bytes) -> BaseException | None:
         id = self.detail["id"]
-        if self._kind == events.CALL:
-            return ending_error(id, outcome, body)
+        if outcome is writes.OK:
+            return None
         if self._kind == events.ASK:
             declared = self._declared(body, self.raises) if outcome == writes.ERROR else None
             return declared or reply_error(id, outcome, body)
         if outcome == writes.EXISTS and self.detail.get("exist_ok"):
             return None
-        return write_error(id, outcome, body)
+        return error_of(id, outcome, body)
 
-    def _value(self, outcome: str, body: bytes) -> Any:
+    def _value(self, outcome: Outcome, body: bytes) -> Any:
         if self._kind == events.SEND:
             return outcome == writes.OK
         return self.detail["id"] if self._kind == events.SPAWN else self.decode(body)

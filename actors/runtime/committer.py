@@ -1,75 +1,35 @@
-"""Group commit: step the actors, commit whatever is waiting, hand out the outcomes, and repeat."""
+"""Group commit: step the actors, commit whatever is waiting, hand out the results, and repeat."""
 
-from __future__ import annotations
-
-import logging
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from perdure.definitions.places import refuse_client_in_actor
-from perdure.journal import writes
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError, WriteRejected
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, Store
-from perdure.journal.writes import Cancel, ClientWrite, Send, Spawn, Write
+from perdure.journal.writes import FULL, Answer, ClientWrite, Write
 from perdure.runtime.backend import Flag
+from perdure.runtime.commit import COMMITTED, Commit, Creator
 from perdure.runtime.environment import Environment
 from perdure.runtime.inline import InlineCommitPolicy
+from perdure.runtime.plan import Plan
 from perdure.runtime.rejection import commit_in_parts
 from perdure.runtime.waiters import Waiters
+from perdure.runtime.worker import Worker
 
-if TYPE_CHECKING:
-    from perdure.runtime.worker import Worker
-
-log = logging.getLogger("perdure")
-
-ENVELOPE_BYTES: Final = 65_536
-ENVELOPE_MESSAGES: Final = 1000
-
-
-class Parcel:
-    """Consecutive sends to one queue, which share an envelope."""
-
-    __slots__ = ("send", "index", "payloads", "size")
-
-    def __init__(self, send: Send, index: int) -> None:
-        self.send = send
-        self.index = index
-        self.payloads: list[bytes] = []
-        self.size = 0
-
-
-class Batch:
-    """The clients' share of one commit."""
-
-    __slots__ = ("writes", "joined", "parcels", "latest", "done", "outcomes", "error")
-
-    def __init__(self, done: Flag) -> None:
-        self.writes: list[ClientWrite] = []
-        self.joined: set[int] = set()  # Writes that must share a transaction with the one before.
-        self.parcels: list[Parcel] = []
-        self.latest: dict[str, Parcel] = {}  # By actor, while nothing else has been written to it.
-        self.done = done
-        self.outcomes: list[Any] = []
-        self.error: StoreError | RuntimeClosed | None = None
-
-    def outcome(self, index: int) -> Any:
-        """Each caller gets an exception of its own, so that their tracebacks stay apart."""
-        error = self.error or self.outcomes[index]
-        if not isinstance(error, Exception):
-            return error
-        if isinstance(error, StoreError):
-            raise StoreError(str(error), uncertain=error.uncertain) from error.__cause__
-        raise RuntimeClosed(str(error)) from error.__cause__
+R = TypeVar("R")
 
 
 class GroupCommitter:
-    def __init__(self, store: Store, env: Environment, waiters: Waiters, vetted: bool) -> None:
-        """If a plugin vets sends, it sees each by itself, and never on the event loop."""
+    def __init__(
+        self, store: Store, env: Environment, waiters: Waiters, has_admission_hook: bool
+    ) -> None:
+        """An admission hook is asked about each send by itself, and never on the event loop."""
         self.store = store
         self.worker: Worker | None = None
         self.commits = 0
@@ -77,14 +37,13 @@ class GroupCommitter:
         self.idle = False
         self._env = env
         self._waiters = waiters
-        self._local = store if isinstance(store, LocalStore) and not vetted else None
+        self._local = store if isinstance(store, LocalStore) and not has_admission_hook else None
         self._inline = InlineCommitPolicy()
-        self._limit = 1 if vetted else ENVELOPE_MESSAGES
-        self._batch: Batch | None = None
-        self._in_flight: Batch | None = None
+        self._shares_envelopes = not has_admission_hook
+        self._next = self._latest = Commit(env.backend.event())
         self._wakeup: Flag | None = None
         self._thread = threading.get_ident()
-        _OPEN.add(self)
+        _COMMITTERS.add(self)
 
     # For callers
 
@@ -98,56 +57,52 @@ class GroupCommitter:
                 "From another thread, use perdure.connect_sync"
             )
 
-    def submit(self, write: ClientWrite) -> tuple[Batch, int]:
-        """Queue a write for the next commit, without waiting for it."""
+    def submit(self, *writes: ClientWrite[Any]) -> Commit:
+        """Add writes to the next commit, all or none, without waiting for it."""
         self.require_usable()
-        batch = self._batch or self._open_batch()
-        batch.latest.pop(getattr(write, "id", ""), None)
-        batch.writes.append(write)
-        return batch, len(batch.writes) - 1
+        if writes:
+            self._next.add(writes)
+            self.wake()
+        return self._next
 
-    async def write(self, write: ClientWrite) -> Any:
-        batch, index = self.submit(write)
-        await batch.done.wait()
-        return batch.outcome(index)
+    async def write(self, write: ClientWrite[R]) -> R:
+        commit = self.submit(write)
+        await commit.done.wait()
+        return commit.result(write)
 
-    async def write_all(self, all: list[ClientWrite]) -> list[Any]:
-        """Several writes, in one commit."""
-        if not all:
-            return []
-        batch, first = self.submit(all[0])
-        for write in all[1:]:
-            batch.joined.add(self.submit(write)[1])
-        await batch.done.wait()
-        return [batch.outcome(index) for index in range(first, first + len(all))]
+    async def write_all(self, writes: Sequence[ClientWrite[R]]) -> list[R]:
+        commit = self.submit(*writes)
+        if writes:
+            await commit.done.wait()
+        return [commit.result(write) for write in writes]
 
-    async def post(self, id: str, channel: str, payload: bytes) -> Any:
-        """Like `write` of a plain `Send`, but sharing its envelope where it can."""
-        self.require_usable()
-        batch = self._batch or self._open_batch()
-        parcel = batch.latest.get(id)
-        if (
-            parcel is None
-            or parcel.send.channel != channel
-            or parcel.size > ENVELOPE_BYTES
-            or len(parcel.payloads) >= self._limit
-        ):
-            parcel = batch.latest[id] = Parcel(Send(id, channel, []), len(batch.writes))
-            batch.parcels.append(parcel)
-            batch.writes.append(parcel.send)
-        parcel.payloads.append(payload)
-        parcel.size += len(payload)
-        await batch.done.wait()
-        if batch.error is None and len(parcel.payloads) > 1:
-            outcome = batch.outcomes[parcel.index]
-            if outcome == writes.FULL or type(outcome) is WriteRejected:  # It may do by itself.
-                return await self.write(Send(id, channel, [(1, payload)]))
-        return batch.outcome(parcel.index)
-
-    def _open_batch(self) -> Batch:
-        self._batch = batch = Batch(self._env.backend.event())
-        self.wake()
-        return batch
+    async def send(
+        self,
+        id: str,
+        channel: str,
+        payloads: list[bytes],
+        key: str | None = None,
+        ticket: str = "",
+        creator: Creator | None = None,
+    ) -> Answer:
+        """Write a `Send`. Without a key or ticket, it may share envelopes with the sends before."""
+        share = self._shares_envelopes and key is None and not ticket
+        while True:
+            self.require_usable()
+            commit = self._next
+            pending = commit.add_send(id, channel, payloads, key, ticket, creator, share)
+            if self._wakeup is not None:
+                self.wake()
+            await commit.done.wait()
+            if commit.state is not COMMITTED:
+                commit.raise_error()
+            try:
+                if (outcome := commit.result(pending.send)) is not FULL or pending.callers == 1:
+                    return outcome
+            except WriteRejected:
+                if pending.callers == 1:
+                    raise
+            share = False  # What was refused together may be accepted by itself.
 
     def wake(self) -> None:
         if self._wakeup is not None:
@@ -159,100 +114,80 @@ class GroupCommitter:
         self.closed = self.closed or reason
         self.wake()
 
-    def abandon(self) -> None:
-        """Fail the calls that `run` will never get to."""
-        for batch in (self._in_flight, self._batch):
-            if batch is not None and not batch.done.is_set():
-                batch.error = self.closed
-                batch.done.set()
+    def abandon(self, reason: RuntimeClosed) -> None:
+        """Refuse new calls, and fail those that `run` will never get to."""
+        self.close(reason)
+        for commit in (self._latest, self._next):
+            commit.fail(self.closed or reason)
 
     # The loop
 
     async def run(self) -> None:
         worker, backend = self.worker, self._env.backend
         while True:
-            await backend.let_others_run()  # Those whom the last commit woke or started.
-            if self._batch is None and (worker is None or not worker.has_work()):
+            await backend.let_others_run()  # The callers and activities that the last commit woke.
+            if not self._next.requests and (worker is None or not worker.has_work()):
                 if self.closed is not None:
                     return
                 self._wakeup, self.idle = backend.event(), True
                 await self._wakeup.wait()
-            await self._cycle(worker)
+            await self.commit_once()
 
-    async def _cycle(self, worker: Worker | None) -> None:
-        waiting = len(self._batch.writes) if self._batch is not None else 0
-        first: list[Write] = worker.prepare(waiting) if worker is not None else []
-        batch = self._in_flight = self._batch
-        self._batch = None
-        theirs = batch.writes if batch is not None else []
-        for parcel in batch.parcels if batch is not None else ():
-            parcel.send.parts = [(len(parcel.payloads), b"\n".join(parcel.payloads))]
-        last: list[Write] = []
-        if worker is not None:
-            last = worker.conclude([write for write in theirs if type(write) is Spawn])
-        # A turn that came before a cancel would start its activities after `cancel()` returned.
-        swap = worker is not None and worker.residents.turns and Cancel in map(type, theirs)
-        everything = [*theirs, *first, *last] if swap else [*first, *theirs, *last]
-        if not everything:
+    async def commit_once(self) -> None:
+        worker, commit = self.worker, self._next
+        plan = Plan() if worker is None else worker.plan(len(commit.requests))
+        if not (commit.requests or plan.writes or plan.poll):
             return
+        self._latest, self._next = commit, Commit(self._env.backend.event())
+        commit.freeze(plan)
         asked = self._env.now()
         try:
-            try:
-                receipt = self._commit_now(everything, self._env.elapsed())
-                receipt = receipt or await self._env.write(partial(self._commit, everything))
-            except WriteRejected:
-                groups: list[list[Write]] = []
-                for index, write in enumerate(everything, 0 if swap else -len(first)):
-                    if batch is None or index not in batch.joined:
-                        groups.append([])
-                    groups[-1].append(write)
-                receipt = await self._env.write(partial(commit_in_parts, self._commit, groups))
+            receipt = self._store_inline(commit, plan)
+            receipt = receipt or await self._env.write(partial(self._store, commit, plan))
         except StoreError as error:
-            if batch is not None:
-                batch.error = error
-                batch.done.set()
+            commit.fail(error)
             if worker is not None:
-                worker.commit_failed(error)
+                worker.handle_failure(plan, error)
             return
         self.commits += 1
-        if swap:
-            outcomes, count = receipt.outcomes, len(theirs)
-            outcomes[: count + len(first)] = outcomes[count : count + len(first)] + outcomes[:count]
         self._env.observe(asked, receipt.now)
-        if batch is not None:
-            batch.outcomes = receipt.outcomes[len(first) : len(first) + len(theirs)]
-            batch.done.set()
-        self._in_flight = None
+        commit.succeed(receipt)
+        self._latest = self._next  # An idle committer keeps no payloads.
         if worker is not None:
-            worker.absorb(receipt, asked)
+            worker.handle_receipt(plan, commit, receipt, asked)
         self._waiters.notice(receipt.notices)
 
-    def _commit_now(self, everything: list[Write], now: int) -> Receipt | None:
-        store, worker = self._local, self.worker
-        if store is None or not self._inline.allows(everything, now):
+    def _store_inline(self, commit: Commit, plan: Plan) -> Receipt | None:
+        """Commit on the event loop, if that will be quick."""
+        store, began, receipt = self._local, self._env.elapsed(), None
+        if store is None or plan.has_large_write or not self._inline.allows(commit.writes, began):
             return None
-        if worker is None:
-            receipt = store.commit_now(None, everything)
-        elif worker.residents.has_large_write:
-            return None
-        else:
-            receipt = worker.lease.commit_now(store, everything)
+        with suppress(WriteRejected):
+            if self.worker is None:
+                receipt = store.commit_now(None, commit.writes)
+            else:
+                receipt = self.worker.lease.commit_now(store, plan.earlier_beats, commit.writes)
         if receipt is not None:
-            self._inline.took(now, self._env.elapsed())
+            self._inline.took(began, self._env.elapsed())
         return receipt
 
-    def _commit(self, everything: Sequence[Write]) -> Receipt:
-        if self.worker is None:
-            return self.store.commit(None, everything)
-        return self.worker.lease.commit(everything)
+    def _store(self, commit: Commit, plan: Plan) -> Receipt:
+        """Commit on the store's thread."""
+
+        def store(writes: Sequence[Write[Any]]) -> Receipt:
+            if self.worker is None:
+                return self.store.commit(None, writes)
+            return self.worker.lease.commit(plan.earlier_beats, writes)
+
+        return commit_in_parts(store, commit.groups)
 
 
-_OPEN: WeakSet[GroupCommitter] = WeakSet()
+_COMMITTERS: WeakSet[GroupCommitter] = WeakSet()
 
 
 def _close_in_child() -> None:
     """No thread survives a fork, so nothing would commit the child's calls."""
-    for committer in _OPEN:
+    for committer in _COMMITTERS:
         committer.closed = RuntimeClosed(
             "this client or runtime belongs to the process that opened it. After a fork, open "
             "a new one"

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Final, Literal, TypeAlias, TypeVar
 
@@ -37,6 +38,7 @@ _ALERT: Final = 0.001
 _WATCHFUL: Final = 0.005
 _AT_REST: Final = 0.015
 _REGARDLESS: Final = 0.5  # Hints can be lost.
+CLOSED: Final = "the client or runtime has been closed"
 _NO_CODE: Final = Catalog(())
 
 
@@ -51,6 +53,14 @@ class Options:
     retention: float | None = None
     grace: float = 5
     work: Settings | None = None  # None for a client alone.
+
+
+class State(Enum):
+    OPENING = auto()
+    OPEN = auto()
+    DRAINING = auto()  # Running activities have their grace, and calls are still accepted.
+    CLOSED = auto()
+    CRASHED = auto()  # `failure` says why.
 
 
 class Host:
@@ -70,13 +80,11 @@ class Host:
         self.limits = options.limits or Limits()
         defaults = Defaults(self.limits, options.retention, env.random)
         self.plugins = Plugins(options.plugins, defaults)
+        self.state = State.OPENING
         self.worker: Worker | None = None
         self.failure: BaseException | None = None
-        self.stopping = anyio.Event()
-        self._started = anyio.Event()
-        self._stopped = anyio.Event()
-        self._committed = anyio.Event()
-        self._live = False
+        self.stopping = anyio.Event()  # Set to close it.
+        self._store_opened: list[Store] = []  # Filled on the store's thread.
         self._looked = self._hinted = self._changed = 0.0
         self._hint_pending = False
 
@@ -88,21 +96,20 @@ class Host:
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         self.env.start_store_thread(self._between_writes)
-        detached = False
+        started, stopped = anyio.Event(), anyio.Event()
         try:
             await self._open()
-            self.env.backend.detach(self._main)
-            detached = True
-            await self._started.wait()
+            self.env.backend.detach(self._main, started, stopped)
+            await started.wait()
             yield
         finally:
             self.stopping.set()
             with anyio.move_on_after(max(self.options.grace, 1), shield=True) as waiting:
-                await (self._stopped.wait() if detached else self._close_store())
+                await (self._close_store() if self.state is State.OPENING else stopped.wait())
             self._refuse_calls()
-            if waiting.cancelled_caught and hasattr(self, "store"):
-                # The lane is waiting for a lock or a server, and only closing can interrupt it.
-                threading.Thread(target=self.store.close, daemon=True).start()
+            for store in self._store_opened if waiting.cancelled_caught else ():
+                # The store's thread is waiting for a lock or a server. Only closing interrupts it.
+                threading.Thread(target=store.close, daemon=True).start()
         self.raise_failure()
 
     def raise_failure(self) -> None:
@@ -138,64 +145,65 @@ class Host:
                 read_only=options.read_only,
                 clock=env.store_clock,
             )
+            self._store_opened.append(self.store)
             return self.store.now()
 
         env.observe(env.now(), await env.write(open_store))
         self.waiters = Waiters(self.store, env)
         self.committer = GroupCommitter(self.store, env, self.waiters, self.plugins.admits)
         if options.work is not None:
-            parts = self.store, env, self.plugins, self.limits, self.committer.wake
-            self.worker = self.committer.worker = worker = Worker(options.work, *parts)
-            self.waiters.local = worker.residents.ids
-            worker.on_loss = self.waiters.hint
-            await env.write(partial(worker.lease.commit, [worker.join()]))
-            worker.lease.held = True
-        self._live = True
+            parts = self.store, env, self.plugins, self.limits
+            worker = Worker(options.work, *parts, self.committer.wake, self.waiters.hint)
+            self.worker = self.committer.worker = worker
+            self.waiters.local = worker.cache.ids
+            worker.activities.on_crash = self._crash
+            await env.write(partial(worker.lease.commit, [], [worker.join()]))
+            worker.joined()
+        self.state = State.OPEN
 
-    async def _main(self) -> None:
+    async def _main(self, started: anyio.Event, stopped: anyio.Event) -> None:
+        committed = anyio.Event()
+
+        async def commit_until_closed() -> None:
+            try:
+                await self.committer.run()
+            finally:
+                committed.set()
+
         try:
             async with anyio.create_task_group() as self.group:
-                if self.worker is not None:
-                    self.worker.activities.on_crash = self._crash
-                    if self.plugins.retains:
-                        parts = self.store, self.committer, self.plugins, self.env
-                        self.supervise(Retention(*parts).run)
-                for service in (self.env.keep_time, self.waiters.run, self._committer):
+                if self.worker is not None and self.plugins.retains:
+                    parts = self.store, self.committer, self.plugins, self.env
+                    self.supervise(Retention(*parts).run)
+                for service in (self.env.keep_time, self.waiters.run, commit_until_closed):
                     self.supervise(service)
-                self._started.set()
+                started.set()
                 try:
                     await self.stopping.wait()
-                    if self.failure is None:
-                        await self._drain()
+                    if self.state is State.OPEN:
+                        await self._drain(committed)
                 finally:
                     self._refuse_calls()
                     self.group.cancel_scope.cancel()
                     with anyio.CancelScope(shield=True):
-                        await self._let_go()
+                        await self._release_all(stopped)
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:
             self._crash(error)
 
-    async def _let_go(self) -> None:
+    async def _release_all(self, stopped: anyio.Event) -> None:
         try:
             if self.worker is not None:
-                self.worker.activities.abandon_all()
-                self.worker.residents.drop_all([])
+                self.worker.abandon()
         finally:
             try:
                 await self._close_store()
             finally:
-                self._stopped.set()
+                stopped.set()
 
-    async def _committer(self) -> None:
-        try:
-            await self.committer.run()
-        finally:
-            self._committed.set()
-
-    async def _drain(self) -> None:
-        grace = self.options.grace
+    async def _drain(self, committed: anyio.Event) -> None:
+        self.state, grace = State.DRAINING, self.options.grace
         if self.worker is not None:
             self.worker.drain()
             activities = self.worker.activities
@@ -204,9 +212,9 @@ class Host:
             activities.abandon_all()
             with anyio.move_on_after(0.1 * grace):
                 await activities.drained()
-        self.committer.close(RuntimeClosed("the client or runtime has been closed"))
+        self.committer.close(RuntimeClosed(CLOSED))
         with anyio.move_on_after(max(grace, 1)):
-            await self._committed.wait()
+            await committed.wait()
 
     async def _guard(self, service: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -224,25 +232,23 @@ class Host:
         self.stopping.set()
 
     def _refuse_calls(self) -> None:
-        if not self._live:
+        if self.state is State.OPENING:
             return
-        crashed = f"the runtime crashed: {self.failure!r}"
-        reason = RuntimeClosed(crashed if self.failure else "the client or runtime has been closed")
+        self.state = State.CLOSED if self.failure is None else State.CRASHED
+        reason = RuntimeClosed(f"the runtime crashed: {self.failure!r}" if self.failure else CLOSED)
         reason.__cause__ = self.failure
-        self.committer.close(reason)
-        self.committer.abandon()
+        self.committer.abandon(reason)
         self.waiters.close(reason)
 
     async def _close_store(self) -> None:
         def close() -> None:
-            self._live = False
             try:
                 if self.worker is not None and self.worker.lease.held:
                     with suppress(StoreError):  # Then the lease runs out instead.
-                        self.worker.lease.commit([Reset([], leave=True)])
+                        self.worker.lease.commit([], [Reset([], leave=True)])
             finally:
-                if hasattr(self, "store"):
-                    self.store.close()
+                for store in self._store_opened:
+                    store.close()
 
         try:
             await self.env.write(close)
@@ -252,7 +258,7 @@ class Host:
     def _between_writes(self) -> float:
         """On the store's thread: renew the lease, and look for the commits of others."""
         now = time.monotonic()
-        if self._live and now >= self._looked + _ALERT:
+        if self.state in (State.OPEN, State.DRAINING) and now >= self._looked + _ALERT:
             self._looked = now
             try:
                 self._look(now)
@@ -276,4 +282,4 @@ class Host:
         self._hint_pending = False
         self.waiters.hint()
         if self.worker is not None:
-            self.worker.hint()
+            self.worker.claiming.search_soon()

@@ -6,12 +6,12 @@ loop is busy, because the thread has to win the GIL back after every statement.
 
 import math
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
 from perdure.journal.time import SECOND
-from perdure.journal.writes import Finish, Forget, Release, Send, Spawn, Turn, Write
+from perdure.journal.writes import Finish, Forget, Poll, Release, Send, Spawn, Turn, Write
 
-_MOST_WRITES: Final = 16
+_MOST_WRITES: Final = 17
 _MOST_BYTES: Final = 128 << 10
 _SLOW: Final = 1500  # Microseconds. A few in a row mean a slow disk; one is just a checkpoint.
 _VERY_SLOW: Final = 20_000
@@ -19,14 +19,14 @@ _STRIKES: Final = 3
 
 
 class InlineCommitPolicy:
-    """Open to small commits, for as long as they hold up the event loop only briefly."""
+    """Allows small commits on the event loop, for as long as they hold it up only briefly."""
 
     __slots__ = ("_strikes", "_closed_until")
 
     def __init__(self) -> None:
         self._strikes = self._closed_until = 0
 
-    def allows(self, writes: Sequence[Write], now: int) -> bool:
+    def allows(self, writes: Sequence[Write[Any]], now: int) -> bool:
         if now < self._closed_until or len(writes) > _MOST_WRITES:
             return False
         size = 0.0
@@ -41,7 +41,7 @@ class InlineCommitPolicy:
             self._closed_until = now + max(SECOND, 100 * took)
 
 
-def _size(write: Write) -> float:
+def _size(write: Write[Any]) -> float:
     if type(write) is Turn:
         return len(write.chunk)
     if type(write) is Send:
@@ -50,4 +50,6 @@ def _size(write: Write) -> float:
         return len(write.chunk) + (0 if write.send is None else _size(write.send))
     if type(write) is Finish:
         return len(write.body)
+    if type(write) is Poll:
+        return math.inf if write.search else 0
     return 0 if type(write) is Forget or type(write) is Release else math.inf

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from perdure.engine.mistakes import Interrupt
 from perdure.journal.errors import StoreError
@@ -21,14 +22,17 @@ class StuckStep(Interrupt):
     """One step of an actor has run for longer than the lease."""
 
 
+class Heartbeat(NamedTuple):
+    worker: str
+    receipt: Receipt | None  # None if it is unknown whether the beat was stored.
+
+
 class Lease:
     def __init__(self, store: Store, length: int, load: Callable[[], int]) -> None:
         self.length = length
         self.id = ""  # Under which commits are made.
         self.held = False
-        # Receipts of beats (None if lost), and how many of them came before the latest commit.
-        self.beats: deque[tuple[str, Receipt | None]] = deque()
-        self.beats_before = 0
+        self.beats: deque[Heartbeat] = deque()  # Those that the worker has yet to handle.
         self.step: object = None  # Changes whenever the actors make progress; None between steps.
         self.stepping = threading.Lock()  # Held to end a round of steps, or to interrupt one.
         self._beating = threading.Lock()
@@ -41,8 +45,12 @@ class Lease:
         self._stuck_for = 0.0
         self._loop_thread = threading.get_ident()
 
-    def commit(self, writes: Sequence[Write]) -> Receipt:
-        self.beats_before = len(self.beats)
+    def take_beats(self) -> list[Heartbeat]:
+        return [self.beats.popleft() for _ in range(len(self.beats))]
+
+    def commit(self, earlier: list[Heartbeat], writes: Sequence[Write[Any]]) -> Receipt:
+        """The beats so far are moved to `earlier`, to be handled before this commit's receipt."""
+        earlier += self.take_beats()
         receipt = self._store.commit(self.id or None, writes)
         if not self.held:  # Joining has looked at the others' leases, as a beat does.
             self._renewed = time.monotonic()
@@ -52,12 +60,15 @@ class Lease:
     def has_lapsed(self) -> bool:
         return (time.monotonic() - self._renewed) * SECOND > self.length
 
-    def commit_now(self, store: LocalStore, writes: Sequence[Write]) -> Receipt | None:
-        """On the event loop, where it must not overlap a beat or their order would be lost."""
+    def commit_now(
+        self, store: LocalStore, earlier: list[Heartbeat], writes: Sequence[Write[Any]]
+    ) -> Receipt | None:
+        """As `commit`, on the event loop. It declines during a beat, whose order would be lost."""
         if not self._beating.acquire(blocking=False):
             return None
         try:
-            self.beats_before = len(self.beats)
+            if self.beats:
+                earlier += self.take_beats()
             return store.commit_now(self.id or None, writes)
         finally:
             self._beating.release()
@@ -67,11 +78,11 @@ class Lease:
             return False
         try:
             return not self._is_stuck() and self.beat()
-        finally:  # From its end: after an outage the others need a whole period in which to renew.
+        finally:  # Counted from the end: after an outage, other workers need a period to renew in.
             self._due = time.monotonic() + self._period
 
     def beat(self) -> bool:
-        """Whether the worker has something to hear."""
+        """Renew the lease, and say whether that left a heartbeat for the worker to handle."""
         id = self.id
         if not self.held:
             return False
@@ -83,7 +94,7 @@ class Lease:
                 if not error.uncertain:
                     return False
                 receipt = None
-            self.beats.append((id, receipt))
+            self.beats.append(Heartbeat(id, receipt))
         return True
 
     def _is_stuck(self) -> bool:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from perdure.journal import writes
 from perdure.journal.errors import StoreError, WriteRejected
@@ -14,13 +14,13 @@ from perdure.journal.writes import ClientWrite, End, Finish, Release, Reschedule
 
 log = logging.getLogger("perdure")
 
-Commit: TypeAlias = Callable[[Sequence[Write]], Receipt]
+_Commit: TypeAlias = Callable[[Sequence[Write[Any]]], Receipt]
 
 _RETRIES: Final = 2  # Of a write by itself, in case a plugin failed only by chance.
 _BRIEF: Final = 300  # Characters of a message that must get past whatever refused the write.
 
 
-def commit_in_parts(commit: Commit, groups: Sequence[Sequence[Write]]) -> Receipt:
+def commit_in_parts(commit: _Commit, groups: Sequence[Sequence[Write[Any]]]) -> Receipt:
     """Halve the groups until each rejected one is alone. A group is stored whole or not at all.
 
     The outcome of a client's rejected write is the error. A worker's gives way to a short write
@@ -39,7 +39,7 @@ def commit_in_parts(commit: Commit, groups: Sequence[Sequence[Write]]) -> Receip
     return Receipt(first.now, first.outcomes + second.outcomes, first.notices + second.notices, due)
 
 
-def _commit_alone(commit: Commit, group: Sequence[Write]) -> Receipt:
+def _commit_alone(commit: _Commit, group: Sequence[Write[Any]]) -> Receipt:
     for _ in range(_RETRIES):
         with suppress(WriteRejected):
             return commit(group)
@@ -56,7 +56,7 @@ def _commit_alone(commit: Commit, group: Sequence[Write]) -> Receipt:
         return replace(receipt, outcomes=[writes.FENCED]) if type(write) is Turn else receipt
 
 
-def _report(write: Turn | Finish | Reschedule, cause: str) -> Write:
+def _report(write: Turn | Finish | Reschedule, cause: str) -> Write[Any]:
     if isinstance(write, Reschedule):
         return replace(write, error=_shortened(write.error))
     if isinstance(write, Finish):

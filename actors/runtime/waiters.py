@@ -12,7 +12,7 @@ from typing import Any, Final, Self
 import anyio
 
 from perdure.journal.errors import RuntimeClosed, StoreError
-from perdure.journal.notices import Answered, Notice, Settled
+from perdure.journal.notices import ActorStopped, Answered, Notice
 from perdure.journal.rows import Filter
 from perdure.journal.store import Store
 from perdure.runtime.backend import Flag
@@ -32,7 +32,7 @@ class Waiter:
         self._waiters = waiters
         self._key = key
         self.event = event
-        # A `Settled`, an `Answered`, or the row that it last saw. None if there is no such actor.
+        # An `ActorStopped`, an `Answered`, or the row last seen. None if there is no such actor.
         self.found: Any = None
 
     def __enter__(self) -> Self:
@@ -72,9 +72,15 @@ class Waiters:
     async def wait(self, waiter: Waiter) -> Any:
         if self._closed is None:
             await self._env.wait(waiter.event)
-        if self._closed is not None and not isinstance(waiter.found, Settled | Answered):
+        if self._closed is not None and not isinstance(waiter.found, ActorStopped | Answered):
             raise RuntimeClosed(str(self._closed)) from self._closed.__cause__
         return waiter.found
+
+    async def look_for(self, id: str, ticket: str) -> Any:
+        """Wait for something that may have happened already."""
+        with self.watch(id, ticket) as waiter:
+            self.check(id, ticket)
+            return await self.wait(waiter)
 
     def check(self, id: str, ticket: str) -> None:
         """Read the store for something that may have happened already."""
@@ -91,7 +97,7 @@ class Waiters:
         if not self._waiting:
             return
         for notice in notices:
-            if type(notice) is Settled:
+            if type(notice) is ActorStopped:
                 self._tell((notice.id, RESULT), notice)
             elif type(notice) is Answered:
                 self._tell((notice.id, notice.ticket), notice)
@@ -153,7 +159,7 @@ class Waiters:
             elif row is None:
                 found[id, ticket] = None
             elif ticket == RESULT and row.status != "running":
-                found[id, ticket] = Settled(id, row.name, row.status, row.result)
+                found[id, ticket] = ActorStopped(id, row.name, row.status, row.result)
         for answer in self._store.replies(requests) if requests else ():
             found[answer.id, answer.ticket] = answer
         return found

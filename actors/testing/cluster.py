@@ -181,7 +181,7 @@ class Cluster:
         if not hasattr(self, "store"):
             self.store = SharedStore(options)
 
-    def commit(self, origin: Node, worker: str | None, writes: Sequence[Write]) -> Receipt:
+    def commit(self, origin: Node, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         self.conductor.stir()
         changes = self.store.changes
         receipt = self.store.commit(worker, writes)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import orjson
 
@@ -16,6 +16,7 @@ from perdure.engine.kv import Entries
 from perdure.engine.recording import Recording
 from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import events
+from perdure.journal.details import Opening, opening_of, start_of
 from perdure.journal.errors import JournalMismatch, UsageError
 from perdure.journal.events import Event
 from perdure.journal.limits import Limits
@@ -100,11 +101,11 @@ def _runs(history: list[Event]) -> Iterator[_Run]:
     """A run's `kv` is good until the next is asked for."""
     starts = [index for index, event in enumerate(history) if event.kind in _OPENINGS]
     # An incarnation's last opening is the one that says whose it is.
-    owners = (history[start].detail for start in starts if "id" in history[start].detail)
-    owner: dict[str, Any] = next(owners, {})
+    owners = (opening_of(history[start]) for start in starts if "id" in opening_of(history[start]))
+    owner: Opening = next(owners, Opening())
     kv: dict[str, KvEntry] | None = None
     for start, end in pairwise([*starts, len(history)]):
-        detail = history[start].detail
+        detail = opening_of(history[start])
         if "kv" in detail:
             kv = {key: KvEntry(key, text.encode(), at) for key, text, at in detail["kv"]}
         elif not detail.get("keys"):
@@ -113,7 +114,7 @@ def _runs(history: list[Event]) -> Iterator[_Run]:
         id, number = owner.get("id", ""), owner.get("incarnation", 1)
         yield _Run(id, number, history[start:end], kv, checkpoint)
         if checkpoint is None:
-            owner = next(owners, {})
+            owner = next(owners, Opening())
         if kv is not None:
             _apply_changes(kv, history[start:end])
 
@@ -134,7 +135,7 @@ def _replay_run(catalog: Catalog, run: _Run) -> None:
         journal.pop()
     if not journal or journal[0].kind != events.STARTED:
         return _check_unstarted(catalog, opening)
-    name, stamp = journal[0].name, journal[0].detail
+    name, stamp = journal[0].name, start_of(journal[0])
     definition = catalog.actors.get(name, {}).get(stamp["version"])
     if definition is None:
         raise _lacking(catalog, name, stamp["version"])
@@ -152,10 +153,10 @@ def _replay_run(catalog: Catalog, run: _Run) -> None:
     rules = EngineConfig(catalog, Limits(), lambda name, count, size: False)
     parts = opening, Mailbox(), Entries(kv.values()), TurnBuffer(), rules
     engine = Incarnation(id, number, definition, *parts)
-    engine.recording = recording = Recording([journal], opening.detail.get("events", 1) + 1)
+    engine.recording = Recording([journal], opening_of(opening).get("events", 1) + 1)
     with Isolation():
         try:
-            while not engine.replay(recording, len(journal) + 1):
+            while not engine.replay(len(journal) + 1):
                 pass
         except Exception as error:
             error.add_note(f"while replaying incarnation {number} of actor {id!r} ({name})")
@@ -173,7 +174,7 @@ def _check_unstarted(catalog: Catalog, opening: Event) -> None:
     """No code has run, so all that can be wrong is that none could."""
     if opening.kind == events.CREATED:
         if opening.name not in catalog.actors:
-            raise _lacking(catalog, opening.name, opening.detail.get("version", 1))
+            raise _lacking(catalog, opening.name, opening_of(opening).get("version", 1))
         catalog.newest(opening.name).signature.decode(opening.payload)
 
 

@@ -98,10 +98,8 @@ class Node(Environment):
                 self.host.committer.wake()
 
     def evict(self) -> None:
-        residents = self.worker.residents
-        residents.surplus = [
-            a for a in residents.by_uid.values() if a not in residents.newly_claimed
-        ]
+        cache = self.worker.cache
+        cache.surplus = [a for a in cache.by_uid.values() if a not in cache.newly_claimed]
 
     def hint(self) -> None:
         """Another node has committed."""
@@ -215,7 +213,7 @@ class _Connection(LocalStore):
         self._node.cluster.open_store(options)
         return cast(Store, self)
 
-    def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         node = self._node
         if node.crashed:
             raise Died
@@ -226,7 +224,7 @@ class _Connection(LocalStore):
             node.chaos.strike(node, "after")
         return receipt
 
-    def commit_now(self, worker: str | None, writes: Sequence[Write]) -> Receipt | None:
+    def commit_now(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt | None:
         """Declining sends the commit by way of `Node.write`, which also sees to a dead node."""
         with suppress(Died):
             if self._node.chaos.commits_at_once():

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 import psycopg
 from psycopg import errors
@@ -121,7 +121,7 @@ class PostgresStore(SqlStore):
 
     # Writing
 
-    def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         self._require_writable()
         with self._writing:
             try:
@@ -132,7 +132,7 @@ class PostgresStore(SqlStore):
             finally:
                 self._in_doubt = None
 
-    def _commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+    def _commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         if self._writer.connection.closed:
             self._writer = self._ledger.db = self._connect()
             self._ledger.abandon()
@@ -158,7 +158,7 @@ class PostgresStore(SqlStore):
         raise StoreError(f"{self}: other commits kept getting in the way. Try again.")
 
     def _attempt(
-        self, worker: str | None, writes: Sequence[Write], lock: list[ActorKey]
+        self, worker: str | None, writes: Sequence[Write[Any]], lock: list[ActorKey]
     ) -> Receipt:
         db = self._writer
         self._ledger.forget()

@@ -10,7 +10,7 @@ from typing import Final
 
 from perdure.journal.notices import Claimed, Lost
 from perdure.journal.rows import ALONE_AT, Address, Chunk, KvEntry
-from perdure.journal.writes import Poll
+from perdure.journal.writes import Poll, Polled
 from perdure.plugins.sql import jobs
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.limits import Allowances, holders
@@ -21,6 +21,9 @@ from perdure.plugins.sql.session import Row
 _RETRY_LOCKED: Final = 20_000  # When to look again at due work that another commit was holding.
 _PIN_ROUNDS: Final = 8  # How often one poll looks further, past jobs that belong to other workers.
 
+_ALL: Final = 2**31
+
+_LOST: Final = "SELECT uid FROM @lost WHERE worker = ? ORDER BY uid"
 _LANE: Final = {False: CLAIMABLE, True: SUSPECT}
 _ACTOR_HEADS: Final = {
     suspect: f"""SELECT v.route, (
@@ -57,29 +60,29 @@ _WHOLE_JOBS: Final = f"""
     ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op>>"""
 
 
-def poll(ledger: Ledger, write: Poll) -> int | None:
+def poll(ledger: Ledger, write: Poll) -> Polled | None:
     """News of its actors is not collected here: they are loaded with the commit's first locks."""
+    if not write.search and not ledger.left_new_job:
+        return None
     ledger.save()
-    lost = ledger.db.query("SELECT uid FROM @lost WHERE worker = ? ORDER BY uid", ledger.me)
+    lost = ledger.db.query(_LOST, ledger.me) if write.search else ()
     actors, activities = _ActorLanes(ledger, write), _JobLanes(ledger, write)
+    places = min(write.actors, write.new_actors - ledger.new_actors if write.new_actors else _ALL)
     rooms: list[tuple[_ActorLanes | _JobLanes, bool, int]] = [
-        (actors, True, int(write.suspect)),
-        (activities, True, int(write.suspect)),
-        (actors, False, write.actors),
-        (activities, False, write.jobs),
+        (actors, True, write.search and write.suspect),
+        (activities, True, write.search and write.suspect and write.jobs > ledger.new_jobs),
+        (actors, False, write.search and places),
+        (activities, False, write.jobs - ledger.new_jobs),
     ]
     looks = [
         (lanes, suspect, room, lanes.heads(suspect)) for lanes, suspect, room in rooms if room > 0
     ]
+    if write.search:
+        _tell_of_endings(ledger, [*lost])
+    else:
+        ledger.due = None  # The search finds when the next job is due.
 
-    for job in ledger.select_jobs("owner = ? AND due IS NOT NULL {skip}", ledger.me):
-        jobs.tell_stopped(ledger, job)
-    if uids := list(lost):
-        ledger.notices += (Lost(uid) for (uid,) in uids)
-        drop = "DELETE FROM @lost WHERE worker = ? AND uid IN <<SELECT v.uid FROM [uid]>>"
-        ledger.db.execute(drop, ledger.me, rows=uids)
-
-    times = []
+    times: list[int] = []
     has_suspect = False
     suspect_of: object = None
     for lanes, suspect, room, rows in looks:
@@ -93,9 +96,22 @@ def poll(ledger: Ledger, write: Poll) -> int | None:
         if suspect and claimed:
             has_suspect, suspect_of = True, lanes
         left_some = claimed == room or lanes.moved or (suspect and has_suspect)
-        for time in lanes.times(heads):
-            times.append(time if time > ledger.now or left_some else ledger.now + _RETRY_LOCKED)
-    return min(times, default=None)
+        due = lanes.times(heads)
+        times += (t if t > ledger.now or left_some else ledger.now + _RETRY_LOCKED for t in due)
+        if not suspect:
+            lanes.has_backlog = claimed == room and any(time <= ledger.now for time in due)
+    actors_wait = actors.has_backlog if write.search else None
+    return Polled(min(times, default=None), actors_wait, activities.has_backlog)
+
+
+def _tell_of_endings(ledger: Ledger, lost: list[Row]) -> None:
+    """Tell the worker which of its jobs were stopped, and which of its actors terminated."""
+    for job in ledger.select_jobs("owner = ? AND due IS NOT NULL {skip}", ledger.me):
+        jobs.tell_stopped(ledger, job)
+    if lost:
+        ledger.notices += (Lost(uid) for (uid,) in lost)
+        drop = "DELETE FROM @lost WHERE worker = ? AND uid IN <<SELECT v.uid FROM [uid]>>"
+        ledger.db.execute(drop, ledger.me, rows=lost)
 
 
 @dataclass
@@ -103,6 +119,7 @@ class _ActorLanes:
     ledger: Ledger
     poll: Poll
     moved = False
+    has_backlog = True  # Until a search shows that no due actor is left.
 
     def heads(self, suspect: bool) -> Iterable[Row]:
         """Each lane's route, and when its first actor is due."""
@@ -149,6 +166,7 @@ class _JobLanes:
     ledger: Ledger
     poll: Poll
     moved = False  # Whether the last `claim` pinned jobs to other workers.
+    has_backlog = True
     alone = False  # Whether it has claimed a job that must start without others.
     allowances: Allowances = field(init=False)
 

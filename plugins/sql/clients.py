@@ -6,6 +6,7 @@ from typing import Final
 from perdure.journal.notices import Claimed, Delivered, Lost
 from perdure.journal.rows import LIVE, Address, Chunk
 from perdure.journal.writes import (
+    DUPLICATE,
     ENDED,
     EXISTS,
     NOT_FOUND,
@@ -15,6 +16,7 @@ from perdure.journal.writes import (
     Answer,
     Cancel,
     Forget,
+    Outcome,
     Redrive,
     Resume,
     Send,
@@ -22,7 +24,7 @@ from perdure.journal.writes import (
     Terminate,
 )
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import cancelling, changes, endings, mail
+from perdure.plugins.sql import cancelling, changes, endings, limits, mail
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.schema import MAIL
@@ -36,7 +38,7 @@ _REDRIVE: Final = f"""
     FROM @dead_letters WHERE uid = ?"""
 
 
-def _live(ledger: Ledger, id: str) -> Actor | str:
+def _live(ledger: Ledger, id: str) -> Actor | Outcome:
     actor = ledger.actor(id)
     if actor is None:
         return NOT_FOUND
@@ -46,37 +48,40 @@ def _live(ledger: Ledger, id: str) -> Actor | str:
 def send(ledger: Ledger, write: Send, asker: str = "") -> Answer:
     actor = ledger.actor(write.id)
     if actor is None:
-        return NOT_FOUND
+        return NOT_FOUND if write.create is None else _create(ledger, write.create, write, asker)
+    if write.create is not None and actor.name != write.create.name:
+        return TAKEN
     return mail.send_to(ledger, actor, write, asker)
 
 
-def spawn(
-    ledger: Ledger, write: Spawn, asker: str = "", parent: Address | None = None
-) -> tuple[Answer, Answer]:
-    first = write.send
-    if (holder := ledger.actor(write.id)) is not None:
-        if write.exist_ok and holder.name != write.name:
-            return TAKEN, TAKEN
-        if first is None or not write.exist_ok:
-            return EXISTS, ""
-        return EXISTS, mail.send_to(ledger, holder, first, asker)
+def spawn(ledger: Ledger, write: Spawn, parent: Address | None = None) -> Answer:
+    if (holder := ledger.actor(write.id)) is None:
+        return _create(ledger, write, write.send, parent=parent)
+    if write.exist_ok and holder.name != write.name:
+        return TAKEN
+    if write.exist_ok and write.send is not None:
+        sent = mail.send_to(ledger, holder, write.send, "")
+        return EXISTS if sent in (OK, DUPLICATE) else sent
+    return EXISTS
 
+
+def _create(
+    ledger: Ledger, write: Spawn, first: Send | None, asker: str = "", parent: Address | None = None
+) -> Answer:
     actor = _new_actor(ledger, write, parent)
-    claimed = None
-    if write.claim and ledger.leased and actor.start is None:
-        actor.owner, actor.due = ledger.worker, None
-        claimed = Claimed(actor.public(), [Chunk(0, 1, write.chunk)], [], {})
     mailed = [] if first is None else mail.prepare_send(ledger, actor, first, asker)
     if not isinstance(mailed, list):
-        return mailed, mailed
+        return mailed
     ledger.add_actor(actor)
     ledger.pending[changes.ADD_CHUNK][actor.uid, 0] = (actor.uid, 1, 0, ledger.now, write.chunk)
-    if claimed is not None:
-        ledger.notices.append(claimed)
-    if first is None:
-        return OK, ""
-    mail.complete_send(ledger, actor, first, asker, mailed)
-    return OK, OK
+    if limits.claim_new_actor(ledger, actor):
+        actor.owner, actor.due = ledger.worker, None
+        row = actor.public()
+        row.unread = 0  # The worker hears of the first message next.
+        ledger.notices.append(Claimed(row, [Chunk(0, 1, write.chunk)], [], {}))
+    if first is not None:
+        mail.complete_send(ledger, actor, first, asker, mailed)
+    return OK
 
 
 def _new_actor(ledger: Ledger, write: Spawn, parent: Address | None) -> Actor:
@@ -112,17 +117,17 @@ def _new_actor(ledger: Ledger, write: Spawn, parent: Address | None) -> Actor:
     return actor
 
 
-def cancel(ledger: Ledger, write: Cancel) -> str:
+def cancel(ledger: Ledger, write: Cancel) -> Outcome:
     actor = _live(ledger, write.id)
-    if isinstance(actor, str):
+    if isinstance(actor, Outcome):
         return actor
     cancelling.cancel(ledger, actor, write.reason)
     return OK
 
 
-def terminate(ledger: Ledger, write: Terminate) -> str:
+def terminate(ledger: Ledger, write: Terminate) -> Outcome:
     actor = _live(ledger, write.id)
-    if isinstance(actor, str):
+    if isinstance(actor, Outcome):
         return actor
     if actor.owner is not None:
         if actor.owner == ledger.worker:
@@ -134,9 +139,9 @@ def terminate(ledger: Ledger, write: Terminate) -> str:
     return OK
 
 
-def resume(ledger: Ledger, write: Resume) -> str:
+def resume(ledger: Ledger, write: Resume) -> Outcome:
     actor = _live(ledger, write.id)
-    if isinstance(actor, str):
+    if isinstance(actor, Outcome):
         return actor
     if actor.status != "stalled":
         return RUNNING
@@ -144,7 +149,7 @@ def resume(ledger: Ledger, write: Resume) -> str:
     return OK
 
 
-def forget(ledger: Ledger, write: Forget) -> str:
+def forget(ledger: Ledger, write: Forget) -> Outcome:
     if (actor := ledger.actor(write.id)) is not None:
         mail.drop_request(ledger, (actor.uid, write.ticket))
     return OK
@@ -155,7 +160,7 @@ def redrive(ledger: Ledger, write: Redrive) -> int | Answer:
     if source is None:
         return NOT_FOUND
     target = _live(ledger, write.id if write.to is None else write.to)
-    if isinstance(target, str):
+    if isinstance(target, Outcome):
         return target
     if not (moved := source.dead):
         return 0

@@ -11,7 +11,7 @@ from perdure.plugins.sql import claims, clients, jobs, leases, mail, removal, tu
 from perdure.plugins.sql.ledger import ActorKey, Ledger
 from perdure.plugins.sql.session import Row, scalar
 
-_Handler = Callable[[Ledger, Any], w.Outcome]
+_Handler = Callable[[Ledger, Any], object]
 
 _FOR_ANYONE: Final[dict[type, _Handler]] = {
     w.Send: clients.send,
@@ -42,12 +42,15 @@ _WITH_NEWS: Final = "SELECT uid FROM @actors WHERE owner = ? AND due IS NOT NULL
 
 
 def apply(
-    ledger: Ledger, worker: str | None, writes: Sequence[w.Write], lock: Iterable[ActorKey] = ()
+    ledger: Ledger,
+    worker: str | None,
+    writes: Sequence[w.Write[Any]],
+    lock: Iterable[ActorKey] = (),
 ) -> Receipt:
     """`lock` names actors to take with the first locks, besides those that the writes name."""
     ledger.begin(worker)
     _load(ledger, _Needs(writes, lock))
-    outcomes: list[w.Outcome] = []
+    outcomes: list[object] = []
     fetches: dict[int, w.Fetch] = {}
     for write in writes:
         handler = (_FOR_LEASEHOLDERS if ledger.leased else _FOR_ANYONE).get(type(write))
@@ -71,7 +74,7 @@ def apply(
 class _Needs:
     """The rows that writes name, so that a few statements can load them all."""
 
-    def __init__(self, writes: Sequence[w.Write], lock: Iterable[ActorKey]) -> None:
+    def __init__(self, writes: Sequence[w.Write[Any]], lock: Iterable[ActorKey]) -> None:
         self.actors: list[ActorKey] = [*lock]
         self.spawned: list[str] = []
         self.ending: list[ActorKey] = []
@@ -79,11 +82,11 @@ class _Needs:
         self.jobs: list[Address] = []
         self.stops: list[tuple[int, int]] = []  # Uids and operations.
         self.requests: list[tuple[int, str]] = []
-        self.polls = False
+        self.poll: w.Poll | None = None
         for write in writes:
             self._add(write)
 
-    def _add(self, write: w.Write) -> None:
+    def _add(self, write: w.Write[Any]) -> None:
         if isinstance(write, w.Turn):
             self.actors.append(write.uid)
             for address, _ in write.finished:
@@ -95,6 +98,8 @@ class _Needs:
                 self.ending.append(write.uid)
         elif isinstance(write, w.Send):
             self.actors.append(write.id)
+            if write.create is not None:
+                self.spawned.append(write.id)
             if write.key is not None:
                 self.keys.append((write.id, write.key))
         elif isinstance(write, w.Spawn):
@@ -106,12 +111,12 @@ class _Needs:
             self.actors.append(write.address.uid)
             self.jobs.append(write.address)
         elif isinstance(write, w.Poll):
-            self.polls = True
+            self.poll = write
         elif isinstance(write, w.Expire):
             self.actors += write.uids
         elif isinstance(write, w.Release | w.Prune):
             self.actors.append(write.uid)
-        elif not isinstance(write, w.Fetch | w.Join | w.Beat | w.Reset):
+        elif isinstance(write, w.Cancel | w.Terminate | w.Resume | w.Redrive | w.Delete | w.Forget):
             self.actors.append(write.id)
             if isinstance(write, w.Terminate):
                 self.ending.append(write.id)
@@ -120,8 +125,10 @@ class _Needs:
 
     def _add_effect(self, uid: int, effect: w.Effect) -> None:
         match effect:
-            case w.Post(write=write) | w.Launch(spawn=write):
-                self._add(write)
+            case w.Post(send=send):
+                self._add(send)
+            case w.Launch(spawn=spawn):
+                self._add(spawn)
             case w.Reply(ticket=ticket):
                 self.requests.append((uid, ticket))
                 if (address := mail.address_of(ticket)) is not None:
@@ -134,11 +141,11 @@ class _Needs:
 
 def _load(ledger: Ledger, needs: _Needs) -> None:
     """Ask for everything before reading any answer, so that it all takes one round trip."""
-    db, worker = ledger.db, ledger.worker
+    db, worker, ledger.poll = ledger.db, ledger.worker, needs.poll
     lease: Iterable[Row] = ()
     if worker is not None:
         lease = [(1,)] if worker in ledger.members else db.query(_LEASE, worker)
-        if needs.polls:
+        if needs.poll is not None and needs.poll.search:
             needs.actors += sorted(uid for (uid,) in db.query(_WITH_NEWS, worker))
     named = dict.fromkeys(needs.actors)
     actors = ledger.request_actors(named, late=False)

@@ -2,15 +2,15 @@
 
 from typing import Final
 
-from perdure.journal.notices import Settled
+from perdure.journal.notices import ActorStopped
+from perdure.journal.outcomes import ENDINGS
 from perdure.journal.rows import Status
-from perdure.journal.writes import CANCELLED, ENDED, ERROR, OK
+from perdure.journal.writes import ENDED
 from perdure.mailbox.envelope import RESULTS
 from perdure.plugins.sql import cancelling, changes, jobs, kv, mail
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 
-_PARENT_HEARS: Final = {"completed": OK, "failed": ERROR, "cancelled": CANCELLED}
 _UNREAD: Final = b"the actor ended before reading it"
 
 _OPEN_TICKETS: Final = "SELECT ticket, askers FROM @requests WHERE uid = ? AND answered IS NULL"
@@ -30,7 +30,7 @@ def continue_as_new(ledger: Ledger, actor: Actor, chunk: bytes) -> None:
 def end(ledger: Ledger, actor: Actor, status: Status, result: bytes) -> None:
     actor.status, actor.result, actor.updated = status, result, ledger.now
     actor.owner = actor.due = None
-    ledger.notices.append(Settled(actor.id, actor.name, status, result))
+    ledger.notices.append(ActorStopped(actor.id, actor.name, status, result))
     if status == "stalled":
         return
     actor.wake, actor.waiting = None, b""
@@ -41,7 +41,7 @@ def end(ledger: Ledger, actor: Actor, status: Status, result: bytes) -> None:
     _clear_mailbox(ledger, actor)
     if actor.parent is not None and (parent := ledger.actor(actor.parent.uid)) is not None:
         parent.children -= 1
-        mail.post_result(ledger, actor.parent, _PARENT_HEARS[status], result)
+        mail.post_result(ledger, actor.parent, ENDINGS[status], result)
 
 
 def _stop_jobs(ledger: Ledger, actor: Actor) -> None:

@@ -2,8 +2,17 @@
 
 from perdure.journal.notices import JobStopped
 from perdure.journal.rows import Address, Job
-from perdure.journal.writes import CANCELLED, FENCED, OK, ClearCrashes, Finish, Reschedule, Schedule
-from perdure.plugins.sql import changes
+from perdure.journal.writes import (
+    CANCELLED,
+    FENCED,
+    OK,
+    ClearCrashes,
+    Finish,
+    Outcome,
+    Reschedule,
+    Schedule,
+)
+from perdure.plugins.sql import changes, limits
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.mail import post_result
 from perdure.plugins.sql.records import Actor, JobState, job_state_row
@@ -13,7 +22,7 @@ from perdure.plugins.sql.schema import PAUSED
 def schedule(ledger: Ledger, actor: Actor, effect: Schedule) -> None:
     address = Address(actor.uid, actor.incarnation, effect.op)
     route, affinity, body = effect.route, effect.affinity, effect.body
-    if effect.claim:
+    if claimed := limits.claim_new_job(ledger, effect):
         job = JobState(address, 1, 1, 0, ledger.worker, None, "", None, 0, affinity)
         ledger.notices.append(
             Job(address, actor.id, route, affinity, body, 1, 1, 0, ledger.worker, None, b"")
@@ -28,7 +37,7 @@ def schedule(ledger: Ledger, actor: Actor, effect: Schedule) -> None:
     old = ledger.vacated.pop(actor.uid, None)
     alike = (
         old
-        and effect.claim
+        and claimed
         and old.address.incarnation == actor.incarnation
         and job_state_row(old) == state
         and old.address not in pending[changes.REUSE_JOB]  # One statement moves a row only once.
@@ -99,7 +108,7 @@ def use_affinity(ledger: Ledger, job: JobState) -> None:
         ledger.pending[changes.USE_AFFINITY][job.affinity] = (ledger.now, job.affinity)
 
 
-def finish(ledger: Ledger, write: Finish) -> str:
+def finish(ledger: Ledger, write: Finish) -> Outcome:
     job = held(ledger, write.address, write.claim)
     if job is None:
         return FENCED
@@ -108,7 +117,7 @@ def finish(ledger: Ledger, write: Finish) -> str:
     return OK
 
 
-def reschedule(ledger: Ledger, write: Reschedule) -> str:
+def reschedule(ledger: Ledger, write: Reschedule) -> Outcome:
     job = held(ledger, write.address, write.claim)
     if job is None:
         return FENCED
@@ -119,7 +128,7 @@ def reschedule(ledger: Ledger, write: Reschedule) -> str:
     return OK
 
 
-def clear_crashes(ledger: Ledger, write: ClearCrashes) -> str:
+def clear_crashes(ledger: Ledger, write: ClearCrashes) -> Outcome:
     job = held(ledger, write.address, write.claim)
     if job is None:
         return FENCED

@@ -9,7 +9,7 @@ from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.schema import BASE, CHANGES
 
 
-def change(ledger: Ledger, actor: Actor, entries: list[KvEntry]) -> None:
+def change(ledger: Ledger, actor: Actor, entries: Iterable[KvEntry]) -> None:
     actor.kv_changes = 1
     unstored = ledger.kv.setdefault(actor.uid, {})
     for key, value, updated in entries:

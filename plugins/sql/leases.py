@@ -6,7 +6,7 @@ from typing import Final
 
 from perdure.journal.rows import Address, WorkerRow
 from perdure.journal.time import SECOND
-from perdure.journal.writes import KEY_LIFETIME, OK, Beat, Join, Reset
+from perdure.journal.writes import KEY_LIFETIME, OK, Beat, Join, Outcome, Reset
 from perdure.plugins.sql import jobs, mail
 from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.schema import BY_STATUS, PINNED, WORKERS
@@ -52,7 +52,7 @@ def live_workers(db: Session, presence: Presence, now: int) -> list[WorkerRow]:
     ]
 
 
-def join(ledger: Ledger, write: Join) -> str:
+def join(ledger: Ledger, write: Join) -> Outcome:
     worker = ledger.me
     ledger.presence.arrive(worker)
     ledger.db.change(_PUT_WORKER, [(worker, 0, ledger.now + write.lease, json.dumps(write.routes))])
@@ -76,7 +76,7 @@ def beat(ledger: Ledger, write: Beat) -> list[WorkerRow]:
     return live_workers(ledger.db, ledger.presence, ledger.now)
 
 
-def reset(ledger: Ledger, write: Reset) -> str:
+def reset(ledger: Ledger, write: Reset) -> Outcome:
     if write.leave:
         _dismiss(ledger, ledger.me)
         ledger.overdue.pop(ledger.me, None)

@@ -8,6 +8,7 @@ from typing import Any, Final, TypeAlias, cast
 from perdure.journal.notices import News, Notice
 from perdure.journal.rows import LIVE, Address
 from perdure.journal.store import Admit
+from perdure.journal.writes import Poll
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import (
     ACTOR_COLUMNS,
@@ -79,6 +80,9 @@ class Ledger:
     def begin(self, worker: str | None) -> None:
         self.worker = worker
         self.leased = False
+        self.poll: Poll | None = None
+        self.new_actors = self.new_jobs = 0  # Claimed as they were created.
+        self.left_new_job = False
         self.now = 0
         self.due: int | None = None
         self.notices: list[Notice] = []

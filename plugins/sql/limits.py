@@ -1,18 +1,20 @@
-"""What holds a due job back across all workers: its activity's quota, and its affinity key."""
+"""Whether work may be claimed: by the worker's room, an activity's quota, and an affinity key."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Final
 
 from perdure.journal.time import micros
-from perdure.journal.writes import Quota
+from perdure.journal.writes import Quota, Schedule
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.session import scalar
 
 # Claims that a rate would space more closely than this may come together, as polls cannot.
 _BURST: Final = 20_000
+_GOLDEN_RATIO: Final = 0.618034  # Its multiples spread evenly between whole numbers.
 
 _NEW_QUOTA: Final = "INSERT INTO @quotas (name, next_claim) VALUES (?, 0) ON CONFLICT DO NOTHING"
 _QUOTA: Final = "SELECT next_claim FROM @quotas WHERE name = ? {lock}"
@@ -24,6 +26,29 @@ _HOLDERS: Final = """
 _TAKE_KEYS: Final = """
     INSERT INTO @affinities (affinity, worker, used) SELECT v.affinity, ?, ? FROM [affinity]
     WHERE true ON CONFLICT DO NOTHING"""
+
+
+def claim_new_actor(ledger: Ledger, actor: Actor) -> bool:
+    """Whether the committing worker gets the actor as it is created."""
+    poll = ledger.poll
+    if poll is None or not ledger.leased or actor.route not in poll.actor_routes:
+        return False
+    left_to_others = actor.uid * _GOLDEN_RATIO % 1 < poll.leave_share
+    claimed = ledger.new_actors < poll.new_actors and actor.start is None and not left_to_others
+    ledger.new_actors += claimed
+    return claimed
+
+
+def claim_new_job(ledger: Ledger, job: Schedule) -> bool:
+    """Whether the committing worker gets the job as it is created. If not, its poll may."""
+    poll = ledger.poll
+    if poll is None or job.route not in poll.job_routes:
+        return False
+    unlimited = poll.job_routes[job.route] is None and job.affinity is None
+    claimed = unlimited and ledger.new_jobs < poll.new_jobs
+    ledger.new_jobs += claimed
+    ledger.left_new_job |= not claimed
+    return claimed
 
 
 def holders(ledger: Ledger, keys: set[str]) -> dict[str, str]:
@@ -48,7 +73,7 @@ class _Allowance:
 class Allowances:
     """What is left of the quotas of one poll's routes."""
 
-    def __init__(self, ledger: Ledger, quotas: dict[str, Quota | None]) -> None:
+    def __init__(self, ledger: Ledger, quotas: Mapping[str, Quota | None]) -> None:
         self._ledger = ledger
         self._quotas = quotas
         self._loaded: dict[str, _Allowance] = {}

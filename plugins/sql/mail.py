@@ -5,6 +5,7 @@ from typing import Final
 
 from perdure.journal import codec
 from perdure.journal.notices import Answered, Delivered
+from perdure.journal.outcomes import read_outcome
 from perdure.journal.rows import LIVE, Address
 from perdure.journal.writes import (
     DUPLICATE,
@@ -15,6 +16,7 @@ from perdure.journal.writes import (
     REFUSED,
     Answer,
     Fetch,
+    Outcome,
     Refusal,
     Send,
 )
@@ -97,7 +99,7 @@ def post_result(ledger: Ledger, address: Address, outcome: Answer, body: bytes =
     actor = ledger.actor(address.uid)
     if actor is not None and actor.incarnation == address.incarnation and actor.status in LIVE:
         time = arrival_time(ledger, actor)
-        result = Envelope(RESULTS, actor.last + 1, 1, time, body, address.ticket, outcome)
+        result = Envelope(RESULTS, actor.last + 1, 1, time, body, address.ticket, outcome.value)
         deliver(ledger, actor, result)
 
 
@@ -210,10 +212,10 @@ def _share_reply(ledger: Ledger, actor: Actor, ticket: str, asker: str) -> None:
         case [(askers, None, _, _)] if asker:
             _open_request(ledger, request, f"{askers} {asker}")
         case [(_, _, outcome, body)] if address := address_of(asker):
-            post_result(ledger, address, outcome, body)
+            post_result(ledger, address, *read_outcome(outcome, body))
 
 
-def answer(ledger: Ledger, actor: Actor, ticket: str, outcome: str, body: bytes = b"") -> None:
+def answer(ledger: Ledger, actor: Actor, ticket: str, outcome: Outcome, body: bytes = b"") -> None:
     request = (actor.uid, ticket)
     if (askers := ledger.open_requests.pop(request, None)) is None:
         return

@@ -3,7 +3,7 @@
 from typing import Final
 
 from perdure.journal.rows import LIVE
-from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Expire, Prune
+from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Expire, Outcome, Prune
 from perdure.plugins.sql import schema, session
 from perdure.plugins.sql.ledger import Ledger
 
@@ -27,7 +27,7 @@ _CHUNKS: Final = """
     ORDER BY incarnation, turn LIMIT ?"""
 
 
-def delete(ledger: Ledger, write: Delete) -> int | list[int] | str:
+def delete(ledger: Ledger, write: Delete) -> list[int] | Outcome:
     root = ledger.actor(write.id)
     if root is None or write.uid not in (None, root.uid):
         return NOT_FOUND
@@ -42,9 +42,9 @@ def delete(ledger: Ledger, write: Delete) -> int | list[int] | str:
         parents = [(uid,) for uid, _ in generation]
         uids += parents
         generation = list(ledger.db.query(_CHILDREN, rows=parents))
-    if write.dry_run:
-        return [uid for (uid,) in uids]
-    return _erase(ledger, uids)
+    if not write.dry_run:
+        _erase(ledger, uids)
+    return [uid for (uid,) in uids]
 
 
 def expire(ledger: Ledger, write: Expire) -> int:

@@ -1,5 +1,7 @@
 """An owner's writes to its actor: a turn with its effects, and giving the actor up."""
 
+from collections.abc import Sequence
+
 from perdure.journal.rows import LIVE, Address
 from perdure.journal.writes import (
     CANCELLED,
@@ -11,11 +13,11 @@ from perdure.journal.writes import (
     Continue,
     Effect,
     Launch,
+    Outcome,
     Post,
     Release,
     Reply,
     Schedule,
-    Send,
     StopChild,
     StopJob,
     Turn,
@@ -25,7 +27,7 @@ from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 
 
-def turn(ledger: Ledger, write: Turn) -> str:
+def turn(ledger: Ledger, write: Turn) -> Outcome:
     actor = ledger.actor(write.uid)
     if actor is None or actor.owner != ledger.worker or actor.turn != write.after:
         return FENCED
@@ -70,8 +72,8 @@ def _record(ledger: Ledger, actor: Actor, write: Turn) -> None:
     for channel, (position, left) in write.taken.items():
         mail.take(ledger, actor.uid, channel, position, left)
     actor.unread -= write.read
-    if write.settled is not None:
-        kv.settle(ledger, actor, write.settled)
+    if write.new_base is not None:
+        kv.settle(ledger, actor, write.new_base)
         if write.chunk:
             actor.base = actor.turn
     if write.changes:
@@ -82,7 +84,7 @@ def _record(ledger: Ledger, actor: Actor, write: Turn) -> None:
         actor.route, actor.version = write.stamp
 
 
-def _apply_effects(ledger: Ledger, actor: Actor, effects: list[Effect], closing: bool) -> None:
+def _apply_effects(ledger: Ledger, actor: Actor, effects: Sequence[Effect], closing: bool) -> None:
     """A `closing` incarnation starts no job, and hears no outcome."""
     stopped = {e.op for e in effects if isinstance(e, StopJob)} if len(effects) > 1 else ()
     for effect in effects:
@@ -103,15 +105,11 @@ def _apply_effects(ledger: Ledger, actor: Actor, effects: list[Effect], closing:
 def _operate(ledger: Ledger, actor: Actor, address: Address, effect: Effect) -> Answer | None:
     """Returns the operation's outcome, if it has one already."""
     match effect:
-        case Post(write=write, ask=ask):
-            ticket = address.ticket if ask else ""
-            if isinstance(write, Send):
-                outcome = clients.send(ledger, write, ticket)
-            else:
-                _, outcome = clients.spawn(ledger, write, ticket)
+        case Post(send=send, ask=ask):
+            outcome = clients.send(ledger, send, address.ticket if ask else "")
             return None if ask and outcome in (OK, DUPLICATE) else outcome
         case Launch(spawn=spawn, child=child):
-            outcome, _ = clients.spawn(ledger, spawn, parent=address if child else None)
+            outcome = clients.spawn(ledger, spawn, parent=address if child else None)
             if not child or outcome != OK:
                 return outcome
             actor.children += 1
@@ -136,7 +134,7 @@ def _bury(ledger: Ledger, actor: Actor, effect: Bury) -> None:
     )
 
 
-def release(ledger: Ledger, write: Release) -> str:
+def release(ledger: Ledger, write: Release) -> Outcome:
     actor = ledger.actor(write.uid)
     if actor is None or actor.owner != ledger.worker:
         return FENCED

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 from perdure.journal.errors import StoreError
 from perdure.journal.notices import Receipt
@@ -118,12 +118,12 @@ class SqliteStore(SqlStore, LocalStore):
 
     # Writing
 
-    def commit(self, worker: str | None, writes: Sequence[Write]) -> Receipt:
+    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         self._require_writable()
         durable = not all(type(write) in _PASSING for write in writes)
         return self._write(lambda: commit.apply(self._ledger, worker, writes), durable=durable)
 
-    def commit_now(self, worker: str | None, writes: Sequence[Write]) -> Receipt | None:
+    def commit_now(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt | None:
         self._require_writable()
         try:
             return self._write(lambda: commit.apply(self._ledger, worker, writes), wait=False)

@@ -265,7 +265,7 @@ async def test_g12_older_code_never_runs_what_newer_code_spawned_or_continued(ri
 
 async def test_g12_a_worker_leaves_alone_what_was_started_under_other_rules(rig, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("perdure.definitions.RULES", 99)
+        patch.setattr("perdure.definitions.routes.RULES", 99)
         async with rig.open(app_of(one)) as rt:
             await waiting(await rt.spawn("flow", id="future"), "message")
     async with rig.open(app_of(one)) as rt:

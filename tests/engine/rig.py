@@ -111,8 +111,8 @@ class Stored:
 
     def _keep_state(self, turn):
         row = self.row
-        if turn.settled is not None:
-            self.base_kv |= self.changed_kv | {entry.key: entry for entry in turn.settled}
+        if turn.new_base is not None:
+            self.base_kv |= self.changed_kv | {entry.key: entry for entry in turn.new_base}
             self.changed_kv, row.base = {}, row.turn
         for entry in turn.changes or ():
             self.changed_kv[entry.key] = entry
@@ -183,7 +183,7 @@ class Rig:
         body = value if isinstance(value, bytes) else codec.encode(value)
         result = writes.Finish(address, 1, outcome, body)
         if direct and self._activation is not None:
-            self._activation.results.append(result)
+            self._activation.results.offered.append(result)
             self._ready = True
         else:
             self._store_result(result)
@@ -243,7 +243,8 @@ class Rig:
             self._ready = False
             return None
         turn = activation.turn(now, force)
-        results_to_store, activation.results_to_store = activation.results_to_store, []
+        activation.results.take_in_turn()
+        results_to_store = activation.results.take_queued()
         missing = list(activation.mailbox.missing)
         missing += activation.mailbox.read_ahead(self.room) if missing else []
         activation.mailbox.missing.clear()
@@ -291,7 +292,7 @@ class Rig:
         """Forget the activation."""
         activation, self._activation = self._activation, None
         if activation is not None:
-            for result in activation.results:
+            for result in activation.results.take_all():
                 self._store_result(result)
             activation.close()
         return self
@@ -323,7 +324,7 @@ class Rig:
     @property
     def running(self):
         """The operations of the activities that have no result yet, oldest first."""
-        results = self._activation.results if self._activation else ()
+        results = self._activation.results.offered if self._activation else ()
         ended = [result.address.op for result in results]
         return [op for op in self.stored.jobs if op not in ended]
 

@@ -147,7 +147,7 @@ def test_a_spawn_carries_its_delay_and_its_first_message():
     assert (new.spawn.start, opening(new.spawn).at) == (EPOCH + 6_000_000, EPOCH + 1_000_000)
     assert opening(new.spawn).value == [1]
     assert new.spawn.send == writes.Send("new", "q:q", [(1, b'"hi"')])
-    assert (either.write.exist_ok, either.write.send.id) == (True, "any")
+    assert (either.spawn.exist_ok, either.spawn.send.id) == (True, "any")
     assert (plain.spawn.exist_ok, plain.spawn.send, plain.spawn.start) == (True, None, None)
 
 
@@ -160,9 +160,9 @@ def test_sends_signals_and_asks_are_posted_and_dropping_one_takes_nothing_back()
 
     rig = start(actor)
     posts = rig.effects(writes.Post)
-    sent = [(post.write.channel, post.write.parts[0][1], post.ask) for post in posts]
+    sent = [(post.send.channel, post.send.parts[0][1], post.ask) for post in posts]
     assert sent == [("q:x", b"1", False), ("s:x", b"2", False), ("q:x", b"3", True)]
-    assert len({post.write.key for post in posts} - {None}) == 2
+    assert len({post.send.key for post in posts} - {None}) == 2
     assert [event.name for event in rig.events(events.DROPPED)] == [events.ASK]
     assert len(rig.effects(object)) == 4
 
@@ -179,13 +179,8 @@ def test_a_message_for_an_entity_makes_it_if_need_be():
         await ctx.entity(Counter, "one").ask(Counter.add)
 
     [post] = start(actor).effects(writes.Post)
-    spawn = post.write
-    assert (spawn.id, spawn.name, spawn.exist_ok, post.ask) == (
-        "Counter:one",
-        "Counter",
-        True,
-        True,
-    )
+    spawn = post.send.create
+    assert (spawn.id, spawn.name, post.ask) == ("Counter:one", "Counter", True)
 
 
 def test_an_entity_s_method_can_set_an_alarm_and_cannot_start_afresh_or_ask_itself():
@@ -211,7 +206,7 @@ def test_an_entity_s_method_can_set_an_alarm_and_cannot_start_afresh_or_ask_itse
     async def actor(ctx):
         await ctx.entity(Clock, "one").tell(Clock.wind)
 
-    send = start(actor).effects(writes.Post)[0].write.send
+    send = start(actor).effects(writes.Post)[0].send
     rig = start(app._catalog.newest("Clock")).post(send.channel, [send.parts[0][1]]).work()
     assert rig.at(5).work().kv == {"rang": 5}
 
@@ -228,7 +223,7 @@ def test_effects_carry_the_trace_of_the_latest_message_or_else_the_spawn_s():
     def sent():
         rig.finish(b"", op=rig.effects(writes.Post)[-1].op).work()
         post, job = rig.effects(writes.Post)[-1], rig.effects(writes.Schedule)[-1]
-        return {codec.trace_of(post.write.parts[0][1]), read_job(job.body)[2]}
+        return {codec.trace_of(post.send.parts[0][1]), read_job(job.body)[2]}
 
     def message(value, trace):
         return rig.post("q:a", [codec.with_trace(codec.encode(value), trace)]).work()

@@ -77,8 +77,9 @@ def test_without_payload_plugins_the_store_is_not_wrapped(opened):
 def test_no_users_bytes_reach_the_file_and_all_come_back(opened, tmp_path):
     with opened(Scramble()) as store:
         send = writes.Send("a", "q:in", [(2, b"secret1\nsecret2")], ticket="t")
-        start = writes.Spawn("a", "chat", b"secret chunk", send=send, claim=True)
-        receipt = store.commit("w", [writes.Join(["chat"], 10**9), start])
+        room = writes.Poll(frozenset(["chat"]), {"charge": None}, 0, 1, False, 0, False, 1, 1)
+        start = writes.Spawn("a", "chat", b"secret chunk", send=send)
+        receipt = store.commit("w", [writes.Join(["chat"], 10**9), start, room])
         [claimed] = [notice for notice in receipt.notices if isinstance(notice, Claimed)]
         uid = claimed.actor.uid
         assert claimed.chunks[0].body == b"secret chunk"
@@ -87,12 +88,12 @@ def test_no_users_bytes_reach_the_file_and_all_come_back(opened, tmp_path):
         turn = writes.Turn(uid, 0, 2, None, b"secret turn", b"secret wait")
         turn.changes, turn.custom_status = [KvEntry("k", b"secret kv", 1)], b"secret status"
         turn.effects = [
-            writes.Schedule(1, "charge", b"secret job", claim=True),
+            writes.Schedule(1, "charge", b"secret job"),
             writes.Reply("t", writes.OK, b"secret reply"),
             writes.Bury(Envelope("q:in", 1, 1, 0, b"secret letter"), b"secret reason"),
         ]
         untouched = copy.deepcopy(turn)
-        receipt = store.commit("w", [turn, writes.Fetch(uid, "q:in", 0, 2, 999)])
+        receipt = store.commit("w", [turn, writes.Fetch(uid, "q:in", 0, 2, 999), room])
         assert turn == untouched
         assert receipt.outcomes[1][0].body == b"secret1\nsecret2"
         [job] = [notice for notice in receipt.notices if isinstance(notice, Job)]

@@ -57,22 +57,21 @@ class Machine:
         self.committer = GroupCommitter(self.store, env, Waiters(self.store, env), plugins.admits)
         settings = Settings(app._catalog, None, max_resident, 100, (), 3600 * SECOND)
         self.worker = self.committer.worker = Worker(
-            settings, self.store, env, plugins, limits, self.committer.wake
+            settings, self.store, env, plugins, limits, self.committer.wake, lambda: None
         )
-        self.worker.on_loss = lambda: None
-        self.residents = self.worker.residents
+        self.cache = self.worker.cache
 
     def close(self):
         """As a crash does: nothing more is committed."""
-        self.residents.drop_all([])
+        self.worker.abandon()
         self.store.close()
 
     async def commit(self, *client_writes):
         """One round of the pump. Returns the outcomes of these writes."""
-        batches = [self.committer.submit(write)[0] for write in client_writes]
-        await self.committer._cycle(self.worker)
+        commits = [self.committer.submit(write) for write in client_writes]
+        await self.committer.commit_once()
         await anyio.lowlevel.checkpoint()  # Activities run.
-        return batches[0].outcomes if batches else []
+        return [*map(commits[0].result, client_writes)] if commits else []
 
     async def settle(self, *client_writes):
         """Commit these, and go on until there is nothing to do. Returns the number of commits."""
@@ -100,4 +99,4 @@ class Machine:
         return orjson.loads(row.result)
 
     def held(self):
-        return [actor.id for actor in self.residents.held]
+        return [actor.id for actor in self.cache.deferred]

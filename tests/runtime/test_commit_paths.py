@@ -148,14 +148,14 @@ async def test_only_polls_fetches_and_beats_skip_the_flush(flushes, start):
     for n in range(3):  # The setting goes back and forth, on both paths.
         machine.worker.lease.beat()
         await machine.settle(send("a", n))
-        machine.worker.hint()
+        machine.worker.claiming.search_soon()
         await machine.settle()
         await machine.settle(send("a", n), *CROWD)
         with open_store(machine.path, clock=machine.env.now) as other:
             other.commit(None, [send("a", n)])
-        machine.worker.hint()
+        machine.worker.claiming.search_soon()
         await machine.settle()
-        machine.worker.hint()
+        machine.worker.claiming.search_soon()
         await machine.settle(unread())
     passing = {writes.Poll, writes.Fetch, writes.Beat}
     assert set().union(*(kinds for kinds, level in flushes if level == NORMAL)) == passing

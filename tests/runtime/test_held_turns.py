@@ -127,7 +127,7 @@ async def hand_over(machine, start, monkeypatch):
 
 
 async def evict(machine, start, monkeypatch):
-    machine.residents.surplus = list(machine.residents.held)
+    machine.cache.surplus = list(machine.cache.deferred)
     await machine.commit(*CROWD)
     assert machine.row("a").owner is None
     return machine
@@ -137,7 +137,7 @@ async def fail_a_commit(machine, start, monkeypatch):
     def fail(*args):
         raise StoreError("the disk is full")
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, pytest.raises(StoreError):
         patch.setattr(machine.store, "commit", fail)
         await machine.commit(send("a", "refused"), *CROWD)
     machine.advance(SECOND)
@@ -200,7 +200,7 @@ async def test_a_held_turn_is_not_stored_after_the_actor_is_terminated(start):
     ended = machine.row("a")
     await machine.settle()
     assert machine.row("a") == ended
-    assert (ended.status, ended.dead, machine.residents.ids) == ("cancelled", 1, set())
+    assert (ended.status, ended.dead, machine.cache.ids) == ("cancelled", 1, set())
 
 
 async def test_observers_see_a_held_turn_that_eviction_stores(start, monkeypatch):
@@ -223,7 +223,7 @@ async def test_an_idle_actor_is_evicted_before_one_whose_turn_is_held(start):
     await machine.commit(send("a", 1))
     await machine.commit(spawn(collector, "new"), *CROWD)
     await machine.commit(*CROWD)
-    assert machine.residents.ids == {"a", "new"}
+    assert machine.cache.ids == {"a", "new"}
 
 
 async def test_holding_does_not_fill_the_mailbox_of_an_actor_that_keeps_up(start):

@@ -34,13 +34,13 @@ def record_changes(party, monkeypatch):
 
 
 def next_job(party, id, job):
-    effect = w.Schedule(job.address.op + 1, "next", f"for {id}".encode(), claim=True)
+    effect = w.Schedule(job.address.op + 1, "job", f"for {id}".encode())
     return party.turn_of(id, effect, finished=[(job.address, job.claim)])
 
 
 def first_job(party, id):
     party.spawn(id)
-    party.turn(id, w.Schedule(1, "job", b"first", claim=True))
+    party.turn(id, w.Schedule(1, "job", b"first"), claim=1)
     return party.heard(Job)[0]
 
 
@@ -48,13 +48,13 @@ def first_job(party, id):
 def test_the_next_activity_takes_over_the_row_of_the_last(rig, monkeypatch, ids):
     old = [first_job(rig.a, id) for id in ids]
     made = record_changes(rig.a, monkeypatch)
-    rig.a.commit(*(next_job(rig.a, id, job) for id, job in zip(ids, old, strict=True)))
+    rig.a.claiming(*(next_job(rig.a, id, job) for id, job in zip(ids, old, strict=True)))
     assert made == [(changes.REUSE_JOB, len(ids))]
     new = rig.a.heard(Job)
     assert [rig.jobs(id) for id in ids] == [[job] for job in new]
     assert rig.a.do(w.Finish(old[0].address, old[0].claim, w.OK, b"again")) == w.FENCED
     rig.outlive(rig.b)
-    claimed = rig.b.claim_jobs(job_routes={"next": None})
+    claimed = rig.b.claim_jobs(job_routes={"job": None})
     assert [(job.address, job.body) for job in claimed] == [(job.address, job.body) for job in new]
 
 
@@ -62,7 +62,7 @@ def test_the_next_activity_inherits_no_attempt_or_error(rig):
     job = first_job(rig.a, "x")
     rig.a.do(w.Reschedule(job.address, job.claim, 0, b"error"))
     [retried] = rig.a.claim_jobs()
-    rig.a.do(next_job(rig.a, "x", retried))
+    rig.a.claiming(next_job(rig.a, "x", retried))
     assert rig.jobs("x") == rig.a.heard(Job)
 
 
@@ -70,15 +70,15 @@ def test_one_commit_holds_two_activities_in_sequence(rig):
     job = first_job(rig.a, "x")
     one = next_job(rig.a, "x", job)
     second = job.address._replace(op=2)
-    effect = w.Schedule(3, "next", b"third", claim=True)
+    effect = w.Schedule(3, "job", b"third")
     two = replace(one, after=one.after + 1, effects=[effect], finished=[(second, 1)])
-    rig.a.commit(one, two)
+    rig.a.claiming(one, two)
     assert [(job.address.op, job.body) for job in rig.jobs("x")] == [(3, b"third")]
 
 
 def test_a_row_is_reused_and_stopped_in_one_commit(rig):
     job = first_job(rig.a, "x")
-    rig.a.commit(next_job(rig.a, "x", job), w.Terminate("x", b"end", b""))
+    rig.a.claiming(next_job(rig.a, "x", job), w.Terminate("x", b"end", b""))
     rig.a.do(w.Reset([]))
     assert rig.jobs("x") == []
 
@@ -98,9 +98,9 @@ def test_nulls_and_empty_bytes_stay_apart_in_a_statement_of_many_rows(rig):
     rig.client.do(message("x", *bodies))
     assert [(type(e.body), e.body) for e in rig.mail("x")] == [(bytes, body) for body in bodies]
     uid = rig.a.spawn("z")
-    rig.a.turn("z", settled=[KvEntry("kept", b"1", 0), KvEntry("gone", b"2", 0)])
+    rig.a.turn("z", new_base=[KvEntry("kept", b"1", 0), KvEntry("gone", b"2", 0)])
     rig.a.turn("z", changes=[KvEntry("gone", None, 0), KvEntry("new", b"3", 0)])
-    rig.a.turn("z", settled=[], wake=rig.now)
+    rig.a.turn("z", new_base=[], wake=rig.now)
     rig.a.do(w.Release(uid))
     rig.b.poll()
     [entries] = [claim.kv for claim in rig.b.heard(Claimed) if claim.actor.uid == uid]
@@ -113,7 +113,7 @@ def test_one_suspect_is_claimed_first_and_uses_room(rig, room, expected):
         rig.client.spawn(id)
     for _ in range(SUSPECT_AT):
         rig.a.poll()
-        rig.a.commit(*(w.Release(rig.row(id).uid, blame=True) for id in ("s1", "s2")))
+        rig.a.claiming(*(w.Release(rig.row(id).uid, blame=True) for id in ("s1", "s2")))
     rig.client.spawn("plain")
     assert rig.a.poll(actors=room, suspect=True) <= rig.now  # More is left.
     assert [claim.actor.id for claim in rig.a.heard(Claimed)] == expected

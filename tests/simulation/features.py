@@ -33,7 +33,7 @@ def turn_features(turn):
     if turn.ending is not None:
         stalled = getattr(turn.ending, "status", None) == "stalled"
         yield "stall" if stalled else type(turn.ending).__name__
-    elif turn.settled is not None:
+    elif turn.new_base is not None:
         yield "checkpoint"
     if turn.finished:
         yield "result applied at once"

@@ -49,7 +49,7 @@ class Spy:
 
     def verbs(self, party, *writes):
         self.statements, self.trips = [], 0
-        assert w.FENCED not in party.commit(*writes)
+        assert w.FENCED not in party.claiming(*writes)
         return [sql.split()[0] for sql, _ in self.statements]
 
 
@@ -62,10 +62,10 @@ def hot_paths(width):
         return w.Turn(uid, number, 2, None, b"events", finished=finished, **fields)
 
     def job(op):
-        return [w.Schedule(op, "job", b"", claim=True)]
+        return [w.Schedule(op, "job", b"")]
 
     sends = [message(str(uid)) for uid in uids]
-    yield [w.Spawn(str(uid), "actor", b"start", claim=True) for uid in uids], 2, 2
+    yield [w.Spawn(str(uid), "actor", b"start") for uid in uids], 2, 2
     yield sends, 0, 2
     yield [*sends, *(step(uid, 0, taken={INBOX: (1, 0)}, read=1) for uid in uids)], 0, 4
     yield [step(uid, 1, effects=job(1), taken={INBOX: (2, 0)}, read=1) for uid in uids], 0, 4
@@ -123,7 +123,7 @@ def fill(rig, count):
     worker = rig.a
     ids = [f"idle {number}" for number in range(count)]
     sends = [message(id, key="k", ticket="c1") for id in ids]
-    worker.commit(*(w.Spawn(s.id, "actor", b"", send=s, claim=True) for s in sends))
+    worker.claiming(*(w.Spawn(s.id, "actor", b"", send=s) for s in sends))
     effects = [w.Schedule(1, "elsewhere", b""), w.Bury(rig.mail(ids[0])[0], b"no")]
     rows = worker.store.actors(Filter(limit=count))
     kv = [KvEntry("k", b"", 1)]
@@ -156,7 +156,7 @@ def use_everything(rig):
         worker.do(w.Finish(first.address, first.claim, w.OK, b""))
         worker.do(w.Reschedule(second.address, second.claim, 0, b""))
         turn(changes=[KvEntry("a", b"", 1), KvEntry("b", None, 1)])
-        turn(ending=w.Continue(b"next"), settled=[KvEntry("a", None, 1)])
+        turn(ending=w.Continue(b"next"), new_base=[KvEntry("a", None, 1)])
         each(lambda id: w.Prune(worker.row(id).uid, 2**62))
         each(lambda id: w.Forget(id, "c1"))
         uid = worker.row(ids[0]).uid

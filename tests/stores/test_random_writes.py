@@ -40,7 +40,7 @@ class Author:
 
     def spawn(self, id):
         send = self.maybe(0.5, self.send(id))
-        return w.Spawn(id, "actor", b"start", None, send, True, self.maybe(0.7, True, False))
+        return w.Spawn(id, "actor", b"start", None, send, True)
 
     def entries(self):
         values = [None, str(self.random.random()).encode()]
@@ -56,11 +56,11 @@ class Author:
         children = self.store.actors(Filter(parent=row.uid))
         return pick(
             [
-                w.Schedule(op, "job", b"", claim=True),
+                w.Schedule(op, "job", b""),
                 w.Schedule(op, pick([*ROUTES]), b"", pick([None, "k"])),
                 w.StopJob(pick(jobs)),
                 w.Post(op, self.send(id), ask=pick([False, True])),
-                w.Post(op, replace(self.spawn(id), send=self.send(id))),
+                w.Post(op, replace(self.send(id), create=w.Spawn(id, "actor", b"start"))),
                 w.Launch(op, self.spawn(id), child=True),
                 w.Reply(pick([each.ticket for each in mail if each.ticket] or ["c1"]), w.OK, b""),
                 *(w.StopChild(child.parent.op, child.id) for child in children[:1]),
@@ -80,7 +80,7 @@ class Author:
                     turn.effects += [w.Bury(each, b"no") for each in mail[:-1]]
         mine = [job for job in self.store.jobs(row.uid, 9) if job.owner == worker]
         turn.finished = [(job.address, job.claim) for job in mine[: pick([0, 1])]]
-        turn.settled, turn.changes = maybe(0.2, self.entries()), maybe(0.5, self.entries())
+        turn.new_base, turn.changes = maybe(0.2, self.entries()), maybe(0.5, self.entries(), ())
         endings = [w.Continue(b"next"), w.End("stalled", b"bug"), w.End("completed", b"result")]
         turn.ending = maybe(0.25, pick(endings))
         return turn

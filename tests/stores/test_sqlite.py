@@ -264,7 +264,8 @@ def test_closing_interrupts_a_wait_for_the_lock(path, holder):
 def test_a_killed_workers_actors_are_free_at_the_next_join_despite_its_fork(path):
     code = """
 store = perdure_open_store(sys.argv[1], StoreOptions())
-store.commit("doomed", [w.Join([], 10**12), w.Spawn("x", "actor", b"", claim=True)])
+store.commit("doomed", [w.Join([], 10**12), w.Spawn("x", "actor", b"")])
+store.commit("doomed", [w.Poll(frozenset(["actor"]), {}, 1, 0, False)])
 if os.fork() == 0:
     print("ready", flush=True)
 sys.stdin.read()

@@ -459,7 +459,7 @@ async def test_a_crash_of_the_runtime_itself_is_loud():
     with pytest.raises(perdure.RuntimeClosed, match="ZeroDivisionError"):
         async with testing.open(app) as rt:
             [node] = rt._cluster.workers
-            node.worker.prepare = lambda *_: 1 / 0
+            node.worker.plan = lambda *_: 1 / 0
             await (await rt.spawn(sleeper, 1)).result()
 
 

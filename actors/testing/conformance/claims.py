@@ -71,7 +71,7 @@ class Claims:
     def test_g9_a_release_touches_only_its_own_actor(self, rig: Rig) -> None:
         uid = rig.a.spawn("x")
         rig.a.spawn("y")
-        rig.a.turn("x", w.Schedule(1, "job", b"", claim=True))
+        rig.a.turn("x", w.Schedule(1, "job", b""), claim=1)
         row, others = rig.row("x"), (rig.row("y"), rig.jobs("x"))
         release = w.Release(uid, blame=True)
         assert rig.b.do(release) == rig.client.do(release) == w.FENCED

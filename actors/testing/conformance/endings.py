@@ -1,16 +1,18 @@
 """Ending, stalling, children and dead letters."""
 
+from typing import Any
+
 import pytest
 
 from perdure.journal import writes as w
-from perdure.journal.notices import Answered, Claimed, Delivered, Lost, Settled
+from perdure.journal.notices import ActorStopped, Answered, Claimed, Delivered, Lost
 from perdure.journal.rows import Address, Chunk
 from perdure.mailbox.envelope import CANCEL, Envelope
 from perdure.testing.conformance.rig import INBOX, Rig, message
 
 
 def call(op: int, id: str) -> w.Launch:
-    return w.Launch(op, w.Spawn(id, "actor", b"start", claim=True), child=True)
+    return w.Launch(op, w.Spawn(id, "actor", b"start"), child=True)
 
 
 class Endings:
@@ -21,7 +23,7 @@ class Endings:
         )
         last = rig.a.turn_of("x", taken={INBOX: (1, 2)}, read=1, ending=w.End("failed", b"why"))
         assert rig.a.commit(message("x", b"6"), last, message("x")) == [w.OK, w.OK, w.ENDED]
-        assert rig.a.heard(Settled) == [Settled("x", "actor", "failed", b"why")]
+        assert rig.a.heard(ActorStopped) == [ActorStopped("x", "actor", "failed", b"why")]
         row = rig.row("x")
         assert (row.status, row.result, row.owner, row.wake) == ("failed", b"why", None, None)
         assert (row.unread, row.dead, rig.mail("x", CANCEL)) == (0, 4, [])
@@ -45,7 +47,11 @@ class Endings:
         rig.a.spawn("over")
         rig.a.end("over")
         for id, outcome in [("over", w.ENDED), ("nobody", w.NOT_FOUND)]:
-            writes: list[w.Write] = [message(id), w.Cancel(id, b""), w.Terminate(id, b"end", b"")]
+            writes: list[w.Write[Any]] = [
+                message(id),
+                w.Cancel(id, b""),
+                w.Terminate(id, b"end", b""),
+            ]
             assert rig.client.commit(*writes, w.Resume(id), w.Redrive(id)) == [outcome] * 5
 
     @pytest.mark.parametrize(
@@ -88,7 +94,7 @@ class Endings:
         uid = rig.a.spawn("x")
         turn = rig.a.turn_of("x")
         assert rig.client.do(w.Terminate("x", b"end", b"why")) == w.OK
-        assert rig.client.receipt.notices == [Settled("x", "actor", "cancelled", b"why")]
+        assert rig.client.receipt.notices == [ActorStopped("x", "actor", "cancelled", b"why")]
         assert (rig.row("x").owner, rig.store.journal(uid, 1)[-1]) == (None, Chunk(1, 1, b"end"))
         assert rig.a.do(turn) == w.FENCED
         rig.client.do(w.Delete("x"))
@@ -104,12 +110,12 @@ class Endings:
     @pytest.mark.parametrize(
         "remedy", [w.Resume("x"), w.Cancel("x", b""), w.Join(["actor"], 10**9)], ids=repr
     )
-    def test_g12_a_stalled_actor_keeps_everything(self, rig: Rig, remedy: w.Write) -> None:
+    def test_g12_a_stalled_actor_keeps_everything(self, rig: Rig, remedy: w.Write[Any]) -> None:
         rig.a.spawn("x")
         rig.a.turn("x", w.Schedule(1, "other", b""), call(2, "child"))
         assert rig.client.commit(message("x", ticket="c1"), w.Resume("x")) == [w.OK, w.RUNNING]
         rig.a.end("x", "stalled", b"bug")
-        assert rig.a.heard(Settled) == [Settled("x", "actor", "stalled", b"bug")]
+        assert rig.a.heard(ActorStopped) == [ActorStopped("x", "actor", "stalled", b"bug")]
         assert rig.client.do(message("x")) == w.OK
         rig.a.do(w.Join(["other"], 10**9))
         assert (rig.a.poll(), rig.a.receipt.notices) == (None, [])

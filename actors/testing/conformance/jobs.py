@@ -38,7 +38,7 @@ class Jobs:
 
     def test_a_turn_finishes_a_job_without_a_result(self, rig: Rig) -> None:
         rig.a.spawn("x")
-        rig.a.turn("x", w.Schedule(1, "job", b"", claim=True))
+        rig.a.turn("x", w.Schedule(1, "job", b""), claim=1)
         [job] = rig.a.heard(Job)
         assert (rig.jobs("x"), rig.a.receipt.due) == ([job], None)
         rig.a.turn("x", finished=[(job.address, job.claim)])
@@ -66,7 +66,7 @@ class Jobs:
     def test_g9_a_delay_and_an_attempt_touch_only_their_own_job(self, rig: Rig) -> None:
         rig.a.spawn("x")
         rig.a.spawn("y")
-        rig.a.turn("y", w.Schedule(1, "job", b"", claim=True))
+        rig.a.turn("y", w.Schedule(1, "job", b""), claim=1)
         schedule(rig, None, None, None)
         job, _ = rig.a.claim_jobs(jobs=2)
         others, due = (rig.jobs("x")[1:], rig.jobs("y")), rig.now + 50
@@ -75,15 +75,15 @@ class Jobs:
         assert rig.jobs("x")[0] == replace(job, attempt=2, owner=None, due=due, last_error=b"error")
         assert (rig.jobs("x")[1:], rig.jobs("y")) == others
         rig.now = due - 1
-        assert (ops(rig.b.claim_jobs()), rig.b.receipt.outcomes) == ([3], [due])
+        assert (ops(rig.b.claim_jobs()), rig.b.receipt.outcomes[0].due) == ([3], due)
         rig.now = due
         assert [(each.attempt, each.last_error) for each in rig.b.claim_jobs()] == [(2, b"error")]
 
     def test_a_job_stopped_before_it_starts_is_cancelled(self, rig: Rig) -> None:
         rig.a.spawn("x")
         schedule(rig, None)
-        same_turn = w.Schedule(2, "job", b"", claim=True), w.StopJob(2)
-        rig.a.turn("x", w.StopJob(1), *same_turn, w.StopJob(99))
+        same_turn = w.Schedule(2, "job", b""), w.StopJob(2)
+        rig.a.turn("x", w.StopJob(1), *same_turn, w.StopJob(99), claim=1)
         assert rig.a.heard(Job) == rig.jobs("x") == []
         assert rig.results("x") == [(1, w.CANCELLED, b""), (2, w.CANCELLED, b"")]
 
@@ -121,7 +121,7 @@ class Jobs:
         rig.a.spawn("x")
         schedule(rig, None, None)
         [running] = rig.b.claim_jobs(jobs=1)
-        rig.a.turn("x", w.Schedule(3, "job", b"", claim=True), ending=ending)
+        rig.a.turn("x", w.Schedule(3, "job", b""), claim=1, ending=ending)
         assert (rig.a.heard(Job), rig.jobs("x")) == ([], [running])
         rig.b.poll()
         assert rig.b.receipt.notices == [JobStopped(running.address)]
@@ -135,7 +135,10 @@ class Jobs:
         quota = w.Quota("job", 3, None)
         routes = {"job": quota, "tagged": quota}
         first, second = rig.a.claim_jobs(job_routes={"job": quota})
-        assert (ops(rig.b.claim_jobs(job_routes=routes)), rig.b.receipt.outcomes) == ([3], [None])
+        assert (ops(rig.b.claim_jobs(job_routes=routes)), rig.b.receipt.outcomes[0].due) == (
+            [3],
+            None,
+        )
         rig.a.do(finish(first))
         assert rig.a.receipt.due == rig.now
         rig.a.do(w.Reschedule(second.address, second.claim, 0, b""))
@@ -152,7 +155,10 @@ class Jobs:
         for _ in range(2):
             allowed = rig.now + SECOND // 2
             rig.now = allowed - 1
-            assert (rig.b.claim_jobs(job_routes=routes), rig.b.receipt.outcomes) == ([], [allowed])
+            assert (rig.b.claim_jobs(job_routes=routes), rig.b.receipt.outcomes[0].due) == (
+                [],
+                allowed,
+            )
             rig.now = allowed
             assert len(rig.b.claim_jobs(job_routes=routes)) == 1
 
@@ -170,7 +176,7 @@ class Jobs:
         schedule(rig, "k", "k", "k", "other", None)
         assert ops(rig.b.claim_jobs(jobs=1)) == [1]
         assert ops(rig.a.claim_jobs(jobs=1)) == [4]
-        assert (ops(rig.a.claim_jobs()), rig.a.receipt.outcomes) == ([5], [None])
+        assert (ops(rig.a.claim_jobs()), rig.a.receipt.outcomes[0].due) == ([5], None)
         assert ops(rig.b.claim_jobs(jobs=1)) == [2]
         rig.outlive(rig.a)
         assert sorted(ops(rig.a.claim_jobs())) == [1, 2, 3]

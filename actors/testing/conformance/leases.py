@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from perdure.journal import writes as w
 from perdure.journal.notices import Claimed, JobStopped
@@ -34,8 +35,8 @@ class Leases:
         rig.b.join()
         for id in ("busy", "idle", "asleep"):
             rig.a.spawn(id)
-        rig.a.turn("idle", w.Schedule(1, "job", b"", claim=True))
-        rig.a.turn("asleep", w.Schedule(1, "job", b"", claim=True))
+        rig.a.turn("idle", w.Schedule(1, "job", b""), claim=1)
+        rig.a.turn("asleep", w.Schedule(1, "job", b""), claim=1)
         rig.a.turn("asleep", w.StopJob(1), wake=rig.now + 9 * LEASE)
         rig.now += LEASE - 1
         rig.b.beat()
@@ -49,11 +50,11 @@ class Leases:
 
     def test_g9_a_worker_that_lost_its_lease_commits_nothing(self, rig: Rig) -> None:
         uid = rig.a.spawn("x")
-        rig.a.turn("x", w.Schedule(1, "job", b"", claim=True), wake=rig.now)
+        rig.a.turn("x", w.Schedule(1, "job", b""), claim=1, wake=rig.now)
         [job] = rig.jobs("x")
         rig.outlive(rig.b)
         before = rig.row("x"), rig.jobs("x")
-        writes: list[w.Write] = [
+        writes: list[w.Write[Any]] = [
             rig.a.turn_of("x"),
             w.Finish(job.address, job.claim, w.OK, b""),
             w.Reschedule(job.address, job.claim, 0, b""),
@@ -72,7 +73,7 @@ class Leases:
     def test_a_reset_frees_all_but_the_jobs_to_keep(self, rig: Rig) -> None:
         rig.a.spawn("x")
         rig.b.spawn("y")
-        rig.a.turn("x", *(w.Schedule(op, "job", b"", claim=True) for op in range(3)))
+        rig.a.turn("x", *(w.Schedule(op, "job", b"") for op in range(3)), claim=3)
         running, stopped, _ = rig.jobs("x")
         rig.a.turn("x", w.StopJob(1), wake=rig.now)
         assert rig.a.do(w.Reset([running.address, stopped.address])) == w.OK
@@ -130,7 +131,7 @@ class Leases:
             for round in range(20):
                 ids = [f"{round} {n}" for n in range(3)][:: 1 if party is rig.a else -1]
                 spawns = [w.Spawn(id, "actor", b"", send=message(id), exist_ok=True) for id in ids]
-                created += party.commit(*spawns).count((w.OK, w.OK))
+                created += party.commit(*spawns).count(w.OK)
             return created
 
         parties = [rig.a, rig.b, rig.client, Party(rig.store, None)]

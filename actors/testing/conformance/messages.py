@@ -4,12 +4,12 @@ from perdure.journal import writes as w
 from perdure.journal.notices import Answered, Claimed, Delivered, News
 from perdure.journal.rows import ActorRow, Address, Chunk, Filter
 from perdure.mailbox.envelope import CANCEL, Envelope
-from perdure.testing.conformance.rig import INBOX, Rig, message
+from perdure.testing.conformance.rig import INBOX, Party, Rig, message
 
 
 class Messages:
     def test_spawn_creates_a_runnable_actor(self, rig: Rig) -> None:
-        assert rig.client.do(w.Spawn("x", "actor", b"start")) == (w.OK, "")
+        assert rig.client.do(w.Spawn("x", "actor", b"start")) == w.OK
         row, now = rig.row("x"), rig.now
         assert row == ActorRow(
             *(row.uid, "x", "actor", "actor", 0, "running", 1, 0, 0, 0, 0, 0, None, 0, now, None),
@@ -23,7 +23,7 @@ class Messages:
         again = w.Spawn("x", "other", b"again", send=message("x"))
         for _ in ("while it runs", "after its end"):
             before = rig.row("x")
-            assert rig.client.do(again) == (w.EXISTS, "")
+            assert rig.client.do(again) == w.EXISTS
             assert rig.row("x") == before
             rig.client.do(w.Terminate("x", b"end", b""))
 
@@ -33,14 +33,15 @@ class Messages:
         outcomes = rig.client.commit(
             message("x"), spawn, spawn, message("x"), end, spawn, w.Delete("x"), message("x"), spawn
         )
+        assert len(outcomes.pop(6)) == 1
         assert outcomes == [
-            *(w.NOT_FOUND, (w.OK, w.OK), (w.EXISTS, w.OK), w.OK, w.OK),
-            *((w.EXISTS, w.ENDED), 1, w.NOT_FOUND, (w.OK, w.OK)),
+            *(w.NOT_FOUND, w.OK, w.EXISTS, w.OK, w.OK),
+            *(w.ENDED, w.NOT_FOUND, w.OK),
         ]
         assert (rig.row("x").unread, rig.row("x").dead) == (1, 0)
 
     def test_a_claimed_spawn_is_heard_before_its_mail(self, rig: Rig) -> None:
-        rig.a.commit(w.Spawn("x", "actor", b"start", send=message("x"), claim=True), message("x"))
+        rig.a.claiming(w.Spawn("x", "actor", b"start", send=message("x")), message("x"))
         claimed, *delivered = rig.a.receipt.notices
         assert isinstance(claimed, Claimed)
         assert (claimed.actor.owner, claimed.actor.last, claimed.actor.unread) == ("a", 0, 0)
@@ -50,8 +51,9 @@ class Messages:
 
     def test_only_a_leaseholder_claims_what_it_spawns(self, rig: Rig) -> None:
         for id, worker in [("x", None), ("y", "stranger")]:
-            receipt = rig.store.commit(worker, [w.Spawn(id, "actor", b"start", claim=True)])
-            assert (receipt.notices, rig.row(id).owner) == ([], None)
+            party = Party(rig.store, worker)
+            party.spawn(id)
+            assert (party.receipt.notices, rig.row(id).owner) == ([], None)
 
     def test_positions_run_across_channels(self, rig: Rig) -> None:
         uid = rig.client.spawn("x")
@@ -106,8 +108,8 @@ class Messages:
 
     def test_a_spawn_whose_send_is_refused_creates_nothing(self, rig: Rig) -> None:
         rig.admit = lambda actor, envelope: w.Refusal(b"no")
-        spawn = w.Spawn("x", "actor", b"start", send=message("x"), claim=True)
-        assert rig.a.do(spawn) == (w.Refusal(b"no"), w.Refusal(b"no"))
+        spawn = w.Spawn("x", "actor", b"start", send=message("x"))
+        assert rig.a.claiming(spawn) == [w.Refusal(b"no")]
         assert (rig.a.receipt.notices, rig.store.actors(Filter())) == ([], [])
 
     def test_a_key_is_accepted_once_in_its_lifetime(self, rig: Rig) -> None:
@@ -213,7 +215,7 @@ class Messages:
 
     def test_a_post_has_its_outcome_as_a_result(self, rig: Rig) -> None:
         rig.a.spawn("x")
-        entity = w.Spawn("e", "actor", b"start", send=message("e"), exist_ok=True)
+        entity = message("e", create=w.Spawn("e", "actor", b"start"))
         rig.a.turn(
             "x",
             w.Post(1, message("nobody")),

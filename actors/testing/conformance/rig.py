@@ -33,13 +33,20 @@ class Party:
         self.id = id
         self.receipt = Receipt(0, [], [], None)
 
-    def commit(self, *writes: w.Write) -> list[Any]:
+    def commit(self, *writes: w.Write[Any]) -> list[Any]:
         self.receipt = self.store.commit(self.id, writes)
         assert len(self.receipt.outcomes) == len(writes)
         return self.receipt.outcomes
 
-    def do(self, write: w.Write) -> Any:
+    def do(self, write: w.Write[Any]) -> Any:
         return self.commit(write)[0]
+
+    def claiming(self, *writes: w.Write[Any], jobs: int = 100) -> list[Any]:
+        """Commit with room for the actors, and for so many of the jobs, that the writes create."""
+        room = w.Poll(
+            frozenset(["actor", "parent"]), {"job": None}, 0, jobs, False, 0, False, 10_000, jobs
+        )
+        return self.commit(*writes, room)[:-1] if self.id else self.commit(*writes)
 
     def heard(self, kind: type[N]) -> list[N]:
         """The last commit's notices of one kind."""
@@ -51,8 +58,7 @@ class Party:
 
     def spawn(self, id: str, name: str = "actor", **more: Any) -> int:
         """A worker claims what it spawns."""
-        spawn = w.Spawn(id, name, b"start", claim=self.id is not None, **more)
-        assert self.do(spawn)[0] == w.OK
+        assert self.claiming(w.Spawn(id, name, b"start", **more)) == [w.OK]
         return self.row(id).uid
 
     def turn_of(self, id: str, *effects: w.Effect, **fields: Any) -> w.Turn:
@@ -61,13 +67,17 @@ class Party:
         defaults = {"after": row.turn, "seen": row.last, "wake": None, "chunk": b"events"}
         return w.Turn(row.uid, effects=list(effects), **{**defaults, **fields})
 
-    def turn(self, id: str, *effects: w.Effect, **fields: Any) -> None:
-        assert self.do(self.turn_of(id, *effects, **fields)) == w.OK
+    def turn(self, id: str, *effects: w.Effect, claim: int = 0, **fields: Any) -> None:
+        """The worker claims the children that the turn calls, and so many of its jobs."""
+        turn = self.turn_of(id, *effects, **fields)
+        claims = claim or any(isinstance(each, w.Launch) and each.child for each in effects)
+        assert (self.claiming(turn, jobs=claim) if claims else self.commit(turn)) == [w.OK]
 
     def end(self, id: str, status: Any = "completed", result: bytes = b"result") -> None:
         self.turn(id, ending=w.End(status, result))
 
     def poll(self, **fields: Any) -> Any:
+        """Returns when more is due."""
         defaults = {
             "actor_routes": frozenset(["actor"]),
             "job_routes": {"job": None},
@@ -75,7 +85,7 @@ class Party:
             "jobs": 100,
             "suspect": False,
         }
-        return self.do(w.Poll(**{**defaults, **fields}))
+        return self.do(w.Poll(**{**defaults, **fields})).due
 
     def claim_jobs(self, **fields: Any) -> list[Job]:
         self.poll(actors=0, **fields)

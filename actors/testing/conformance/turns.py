@@ -1,5 +1,7 @@
 """Turns, KV and continuing as new."""
 
+from typing import Any
+
 from perdure.journal import writes as w
 from perdure.journal.notices import Claimed
 from perdure.journal.rows import Address, Chunk, DeadRow, KvEntry
@@ -73,14 +75,14 @@ class Turns:
     def test_g10_keys_are_in_byte_order(self, rig: Rig) -> None:
         uid = rig.a.spawn("x")
         keys = ["b", "B", "a b", "ab", "😀", "\uffff", "é", "_", "10", "9"]
-        rig.a.turn("x", settled=[KvEntry(key, b"", 1) for key in keys[::2]])
+        rig.a.turn("x", new_base=[KvEntry(key, b"", 1) for key in keys[::2]])
         rig.a.turn("x", changes=[KvEntry(key, b"", 1) for key in keys[1::2]])
         assert [entry.key for entry in rig.store.kv(uid)] == sorted(keys, key=str.encode)
 
     def test_g10_changes_lie_over_the_base(self, rig: Rig) -> None:
         uid = rig.a.spawn("x")
         base = entries(a=b"1", b=b"1", c=b"1")
-        rig.a.turn("x", settled=base)
+        rig.a.turn("x", new_base=base)
         rig.a.turn("x", changes=entries(a=b"2", b=None, d=b"2"))
         assert rig.store.kv(uid) == entries(a=b"2", c=b"1", d=b"2")
         assert rig.store.kv(uid, base=True) == base
@@ -95,11 +97,11 @@ class Turns:
 
     def test_settling_merges_the_changes_and_moves_the_base(self, rig: Rig) -> None:
         uid = rig.a.spawn("x")
-        rig.a.turn("x", settled=entries(a=b"1", b=b"1", c=b"1"))
+        rig.a.turn("x", new_base=entries(a=b"1", b=b"1", c=b"1"))
         rig.a.turn("x", changes=entries(a=b"2", b=None, d=b"2", e=b"2"))
         rig.a.commit(
             rig.a.turn_of("x", changes=entries(e=b"3", f=b"3", c=None)),
-            rig.a.turn_of("x", after=3, settled=entries(d=None, c=b"4"), changes=entries(a=b"5")),
+            rig.a.turn_of("x", after=3, new_base=entries(d=None, c=b"4"), changes=entries(a=b"5")),
         )
         assert rig.store.kv(uid, base=True) == entries(a=b"2", c=b"4", e=b"3", f=b"3")
         assert rig.store.kv(uid, start="a", limit=1) == entries(a=b"5")
@@ -109,7 +111,7 @@ class Turns:
         uid = rig.a.spawn("x")
         rig.a.turn("x", w.Post(1, message("nobody")), stamp=("actor@2", 2), custom_status=b"s")
         rig.client.commit(message("x", b"2\n3\n4"), w.Cancel("x", b"why"))
-        read = {"taken": {INBOX: (2, 2)}, "read": 1, "changes": entries(a=b"1")}
+        read: dict[str, Any] = {"taken": {INBOX: (2, 2)}, "read": 1, "changes": entries(a=b"1")}
         rig.a.turn("x", w.Post(2, message("nobody")), ending=w.Continue(b"next"), **read)
         row = rig.row("x")
         assert (row.incarnation, row.turn, row.base, row.owner) == (2, 3, 3, "a")
@@ -125,9 +127,10 @@ class Turns:
         rig.b.spawn("y")
         rig.a.turn(
             "x",
-            w.Schedule(1, "job", b"", claim=True),
+            w.Schedule(1, "job", b""),
             w.Post(2, message("y"), ask=True),
             w.Launch(3, w.Spawn("child", "actor", b"start"), child=True),
+            claim=1,
         )
         [job] = rig.jobs("x")
         rig.a.turn("x", ending=w.Continue(b"next"))

@@ -22,7 +22,7 @@ def populate(rig: Rig) -> None:
     """Leaves something in every part of a store."""
     for id in ("x", "stalled", "failed", "deleted"):
         rig.a.spawn(id, send=message(id, b"1\n2", key="k", ticket="c1"))
-    rig.a.turn("x", w.Schedule(1, "job", b"body", "key"), settled=[KvEntry("a", b"1", 1)])
+    rig.a.turn("x", w.Schedule(1, "job", b"body", "key"), new_base=[KvEntry("a", b"1", 1)])
     rig.a.turn("x", call(2, "child"), changes=[KvEntry("a", None, 2), KvEntry("b", b"2", 2)])
     rig.a.end("stalled", "stalled")
     rig.a.end("failed", "failed")
@@ -94,7 +94,7 @@ class Upkeep:
             [uid, *(rig.row(id).uid for id in ("child", "grandchild"))],
         ]
         assert len(ids(rig)) == 4
-        assert rig.client.do(w.Delete("x", uid=uid)) == 3
+        assert len(rig.client.do(w.Delete("x", uid=uid))) == 3
         assert ids(rig) == ["free"]
         assert (rig.store.journal(uid, 1), rig.store.kv(uid)) == ([], [])
         assert (rig.store.dead_letters(uid, 0, 9), rig.store.replies([("x", "c1")])) == ([], [])
@@ -102,7 +102,7 @@ class Upkeep:
     def test_expire_spares_the_live_and_those_with_dead_letters_or_children(self, rig: Rig) -> None:
         uids = [rig.a.spawn(id) for id in ("done", "live", "parent")]
         uids.append(rig.a.spawn("unread", send=message("unread")))
-        rig.a.turn("parent", w.Launch(1, w.Spawn("child", "actor", b"0", claim=True), child=True))
+        rig.a.turn("parent", w.Launch(1, w.Spawn("child", "actor", b"0"), child=True))
         for id in ("done", "child", "parent", "unread"):
             rig.a.end(id)
         assert rig.client.do(w.Expire([*uids, uids[0], max(uids) + 99])) == 1
@@ -112,7 +112,7 @@ class Upkeep:
 
     def test_a_namesake_inherits_nothing(self, rig: Rig) -> None:
         uid = rig.a.spawn("x", send=message("x", key="k"))
-        rig.a.turn("x", w.Schedule(1, "job", b"", claim=True))
+        rig.a.turn("x", w.Schedule(1, "job", b""), claim=1)
         [job] = rig.jobs("x")
         rig.client.commit(w.Terminate("x", b"end", b""), w.Delete("x"))
         assert rig.b.spawn("x") != uid

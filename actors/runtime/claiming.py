@@ -1,0 +1,141 @@
+"""How much work a worker asks the store for, and when. The store decides which work it gets."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Final
+
+from perdure.journal.notices import Receipt
+from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Job, WorkerRow
+from perdure.journal.time import SECOND
+from perdure.journal.writes import ClearCrashes, Poll, Polled, Quota
+from perdure.runtime.activities import Activities
+from perdure.runtime.cache import ActorCache
+from perdure.runtime.environment import Alarm, Environment
+from perdure.runtime.plan import Resident
+
+_MOST_CLAIMED: Final = 128  # Stored actors at once, which bounds the journals that await replay.
+_MOST_NEW: Final = 1024
+_PATIENCE: Final = 20_000  # How long a worker with more than its share leaves due actors to others.
+_STAGGER: Final = 10_000  # Between the starts of suspect jobs. It doubles with each crash.
+_NEVER: Final = 2**63
+
+
+class Claiming:
+    def __init__(
+        self,
+        actor_routes: frozenset[str],
+        job_routes: Mapping[str, Quota | None],
+        slots: int,
+        cache: ActorCache,
+        activities: Activities,
+        env: Environment,
+        wake: Callable[[], None],
+    ) -> None:
+        self.actor_routes = actor_routes
+        self.job_routes = job_routes
+        self.suspect: Resident | Job | None = None  # While it is on trial, no other is claimed.
+        self.stopped = False  # The worker is closing, and takes no more work.
+        self._slots = min(slots, 2**31)  # A store takes no larger number.
+        self._cache = cache
+        self._activities = activities
+        self._env = env
+        self._wake = wake
+        self._search_at = 0
+        self._alarm: Alarm | None = None
+        # While older work waits in the store, new work queues behind it, so that none starves.
+        self._actors_wait = self._jobs_wait = False
+        self._leave_share = 0.0  # Of new actors, the part to leave to other workers.
+
+    # When
+
+    def search_soon(self) -> None:
+        self._search_at = 0
+        self._wake()
+
+    def search_by(self, moment: int | None) -> None:
+        if moment is not None and moment < self._search_at:
+            self._search_at = moment
+            self._env.cancel(self._alarm)
+            if moment > self._env.now():
+                self._alarm = self._env.at(moment, self._wake)
+
+    def should_search(self) -> bool:
+        if self.stopped:  # Only to hear whether a running activity has been cancelled.
+            return bool(self._activities.running) and self._search_at <= self._env.now()
+        return (
+            (self._jobs_wait and self._free_slots() > 0)
+            or (self._actors_wait and self._free_places(_MOST_CLAIMED) > 0)
+            or self._search_at <= self._env.now()
+        )
+
+    # How much
+
+    def poll(self, may_create_work: bool) -> Poll | None:
+        if search := self.should_search():
+            self._search_at = _NEVER
+        if self.stopped or not (search or may_create_work):
+            return Poll(self.actor_routes, {}, 0, 0, False) if search else None
+        slots = self._free_slots()
+        return Poll(
+            self.actor_routes,
+            self.job_routes,
+            self._free_places(_MOST_CLAIMED),
+            slots,
+            self.suspect is None,
+            _PATIENCE if self._leave_share else 0,
+            search,
+            0 if self._actors_wait else self._free_places(_MOST_NEW),
+            0 if self._jobs_wait else slots,
+            self._leave_share,
+        )
+
+    def _free_slots(self) -> int:
+        alone = isinstance(self.suspect, Job) and self.suspect.crashes >= ALONE_AT
+        return 0 if alone else max(0, self._slots - self._activities.tasks)
+
+    def _free_places(self, most: int) -> int:
+        return max(0, min(most, self._cache.capacity) - len(self._cache.newly_claimed))
+
+    def handle_result(self, poll: Poll | None, polled: Polled | None, receipt: Receipt) -> None:
+        if polled is not None:
+            self._jobs_wait = polled.jobs_wait
+            if polled.actors_wait is not None:
+                self._actors_wait = polled.actors_wait
+            self.search_by(polled.due)
+        if poll is None or not poll.search:
+            self.search_by(receipt.due)
+        if isinstance(self.suspect, Resident) and self.suspect not in self._cache.newly_claimed:
+            self.end_trial(self.suspect)
+
+    def balance(self, others: list[WorkerRow]) -> None:
+        """Give up active actors if peers that can run them have clearly fewer."""
+        cache = self._cache
+        active, cache.active = list(cache.active), {}
+        loads = [worker.load for worker in others if self.actor_routes.issubset(worker.routes)]
+        fair = math.ceil((len(active) + sum(loads)) / (len(loads) + 1))
+        surplus = active[fair:] if len(active) > 1.2 * fair else []
+        cache.surplus = [actor for actor in surplus if actor not in cache.newly_claimed]
+        self._leave_share = len(surplus) / len(active) if surplus else 0
+
+    # Suspects
+
+    def begin_trial(self, job: Job, store: Callable[[ClearCrashes], None]) -> None:
+        """Start no other suspect for a while, so that a job that kills at once dies without them.
+
+        The last runs before poisoning keep all other jobs back, until the job has clearly
+        outlasted its previous run. So it is poisoned only for deaths that are its own.
+        """
+
+        def end() -> None:
+            if self.suspect is job and alone:
+                store(ClearCrashes(job.address, job.claim))
+            self.end_trial(job)
+
+        self.suspect, alone = job, job.crashes >= ALONE_AT
+        length = job.survived * 3 // 2 + SECOND if alone else _STAGGER << job.crashes - SUSPECT_AT
+        self._env.after(length, end)
+
+    def end_trial(self, suspect: Resident | Job) -> None:
+        if self.suspect is suspect:
+            self.suspect = None
+            self.search_soon()

@@ -1,0 +1,91 @@
+"""What `Event.detail` holds for each kind of event, and typed ways to read it.
+
+`events` says which kind has which. Details are stored as JSON, so these are plain values.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, Final, NotRequired, Protocol, Required, TypeAlias, TypedDict
+
+
+class CallOptions(TypedDict, total=False):
+    """Of one call of an activity."""
+
+    retry: list[Any]  # The fields of a `Retry`.
+    timeout: float
+    tag: str
+    affinity: str
+
+
+class SpawnOptions(TypedDict, total=False):
+    version: int  # The oldest that may run it.
+    start: int
+    options: CallOptions  # Of an activity that is spawned.
+
+
+class Opening(SpawnOptions, total=False):
+    """What an actor's function starts from, besides its arguments."""
+
+    seed: str
+    trace: str
+    parent: str
+    # Carried over a checkpoint or continue-as-new.
+    keys: int  # In the KV.
+    unread: int
+    events: int  # The incarnation's journal so far.
+    size: int
+    ops: int
+    timed_out: list[str]
+    timer_due: int
+    stale_before: list[tuple[str, int]]
+    # Added by `history()`.
+    id: str
+    incarnation: int
+    kv: list[tuple[str, str, int]]
+
+
+class Start(TypedDict):
+    version: int
+    rules: int
+    cancelled: NotRequired[bool]  # A cancel was waiting, so nothing starts until it is delivered.
+
+
+class Target(SpawnOptions, total=False):
+    """The other actor of a call, spawn, send or ask."""
+
+    id: Required[str]
+    key: str
+    create: str  # The name to spawn it under, if it does not exist.
+    exist_ok: bool
+    send: str  # The queue of a spawn's first message, which ends the payload.
+
+
+class Batch(TypedDict):
+    count: int
+    tickets: list[str]
+
+
+class Burial(TypedDict):
+    reason: str
+    ticket: str
+    arrived: NotRequired[int]
+
+
+Detail: TypeAlias = CallOptions | Opening | Start | Target | Batch | Burial | int | str | None
+
+
+class _Event(Protocol):
+    @property
+    def detail(self) -> Any: ...
+
+
+_detail: Final = attrgetter("detail")
+
+opening_of: Final[Callable[[_Event], Opening]] = _detail
+start_of: Final[Callable[[_Event], Start]] = _detail
+target_of: Final[Callable[[_Event], Target]] = _detail
+batch_of: Final[Callable[[_Event], Batch]] = _detail
+burial_of: Final[Callable[[_Event], Burial]] = _detail
+options_of: Final[Callable[[_Event], CallOptions | None]] = _detail
+number_of: Final[Callable[[_Event], int]] = _detail  # A deadline, an index or a count.
+text_of: Final[Callable[[_Event], str]] = _detail  # A ticket, an id or a message.
