@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import pluggy
 
@@ -103,7 +103,7 @@ class Plugins:
                 f'no plugin opens {kind}; use a path, ":memory:" or postgresql://..., or add a '
                 "plugin that implements perdure_open_store"
             )
-        return SealedStore(store, self._sealer) if self._sealer else store
+        return cast(Store, SealedStore(store, self._sealer)) if self._sealer else store
 
     def _admit(self, actor: ActorRow, envelope: Envelope) -> writes.Answer | None:
         try:

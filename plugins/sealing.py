@@ -2,17 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 from perdure.journal.codec import SEALED
 from perdure.journal.errors import WriteRejected
-from perdure.journal.notices import Answered, Receipt
-from perdure.journal.rows import ActorRow, Chunk, DeadRow, Filter, Job, KvEntry, Stats, WorkerRow
-from perdure.journal.store import Store, Table
+from perdure.journal.notices import Receipt
+from perdure.journal.store import Store
 from perdure.journal.writes import Write
-from perdure.mailbox.envelope import Envelope
 
 T = TypeVar("T")
 Step: TypeAlias = Callable[[bytes], object]
@@ -94,63 +92,22 @@ def _field_names(cls: Any) -> tuple[str, ...]:
 
 
 class SealedStore:
-    """A `Store` around another, which sees only sealed bytes."""
+    """A `Store` around another, which sees only sealed bytes.
+
+    A dump stays sealed, so that a backup is as private as the store.
+    """
 
     def __init__(self, store: Store, sealer: Sealer) -> None:
         self._store = store
-        self._seal = sealer.seal
-        self._unseal = sealer.unseal
+        self._sealer = sealer
 
     def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
-        return self._unseal(self._store.commit(worker, self._seal(list(writes))))
+        return self._sealer.unseal(self._store.commit(worker, self._sealer.seal(list(writes))))
 
-    def changed(self) -> bool:
-        return self._store.changed()
-
-    def now(self) -> int:
-        return self._store.now()
-
-    def actors(self, filter: Filter) -> list[ActorRow]:
-        return self._unseal(self._store.actors(filter))
-
-    def journal(self, uid: int, incarnation: int, first: int = 0) -> list[Chunk]:
-        return self._unseal(self._store.journal(uid, incarnation, first))
-
-    def kv(
-        self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False
-    ) -> list[KvEntry]:
-        return self._unseal(self._store.kv(uid, start=start, limit=limit, base=base))
-
-    def unread(self, uid: int) -> dict[str, int]:
-        return self._store.unread(uid)
-
-    def mail(self, uid: int, channel: str, limit: int) -> list[Envelope]:
-        return self._unseal(self._store.mail(uid, channel, limit))
-
-    def dead_letters(self, uid: int, after: int, limit: int) -> list[DeadRow]:
-        return self._unseal(self._store.dead_letters(uid, after, limit))
-
-    def jobs(self, uid: int, limit: int) -> list[Job]:
-        return self._unseal(self._store.jobs(uid, limit))
-
-    def replies(self, requests: Sequence[tuple[str, str]]) -> list[Answered]:
-        return self._unseal(self._store.replies(requests))
-
-    def workers(self) -> list[WorkerRow]:
-        return self._store.workers()
-
-    def stats(self) -> Stats:
-        return self._store.stats()
-
-    def check(self) -> list[str]:
-        return self._store.check()
-
-    def dump(self) -> Iterator[Table]:
-        """Still sealed, so that a backup is as private as the store."""
-        return self._store.dump()
-
-    def load(self, tables: Iterable[Table]) -> None:
-        self._store.load(tables)
-
-    def close(self) -> None:
-        self._store.close()
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(Store):  # Any other way to write would bypass the sealing.
+            raise AttributeError(name)
+        method = getattr(self._store, name)
+        if name == "dump":
+            return method
+        return lambda *args, **options: self._sealer.unseal(method(*args, **options))

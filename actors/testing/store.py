@@ -1,12 +1,12 @@
 """One SQLite store in memory, for every client and worker of a simulation."""
 
 from perdure.journal.store import StoreOptions
+from perdure.plugins.address import MEMORY
 from perdure.plugins.sql.session import Presence
-from perdure.plugins.sqlite.files import MEMORY
-from perdure.plugins.sqlite.store import SqliteStore
+from perdure.plugins.sqlite.database import SqliteDatabase, SqliteStore
 
 
-class _Roll(Presence):
+class _SimulatedPresence(Presence):
     """Stands for the file locks that tell when a worker's process has died."""
 
     def __init__(self, gone: set[str]) -> None:
@@ -18,15 +18,17 @@ class _Roll(Presence):
 
 class SharedStore(SqliteStore):
     def __init__(self, options: StoreOptions) -> None:
-        super().__init__(MEMORY, options)
         self.gone: set[str] = set()
-        self.presence = self._ledger.presence = _Roll(self.gone)
+        database = SqliteDatabase(MEMORY, options)
+        database.presence = _SimulatedPresence(self.gone)
+        self._connection = database.writer.connection
+        super().__init__(database, options)
 
     def forget_cached_rows(self) -> None:
         """As when another process has written."""
-        self._ledger.forget()
+        self.cache.forget()
 
     @property
     def changes(self) -> int:
         """It rises with every commit that writes a row."""
-        return self._writer.connection.total_changes
+        return self._connection.total_changes

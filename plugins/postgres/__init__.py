@@ -12,9 +12,11 @@ def perdure_open_store(url: str, options: StoreOptions) -> Store | None:
     if kind != "postgres":
         return None
     try:
-        from perdure.plugins.postgres.store import PostgresStore
+        from perdure.plugins.postgres.database import PostgresDatabase
     except ImportError as error:
         raise StoreError(
             f"PostgreSQL needs the postgres extra: pip install 'perdure[postgres]' ({error})"
         ) from error
-    return PostgresStore(url, options)
+    from perdure.plugins.sql.store import SqlStore
+
+    return SqlStore(PostgresDatabase(url, options), options)

@@ -1,6 +1,5 @@
-"""Everything that the SQLite and PostgreSQL stores share.
+"""A store on any SQL database: `store.SqlStore`, over a `database.Database`.
 
 A commit loads the rows that its writes name, applies the writes to them in memory and in order,
-and stores the difference with a few set-based statements. `session` holds all that a database
-has to supply.
+and stores the difference with a few set-based statements. `session` defines the dialect.
 """

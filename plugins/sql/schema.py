@@ -94,10 +94,3 @@ NEWEST_UID: Final = """
         SELECT max(uid) AS uid FROM @actors
         UNION ALL SELECT number FROM @counters WHERE name = 'deleted_uid'
     ) AS newest"""
-
-
-def unreadable_format(where: str, found: int) -> str:
-    return (
-        f"{where} has storage format {found}, and this perdure reads only format {FORMAT}. "
-        "Upgrade perdure."
-    )

@@ -1,14 +1,13 @@
-"""The reads of the store contract."""
+"""The store contract, on any `Database`."""
 
+import os
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from operator import itemgetter
 from typing import Any, Final, TypeVar, get_args
 
 from perdure.journal.errors import StoreError
-from perdure.journal.notices import Answered
+from perdure.journal.notices import Answered, Receipt
 from perdure.journal.rows import (
     LIVE,
     ActorRow,
@@ -21,17 +20,24 @@ from perdure.journal.rows import (
     Status,
     WorkerRow,
 )
-from perdure.journal.store import Table
+from perdure.journal.store import StoreOptions, Table
+from perdure.journal.writes import Beat, Fetch, Poll, Write
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import audit, transfer
+from perdure.plugins.sql import audit, commit, transfer
+from perdure.plugins.sql.database import Database
 from perdure.plugins.sql.leases import live_workers
+from perdure.plugins.sql.ledger import ActorKey, Ledger
 from perdure.plugins.sql.mail import ENVELOPE_COLUMNS
+from perdure.plugins.sql.migrations.runner import migrate
 from perdure.plugins.sql.records import ACTOR_COLUMNS, JOB_COLUMNS, read_actor, read_job
 from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
-from perdure.plugins.sql.session import Presence, Row, Session, scalar
+from perdure.plugins.sql.session import Row, Session, scalar
 
 T = TypeVar("T")
+_Writer = Callable[[Callable[[Session], Receipt], bool], Receipt]
 
+# What these change is void once the machine has gone down, so it is not worth an fsync.
+_PASSING: Final = (Poll, Fetch, Beat)
 _ALL: Final = 2**31 - 1
 _KV: Final = "SELECT key, value, updated FROM @kv AS t WHERE uid = ? AND key >= ? AND layer = "
 _BASE_KV: Final = f"{_KV}{BASE} ORDER BY key LIMIT ?"
@@ -41,24 +47,74 @@ _UNCHANGED_KV: Final = f"""{_KV}{BASE}
     ORDER BY key LIMIT ?"""
 
 
-class SqlStore(ABC):
-    """A database adds `commit`, `changed`, `load`, `close`, and these two ways to get a session."""
+class SqlStore:
+    """Creates or upgrades the tables as it opens, and closes `database` if that fails."""
 
-    presence: Presence
+    def __init__(self, database: Database, options: StoreOptions) -> None:
+        self.database = database
+        self._options = options
+        self.cache = Ledger(None, options.admit, database.presence)  # type: ignore[arg-type]
+        self._unconfirmed: set[object] = set()  # Commits that may have left wrong rows cached.
+        try:
+            migrate(database, options)
+        except BaseException:
+            self.close()
+            raise
 
-    @abstractmethod
+    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
+        durable = not all(type(write) in _PASSING for write in writes)
+        return self.commit_through(self.database.write, worker, writes, durable)
+
+    def commit_through(
+        self, write: _Writer, worker: str | None, writes: Sequence[Write[Any]], durable: bool
+    ) -> Receipt:
+        """`commit`, with `write` in place of `Database.write`."""
+        ledger, lock, token = self.cache, list[ActorKey](), object()
+
+        def attempt(db: Session) -> Receipt:
+            if self.database.others_wrote():
+                ledger.forget()
+            if self._unconfirmed or db is not ledger.db:
+                self._unconfirmed.clear()
+                ledger.abandon()
+            self._unconfirmed.add(token)
+            ledger.db = db
+            try:
+                return commit.apply(ledger, worker, writes, lock)
+            finally:
+                lock.extend(ledger.late)
+
+        self._require_writable()
+        receipt = write(attempt, durable)
+        self._unconfirmed.discard(token)
+        return receipt
+
+    def load(self, tables: Iterable[Table]) -> None:
+        self._require_writable()
+        self.database.loading(lambda db: transfer.load(db, tables))
+
+    def _require_writable(self) -> None:
+        self.database.require_open()
+        if self._options.read_only:
+            raise StoreError(f"{self.database} was opened read-only.")
+
+    def changed(self) -> bool:
+        return self.database.changed()
+
+    def close(self) -> None:
+        if self.database.pid == os.getpid():  # A forked child leaves its parent's connections be.
+            self.database.closed.set()
+            self.database.close()
+
     def _read(self, read: Callable[[Session], T]) -> T:
-        """Call `read`, perhaps more than once, to read one snapshot briefly."""
-
-    @abstractmethod
-    def _snapshot(self) -> AbstractContextManager[Session]:
-        """For long reads, which must hold up nothing else."""
+        self.database.require_open()
+        return self.database.read(read)
 
     def _rows(self, sql: str, *params: Any, rows: Sequence[Row] | None = None) -> list[Row]:
         return self._read(lambda db: list(db.query(sql, *params, rows=rows)))
 
     def now(self) -> int:
-        return self._read(lambda db: db.now())
+        return self.database.now()
 
     def actors(self, filter: Filter) -> list[ActorRow]:
         rows = self._read(lambda db: [row for part in _select_actors(db, filter) for row in part])
@@ -108,7 +164,7 @@ class SqlStore(ABC):
         return [Answered(*row) for row in self._rows(sql, rows=requests)]
 
     def workers(self) -> list[WorkerRow]:
-        return self._read(lambda db: live_workers(db, self.presence, db.now()))
+        return self._read(lambda db: live_workers(db, self.database.presence, db.now()))
 
     def stats(self) -> Stats:
         return self._read(self._stats)
@@ -121,16 +177,20 @@ class SqlStore(ABC):
             unread=scalar(db.query(f"{total} @mail WHERE {IS_MESSAGE}")),
             dead_letters=scalar(db.query(f"{total} @dead_letters")),
             activities=scalar(db.query("SELECT count(*) FROM @jobs")),
-            workers=len(live_workers(db, self.presence, db.now())),
+            workers=len(live_workers(db, self.database.presence, db.now())),
         )
 
     def check(self) -> list[str]:
-        with self._snapshot() as db:
+        self.database.require_open()
+        if damage := self.database.damage():
+            return damage
+        with self.database.snapshot() as db:
             return audit.broken_invariants(db)
 
     def dump(self) -> Iterator[Table]:
-        with self._snapshot() as db:
-            if workers := live_workers(db, self.presence, db.now()):
+        self.database.require_open()
+        with self.database.snapshot() as db:
+            if workers := live_workers(db, self.database.presence, db.now()):
                 names = ", ".join(worker.id for worker in workers)
                 raise StoreError(f"The store has live workers ({names}). Stop them first.")
             yield from transfer.dump(db)

@@ -10,6 +10,6 @@ def perdure_open_store(url: str, options: StoreOptions) -> Store | None:
     kind, path = address.parse(url)
     if kind != "sqlite":
         return None
-    from perdure.plugins.sqlite.store import SqliteStore
+    from perdure.plugins.sqlite.database import SqliteDatabase, SqliteStore
 
-    return SqliteStore(path, options)
+    return SqliteStore(SqliteDatabase(path, options), options)

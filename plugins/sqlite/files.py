@@ -1,4 +1,4 @@
-"""Opening and recognising a database file, and putting its errors into words."""
+"""Opening, recognising and upgrading a database file, and putting its errors into words."""
 
 import os
 import sqlite3
@@ -8,9 +8,10 @@ from urllib.parse import quote
 
 from perdure.journal.errors import StoreError, WriteRejected
 from perdure.plugins.address import MEMORY as MEMORY
-from perdure.plugins.sql import schema
+from perdure.plugins.sql.migrations.runner import require_readable
+from perdure.plugins.sql.migrations.steps import OnPostgres, Step, ToBytes
 from perdure.plugins.sqlite import forks
-from perdure.plugins.sqlite.session import STATEMENT_CACHE
+from perdure.plugins.sqlite.session import STATEMENT_CACHE, SqliteSession
 
 APPLICATION_ID: Final = int.from_bytes(b"PRDR")
 
@@ -41,9 +42,13 @@ def create_private(path: str) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
 
 
+def uri(path: str, mode: str) -> str:
+    return path if path == MEMORY else f"file:{quote(os.fsencode(path))}?mode={mode}"
+
+
 def connect(path: str, mode: str) -> sqlite3.Connection:
     return sqlite3.connect(
-        path if path == MEMORY else f"file:{quote(os.fsencode(path))}?mode={mode}",
+        uri(path, mode),
         uri=True,
         timeout=_BUSY_SECONDS,
         isolation_level=None,
@@ -78,9 +83,26 @@ def stored_format(connection: sqlite3.Connection, path: str) -> int:
         raise StoreError(
             f"{path} is an SQLite database, but not a perdure store. Use another path."
         )
-    if version > schema.FORMAT:
-        raise StoreError(schema.unreadable_format(path, version))
-    return int(version)
+    return require_readable(version, path)
+
+
+def upgrade(db: SqliteSession, steps: list[Step], format: int) -> None:
+    import sqlite_utils  # Slow to import, and seldom needed.
+
+    tables = sqlite_utils.Database(db.connection, execute_plugins=False, recursive_triggers=False)
+    for step in steps:
+        match step:
+            case str():
+                db.execute(step)
+            case ToBytes(table, column):
+                tables.table(table).transform(types={column: bytes})
+                db.execute(f"UPDATE {table} SET {column} = CAST({column} AS BLOB)")
+            case OnPostgres():
+                pass
+            case _:
+                step(db)
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {format}")
 
 
 def inspect(path: str) -> int:

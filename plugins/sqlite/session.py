@@ -30,15 +30,11 @@ _MOST_ROWS: Final = 256
 _NULL: Final = math.nan  # SQLite has no NaN, and binds NULL in its place.
 
 
-def system_clock() -> int:
-    return time.time_ns() // 1000
-
-
 class SqliteSession:
-    def __init__(self, connection: sqlite3.Connection, clock: Callable[[], int]) -> None:
+    def __init__(self, connection: sqlite3.Connection, clock: Callable[[], int] | None) -> None:
         self.connection = connection
         self.run = connection.cursor().execute
-        self._clock = clock
+        self._clock = clock or (lambda: time.time_ns() // 1000)
 
     def query(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> list[Row]:
         if rows is None:

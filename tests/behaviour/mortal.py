@@ -200,7 +200,7 @@ class Meter:
         store = postgres.perdure_open_store(url, options)
         if store is None:
             store = sqlite.perdure_open_store(url, options)
-            store._writer.connection.set_progress_handler(self._tick, 10)
+            store.database.writer.connection.set_progress_handler(self._tick, 10)
         self._commit, store.commit = store.commit, self._counted
         return store
 

@@ -35,7 +35,7 @@ async def test_g1_commits_are_fsynced_unless_durability_is_process(rig, app, opt
     def look(store, worker, writes):
         receipt = store.commit(worker, writes)
         if any(type(write).__name__ == "Spawn" for write in writes):
-            levels.update(store._writer.connection.execute("PRAGMA synchronous").fetchone())
+            levels.update(store.database.writer.connection.execute("PRAGMA synchronous").fetchone())
         return receipt
 
     rig.intercept = look

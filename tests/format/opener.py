@@ -9,9 +9,9 @@ import sqlite_utils  # noqa: F401 (so that no child has to import it)
 from store_tools import open_store
 
 from perdure.journal.writes import Join
-from perdure.plugins.postgres.store import PostgresSession
+from perdure.plugins.postgres.database import PostgresSession
 from perdure.plugins.sql.migrations import runner
-from perdure.plugins.sqlite.store import files
+from perdure.plugins.sqlite.database import files
 
 
 def die_before_statement(number):

@@ -21,7 +21,7 @@ def rig(store_url):
 
 
 def record_changes(party, monkeypatch):
-    db, made = party.store._ledger.db, []
+    db, made = party.store.database.writer, []
     change = db.change
 
     def spy(statement, rows):

@@ -28,7 +28,7 @@ class Spy:
     def __init__(self, store, monkeypatch):
         self.statements = []
         self.trips = 0
-        self.is_postgres = isinstance(store._writer, PostgresSession)
+        self.is_postgres = isinstance(store.database.writer, PostgresSession)
         if self.is_postgres:
             send = PostgresSession._send
 
@@ -40,7 +40,7 @@ class Spy:
 
             monkeypatch.setattr(PostgresSession, "_send", spy)
         else:
-            for db in (store._writer, store._reader):
+            for db in (store.database.writer, store.database.reader):
                 db.run = lambda sql, params=(), run=db.run: self.record(run, sql, params)
 
     def record(self, run, sql, params):
@@ -139,7 +139,7 @@ def use_everything(rig):
 
         def each(write, ids=ids):
             writes = [write(id) for id in ids]
-            store._ledger.abandon()
+            store.cache.abandon()
             assert w.FENCED not in worker.commit(*writes)
 
         def turn(*effects, each=each, **fields):
@@ -173,7 +173,7 @@ def use_everything(rig):
 
 
 def sqlite_scans(store, sql, params):
-    plan = store._writer.connection.execute(f"EXPLAIN QUERY PLAN {sql}", params)
+    plan = store.database.writer.connection.execute(f"EXPLAIN QUERY PLAN {sql}", params)
     # What may be scanned is the statement's own rows, and the handful of workers.
     harmless = (
         r"SCAN (v|c|page|weighed|newest|workers|\(subquery-\d+\)|(\d+ )?CONSTANT ROWS?|\d+-ROW)"
@@ -188,14 +188,14 @@ def sqlite_scans(store, sql, params):
 
 def postgres_scans(store, sql, params):
     """Scans of a whole table, or of an index without a bound on its first column."""
-    db, (oids, values) = store._writer, params
+    db, (oids, values) = store.database.writer, params
     db.query("BEGIN")
-    db.query(store._settings)
+    db.query(store.database._settings)
     first_columns = dict(
         db.query(
             """SELECT CAST(relname AS text), pg_get_indexdef(oid, 1, true) FROM pg_class
             WHERE relkind = 'i' AND relnamespace = CAST(? AS regnamespace)""",
-            store._target.schema,
+            store.database._target.schema,
         )
     )
     # EXPLAIN EXECUTE shows the generic plan, which is the one that commits use.

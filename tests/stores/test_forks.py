@@ -122,7 +122,7 @@ if not os.fork():
     store.close()
     sys.exit()
 os.wait()
-store._writer.query("SELECT 1"), getattr(store._writer, "sync", int)()
+store.database.writer.query("SELECT 1"), getattr(store.database.writer, "sync", int)()
 print([worker.id for worker in store.workers()], store.stats().actors["running"])
 """
     assert run(script, store_url) == "True\nTrue\nTrue\n['parent'] 1\n"

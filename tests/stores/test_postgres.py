@@ -13,7 +13,7 @@ from perdure.journal import writes as w
 from perdure.journal.errors import StoreError
 from perdure.journal.notices import Claimed
 from perdure.journal.rows import Filter
-from perdure.plugins.postgres import store as postgres_store
+from perdure.plugins.postgres import database as postgres_store
 from perdure.plugins.postgres.session import PostgresSession
 from perdure.testing.conformance.endings import call
 from perdure.testing.conformance.rig import LEASE, Party, message
@@ -114,7 +114,7 @@ def test_g1_durability_does_not_depend_on_the_servers_default(postgres_url, dura
     seen = []
 
     def admit(actor, envelope):
-        seen.extend(store._writer.query("SHOW synchronous_commit"))
+        seen.extend(store.database.writer.query("SHOW synchronous_commit"))
 
     default = "off" if setting == "on" else "on"
     url = f"{postgres_url}&options=-csynchronous_commit%3D{default}"

@@ -27,7 +27,7 @@ import os, sys
 from perdure.journal import writes as w
 from perdure.journal.store import StoreOptions
 from perdure.plugins.sqlite import perdure_open_store
-from perdure.plugins.sqlite import store
+from perdure.plugins.sqlite import database as store
 """
 
 
@@ -71,7 +71,7 @@ def test_any_file_name_names_that_file(tmp_path):
 def test_g1_durability_settings(path, durability, synchronous):
     with open_store(path, durability=durability) as store:
         pragmas = ("journal_mode", "synchronous", "fullfsync")
-        found = [store._writer.query(f"PRAGMA {pragma}")[0][0] for pragma in pragmas]
+        found = [store.database.writer.query(f"PRAGMA {pragma}")[0][0] for pragma in pragmas]
         assert found == ["wal", synchronous, 1]
 
 
@@ -173,9 +173,9 @@ except Exception as error:
 
 @contextmanager
 def page_limit(store):
-    store._writer.query("PRAGMA max_page_count = 1")
+    store.database.writer.query("PRAGMA max_page_count = 1")
     yield
-    store._writer.query("PRAGMA max_page_count = 1000000")
+    store.database.writer.query("PRAGMA max_page_count = 1000000")
 
 
 @contextmanager
@@ -204,7 +204,7 @@ def test_a_full_disk_stores_nothing_and_the_store_carries_on(path, full_disk):
 
 def test_a_failed_fsync_is_uncertain(path):
     with open_store(path) as store:
-        run = store._writer.run
+        run = store.database.writer.run
 
         def failing(sql, *params):
             if sql != "COMMIT":
@@ -213,7 +213,7 @@ def test_a_failed_fsync_is_uncertain(path):
             error.sqlite_errorcode = sqlite3.SQLITE_IOERR_FSYNC
             raise error
 
-        store._writer.run = failing
+        store.database.writer.run = failing
         with pytest.raises(StoreError) as caught:
             Party(store, None).spawn("x")
         assert caught.value.uncertain
@@ -223,7 +223,7 @@ def test_a_failed_fsync_is_uncertain(path):
 def third_party_writing(path, store):
     """Yields a condition: that the store has been refused more than once."""
     statements = []
-    store._writer.connection.set_trace_callback(statements.append)
+    store.database.writer.connection.set_trace_callback(statements.append)
     with outside(path) as connection:
         connection.execute("BEGIN IMMEDIATE")
         yield lambda: statements.count("BEGIN IMMEDIATE") > 2

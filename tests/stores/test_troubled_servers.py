@@ -8,8 +8,8 @@ from store_tools import in_thread, open_store
 import perdure
 from perdure.journal import writes as w
 from perdure.journal.errors import StoreError
+from perdure.plugins.postgres import database as postgres_store
 from perdure.plugins.postgres import session
-from perdure.plugins.postgres import store as postgres_store
 from perdure.testing.conformance.rig import Party, message
 
 PATIENCE = 20
@@ -55,8 +55,10 @@ def test_silence_at_the_commit_is_uncertain_unless_the_server_can_be_asked(
     store, postgres_server, postgres_url, postmaster, monkeypatch
 ):
     suspension = postgres_server.suspended(schema_of(postgres_url), postmaster)
-    end = store._writer.end
-    monkeypatch.setattr(store._writer, "end", lambda verb: (suspension.__enter__(), end(verb)))
+    end = store.database.writer.end
+    monkeypatch.setattr(
+        store.database.writer, "end", lambda verb: (suspension.__enter__(), end(verb))
+    )
     try:
         error = in_thread(store.commit, None, [message("x")]).exception(PATIENCE)
         if not postmaster:
@@ -92,8 +94,10 @@ def test_a_long_statement_is_not_silence(postgres_server, impatient, monkeypatch
 
 
 def test_a_long_wait_for_a_lock_is_not_silence(store, postgres_server, postgres_url, monkeypatch):
-    verdicts, ask = [], store._writer._is_working
-    monkeypatch.setattr(store._writer, "_is_working", lambda: verdicts.append(ask()) or True)
+    verdicts, ask = [], store.database.writer._is_working
+    monkeypatch.setattr(
+        store.database.writer, "_is_working", lambda: verdicts.append(ask()) or True
+    )
     with postgres_server.connect() as outsider, outsider.transaction():
         outsider.execute(f"SELECT FROM {schema_of(postgres_url)}.actors FOR UPDATE")
         sent = in_thread(store.commit, None, [message("x")])
@@ -125,9 +129,9 @@ def test_a_reader_on_a_standby_polls_on_the_connections_that_it_has(
         wait_until(lambda: standby.sql(arrived, [schema]), "the standby has the store")
         with open_store(standby.store_url(schema), read_only=True) as reader:
             reader.stats()
-            connects, connect = [], reader._target.connect
+            connects, connect = [], reader.database._target.connect
             monkeypatch.setattr(
-                reader._target, "connect", lambda *a: connects.append(1) or connect(*a)
+                reader.database._target, "connect", lambda *a: connects.append(1) or connect(*a)
             )
             for _ in range(8):
                 wait_until(reader.changed, "the reader is told to look")

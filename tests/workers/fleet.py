@@ -32,8 +32,8 @@ processes.set_forkserver_preload(
         "anyio._backends._asyncio",
         "anyio._backends._trio",
         "perdure.api",
-        "perdure.plugins.postgres.store",
-        "perdure.plugins.sqlite.store",
+        "perdure.plugins.postgres.database",
+        "perdure.plugins.sqlite.database",
         "pytest",
         "sqlite_utils",
     ]

@@ -18,7 +18,7 @@ from workers.inside import is_open
 
 import perdure
 from perdure.journal import events
-from perdure.plugins.postgres import store as postgres_store
+from perdure.plugins.postgres import database as postgres_store
 
 SEED = int(os.environ.get("PERDURE_CHAOS_SEED", "1"))
 RELAYS = 9

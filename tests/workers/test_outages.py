@@ -13,7 +13,7 @@ from workers.fleet import FOR_EVER, Fleet
 from workers.inside import here, note, wait_for
 
 import perdure
-from perdure.plugins.postgres import store as postgres_store
+from perdure.plugins.postgres import database as postgres_store
 
 app = perdure.App()
 

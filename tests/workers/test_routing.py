@@ -11,7 +11,7 @@ from workers.fleet import FOR_EVER, postgres_is_deep
 from workers.inside import here, note, wait_for
 
 import perdure
-from perdure.plugins.postgres import store as postgres_store
+from perdure.plugins.postgres import database as postgres_store
 
 app = perdure.App()
 TWICE = perdure.Retry(attempts=2, delay=0.01)

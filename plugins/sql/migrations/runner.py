@@ -1,15 +1,15 @@
 """Bringing a store to the newest format, in one transaction, while no older worker is alive."""
 
 import time
-from collections.abc import Callable
-from typing import Final, Protocol
+from typing import Final
 
 from perdure.journal.errors import StoreError
+from perdure.journal.store import StoreOptions
 from perdure.journal.time import SECOND
+from perdure.plugins.sql.database import Database
 from perdure.plugins.sql.migrations import format_1, format_2
-from perdure.plugins.sql.migrations.steps import Step
 from perdure.plugins.sql.schema import FORMAT
-from perdure.plugins.sql.session import Presence, Session
+from perdure.plugins.sql.session import Session
 
 MIGRATIONS: Final = (format_1.STEPS, format_2.STEPS)
 
@@ -18,69 +18,64 @@ LEAST_WAIT_SECONDS = 3.0
 _MOST_WAIT_SECONDS: Final = 120
 
 
-class Layout(Protocol):
-    """What a database supplies to the runner."""
-
-    @property
-    def db(self) -> Session: ...
-
-    def stored_format(self) -> int:
-        """0 where there is no store yet. What is not a store, or is too new, is an error."""
-
-    def exclusively(self, action: Callable[[], bool]) -> bool:
-        """Call `action` in a transaction, while no other process is migrating."""
-
-    def stop_writers(self) -> None:
-        """Keep every other commit out until the transaction ends."""
-
-    def apply(self, steps: list[Step]) -> None:
-        """Take the steps, and record that the store has `FORMAT`."""
-
-
-def migrate(layout: Layout, where: str, presence: Presence, *, read_only: bool) -> None:
-    """For a store that was found to be older than `FORMAT`, or not to exist."""
-    if read_only:
+def require_readable(found: int, location: str) -> int:
+    if found not in range(FORMAT + 1):
         raise StoreError(
-            f"{where} has an older storage format, and was opened read-only. Stop its workers, "
+            f"{location} has storage format {found}, and this perdure reads only format {FORMAT}. "
+            "Upgrade perdure."
+        )
+    return found
+
+
+def migrate(database: Database, options: StoreOptions) -> None:
+    """Create the store or upgrade it, if it needs either and `options` allow."""
+    location = database.location
+    if (found := require_readable(database.stored_format(), location)) == FORMAT:
+        return
+    if not found and (options.read_only or not options.create):
+        raise StoreError(f"There is no perdure store at {location}. Check the URL.")
+    if options.read_only:
+        raise StoreError(
+            f"{location} has an older storage format, and was opened read-only. Stop its workers, "
             "and upgrade it with `perdure migrate STORE`."
         )
-    workers = _OldWorkers(layout.db, where, presence)
+    workers = _OldWorkers(database)
 
-    def attempt() -> bool:
-        if (found := layout.stored_format()) == FORMAT:
+    def attempt(db: Session) -> bool:
+        if (found := require_readable(database.stored_format(), location)) == FORMAT:
             return True
         if found:
-            if not workers.are_dead():  # The first look holds up no running service.
+            if not workers.are_dead(db):  # The first look holds up no running service.
                 return False
-            layout.stop_writers()
-            if not workers.are_dead():
+            database.stop_writers()
+            if not workers.are_dead(db):
                 return False
-            for (id,) in layout.db.query("SELECT id FROM @workers"):
-                presence.depart(id)
-        layout.apply([step for steps in MIGRATIONS[found:] for step in steps])
+            for (id,) in db.query("SELECT id FROM @workers"):
+                database.presence.depart(id)
+        database.upgrade([step for steps in MIGRATIONS[found:] for step in steps], FORMAT)
         return True
 
-    while not layout.exclusively(attempt):
+    while not database.migrating(attempt):
         time.sleep(0.1)
 
 
 class _OldWorkers:
     """Watches leases. One that is renewed shows a live worker, and one that runs out a dead one."""
 
-    def __init__(self, db: Session, where: str, presence: Presence) -> None:
-        self._db, self._where, self._presence = db, where, presence
+    def __init__(self, database: Database) -> None:
+        self._where, self._presence = database.location, database.presence
         self._first: dict[str, int] | None = None
         self._since = time.monotonic()
 
-    def are_dead(self) -> bool:
+    def are_dead(self, db: Session) -> bool:
         """False while it is too soon to tell. A live one is an error."""
-        rows = self._db.query("SELECT id, expires FROM @workers ORDER BY id")
+        rows = db.query("SELECT id, expires FROM @workers ORDER BY id")
         leases = {id: expires for id, expires in rows if not self._presence.vanished(id)}
         if self._first is None:
             self._first, self._since = leases, time.monotonic()
         if not leases:
             return True
-        left = (max(leases.values()) - self._db.now()) / SECOND
+        left = (max(leases.values()) - db.now()) / SECOND
         waited = time.monotonic() - self._since
         is_renewed = bool(leases.items() - self._first.items())
         if is_renewed or (left > 0 and waited + left > _MOST_WAIT_SECONDS):

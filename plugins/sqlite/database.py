@@ -4,33 +4,30 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, Final, TypeVar
 
 from perdure.journal.errors import StoreError
 from perdure.journal.notices import Receipt
-from perdure.journal.store import LocalStore, StoreOptions, Table
-from perdure.journal.writes import Beat, Fetch, Poll, Write
+from perdure.journal.store import LocalStore, StoreOptions
+from perdure.journal.writes import Write
 from perdure.plugins.address import MEMORY
-from perdure.plugins.sql import commit, transfer
-from perdure.plugins.sql.ledger import Ledger
-from perdure.plugins.sql.migrations import runner
-from perdure.plugins.sql.schema import FORMAT
-from perdure.plugins.sql.session import Presence, Session
+from perdure.plugins.sql.database import Database
+from perdure.plugins.sql.migrations.steps import Step
+from perdure.plugins.sql.session import Session
 from perdure.plugins.sql.store import SqlStore
 from perdure.plugins.sqlite import files, forks
-from perdure.plugins.sqlite.layout import SqliteLayout
 from perdure.plugins.sqlite.locks import WorkerLocks, WriteLock
-from perdure.plugins.sqlite.session import SqliteSession, system_clock
+from perdure.plugins.sqlite.session import SqliteSession
 
 T = TypeVar("T")
 
 _FAILURES: Final = (sqlite3.Error, OSError, OverflowError, UnicodeError)
 # A COMMIT that fails in these ways has not written its last frame, so no recovery can find it.
 _NOT_WRITTEN: Final = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
-# What these change is void once the machine has gone down, so it is not worth an fsync.
-_PASSING: Final = (Poll, Fetch, Beat)
 _PAGE_BYTES: Final = 2048  # Of a new file. A commit writes the whole of each page that it touches.
 _WAL_BYTES: Final = 4 << 20
 _WAL_BYTES_KEPT: Final = 16 << 20
@@ -42,17 +39,29 @@ class _Busy(Exception):
 
 
 class SqliteStore(SqlStore, LocalStore):
+    """A `SqlStore` that also commits on the event loop."""
+
+    def __init__(self, database: "SqliteDatabase", options: StoreOptions) -> None:
+        super().__init__(database, replace(options, create=True))  # `database` has checked that.
+        self._write_now = partial(database.write, wait=False)
+
+    def commit_now(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt | None:
+        try:
+            return self.commit_through(self._write_now, worker, writes, durable=True)
+        except _Busy:
+            return None
+
+
+class SqliteDatabase(Database):
     def __init__(self, path: str, options: StoreOptions) -> None:
         if not path or "\0" in path:
             raise StoreError(f"A store is a path, {MEMORY!r} or a URL, not {path!r}.")
         files.require_version()
-        self._path = path = path if path == MEMORY else os.path.realpath(path)
-        self._pid = os.getpid()
+        path = path if path == MEMORY else os.path.realpath(path)
+        super().__init__("SQLite", path)
         self._options = options
-        self._clock = options.clock or system_clock
-        self._closed = False
         self._durable: bool | None = None
-        self._changed = False
+        self._changed = self._others_wrote = False  # Since each was last asked about.
         self._version = 0
         self._writing = self._reading = threading.RLock()
         if path != MEMORY:
@@ -62,22 +71,17 @@ class SqliteStore(SqlStore, LocalStore):
             if options.create and not options.read_only:
                 files.create_private(path)
         self._file_lock: WriteLock | None = None
-        self.presence = Presence()
         with self._writing, ExitStack() as resources, self._explained():
             if path == MEMORY:
-                self._writer = self._reader = self._connect(resources, "memory")
+                self.writer = self.reader = self._connect(resources, "memory")
             else:
                 self._open_file(resources)
-            self._ledger = Ledger(self._writer, options.admit, self.presence)
-            layout = SqliteLayout(self._writer, self._path, self._write)
-            if self._patiently(layout.stored_format) < FORMAT:
-                runner.migrate(layout, self._path, self.presence, read_only=options.read_only)
             self._patiently(self._notice_others)
             self._changed = False
             self._resources = resources.pop_all()
 
     def _open_file(self, resources: ExitStack) -> None:
-        path, options = self._path, self._options
+        path, options = self.location, self._options
         is_protected = os.path.exists(path) and not os.access(path, os.W_OK, effective_ids=True)
         if is_protected and not options.read_only:
             raise StoreError(f"SQLite store {path} is read-only. Check its permissions.")
@@ -87,19 +91,19 @@ class SqliteStore(SqlStore, LocalStore):
         if not options.read_only:
             self._file_lock = resources.enter_context(closing(WriteLock(path)))
         self.presence = resources.enter_context(closing(WorkerLocks(path)))
-        self._writer = self._connect(resources, "ro" if options.read_only else "rwc")
+        self.writer = self._connect(resources, "ro" if options.read_only else "rwc")
         if not options.read_only:
             self._patiently(self._configure)
         # Opened last, so closed first: only the writer can tidy away the WAL.
-        self._reader = self._connect(resources, "ro")
+        self.reader = self._connect(resources, "ro")
         # A connection joins the WAL at its first read, and `forks` relies on the reader's having.
-        self._patiently(lambda: files.stored_format(self._reader.connection, path))
+        self._patiently(lambda: files.stored_format(self.reader.connection, path))
 
     def _connect(self, resources: ExitStack, mode: str) -> SqliteSession:
-        connection = files.connect(self._path, mode)
-        forks.track(connection, self._path, read_only=mode == "ro")
+        connection = files.connect(self.location, mode)
+        forks.track(connection, self.location, read_only=mode == "ro")
         resources.callback(forks.close, connection)
-        return SqliteSession(connection, self._clock)
+        return SqliteSession(connection, self._options.clock)
 
     def _configure(self) -> None:
         self._set_durable(self._options.durability == "full")
@@ -112,81 +116,80 @@ class SqliteStore(SqlStore, LocalStore):
             f"cache_size = -{_CACHE_KIB}",
             "secure_delete = FAST",  # Some builds would otherwise rewrite every page that is freed.
         ):
-            self._writer.query(f"PRAGMA {pragma}")
-        if self._writer.query("PRAGMA journal_mode = WAL") != [("wal",)]:
-            raise StoreError(f"SQLite cannot use a WAL for {self._path}. Put it on a local disk.")
+            self.writer.query(f"PRAGMA {pragma}")
+        if self.writer.query("PRAGMA journal_mode = WAL") != [("wal",)]:
+            raise StoreError(
+                f"SQLite cannot use a WAL for {self.location}. Put it on a local disk."
+            )
+
+    def stored_format(self) -> int:
+        with self._writing, self._explained():
+            return self._patiently(
+                lambda: files.stored_format(self.writer.connection, self.location)
+            )
+
+    def upgrade(self, steps: list[Step], format: int) -> None:
+        files.upgrade(self.writer, steps, format)
 
     # Writing
 
-    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
-        self._require_writable()
-        durable = not all(type(write) in _PASSING for write in writes)
-        return self._write(lambda: commit.apply(self._ledger, worker, writes), durable=durable)
-
-    def commit_now(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt | None:
-        self._require_writable()
-        try:
-            return self._write(lambda: commit.apply(self._ledger, worker, writes), wait=False)
-        except _Busy:
-            return None
-
-    def load(self, tables: Iterable[Table]) -> None:
-        self._require_writable()
-        self._write(lambda: transfer.load(self._writer, tables))
-
-    def _write(self, action: Callable[[], T], wait: bool = True, durable: bool = True) -> T:
+    def write(self, action: Callable[[Session], T], durable: bool = True, wait: bool = True) -> T:
         file_lock = self._file_lock
         if not self._writing.acquire(wait):
             raise _Busy
         try:
-            self._require_open()
+            self.require_open()
             if file_lock is not None and not file_lock.acquire(wait):
-                self._require_open()
+                self.require_open()
                 raise _Busy
             try:
                 self._set_durable(durable and self._options.durability == "full")
                 self._patiently(self._begin, wait)
                 if file_lock is not None:
                     self._notice_others()
-                result = action()
+                result = action(self.writer)
                 self._end()
                 return result
             except BaseException:
-                self._ledger.abandon()
-                self._writer.connection.rollback()
+                self.writer.connection.rollback()
                 raise
             finally:
                 if file_lock is not None:
                     file_lock.release()
         except _FAILURES as error:
-            raise files.explain(self._path, error) from error
+            raise files.explain(self.location, error) from error
         finally:
             self._writing.release()
 
     def _set_durable(self, durable: bool) -> None:
         if durable != self._durable:
-            self._writer.run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self.writer.run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
 
     def _begin(self) -> None:
-        self._writer.run("BEGIN IMMEDIATE")
+        self.writer.run("BEGIN IMMEDIATE")
 
     def _end(self) -> None:
         try:
-            self._writer.run("COMMIT")
+            self.writer.run("COMMIT")
         except sqlite3.Error as error:
             uncertain = files.error_code(error) not in _NOT_WRITTEN
-            raise files.explain(self._path, error, uncertain=uncertain) from error
+            raise files.explain(self.location, error, uncertain=uncertain) from error
 
     def _notice_others(self) -> None:
         """The writer's `data_version` moves with every commit but its own."""
-        [(version,)] = self._writer.run("PRAGMA data_version").fetchall()
+        [(version,)] = self.writer.run("PRAGMA data_version").fetchall()
         if version != self._version:
-            self._version, self._changed = version, True
-            self._ledger.forget()
+            self._version = version
+            self._changed = self._others_wrote = True
+
+    def others_wrote(self) -> bool:
+        answer, self._others_wrote = self._others_wrote, False
+        return answer
 
     def changed(self) -> bool:
-        self._require_own()
+        if self.pid != os.getpid():
+            self.require_open()
         if self._writing.acquire(blocking=False):  # Otherwise the commit under way will look.
             try:
                 self._notice_others()
@@ -202,39 +205,37 @@ class SqliteStore(SqlStore, LocalStore):
     # Reading
 
     def now(self) -> int:
-        return self._clock()
+        return self.writer.now()
 
-    def _read(self, read: Callable[[Session], T]) -> T:
+    def read(self, action: Callable[[Session], T]) -> T:
         def attempt() -> T:
-            self._reader.run("BEGIN")
+            self.reader.run("BEGIN")
             try:
-                return read(self._reader)
+                return action(self.reader)
             finally:
-                self._reader.connection.rollback()
+                self.reader.connection.rollback()
 
-        self._require_own()
         with self._reading, self._explained():
-            self._require_open()
+            self.require_open()
             return self._patiently(attempt)
 
     @contextmanager
-    def _snapshot(self) -> Iterator[Session]:
-        self._require_own()
-        in_use = forks.guard(self._path, threading.Lock())
+    def snapshot(self) -> Iterator[Session]:
+        in_use = forks.guard(self.location, threading.Lock())
         with in_use, ExitStack() as resources, self._explained():
-            self._require_open()
+            self.require_open()
             db = self._connect(resources, "ro")
-            if self._path == MEMORY:
+            if self.location == MEMORY:
                 with self._writing:
-                    self._writer.connection.backup(db.connection)
+                    self.writer.connection.backup(db.connection)
             db.run("BEGIN")
             self._patiently(lambda: db.query("SELECT count(*) FROM sqlite_master"))
             yield db
 
-    def check(self) -> list[str]:
-        with self._snapshot() as db:
+    def damage(self) -> list[str]:
+        with self.snapshot() as db:
             damage = [line for (line,) in db.query("PRAGMA integrity_check") if line != "ok"]
-        return [f"The file is damaged: {line}." for line in damage] or super().check()
+        return [f"The file is damaged: {line}." for line in damage]
 
     # Both
 
@@ -248,7 +249,7 @@ class SqliteStore(SqlStore, LocalStore):
                     raise
             if not wait:
                 raise _Busy
-            self._require_open()
+            self.require_open()
             time.sleep(0.001)
 
     @contextmanager
@@ -256,26 +257,10 @@ class SqliteStore(SqlStore, LocalStore):
         try:
             yield
         except _FAILURES as error:
-            raise files.explain(self._path, error) from error
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise StoreError(f"SQLite store {self._path} is closed.")
-
-    def _require_own(self) -> None:
-        if self._pid != os.getpid():
-            raise StoreError(f"SQLite store {self._path} was opened before a fork. Open it again.")
-
-    def _require_writable(self) -> None:
-        self._require_own()
-        if self._options.read_only:
-            raise StoreError(f"SQLite store {self._path} was opened read-only.")
+            raise files.explain(self.location, error) from error
 
     def close(self) -> None:
         """Needs no file lock: SQLite checkpoints on closing only if no other connection is open."""
-        if self._pid != os.getpid():
-            return
-        self._closed = True
         if self._file_lock is not None:
             self._file_lock.interrupt()
         with self._writing, self._reading, self._explained():

@@ -1,11 +1,10 @@
 """Commits that outlast lock conflicts and lost connections, and reads beside them."""
 
-import os
 import struct
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, Final, TypeVar
 
@@ -13,18 +12,15 @@ import psycopg
 from psycopg import errors
 
 from perdure.journal.errors import StoreError, WriteRejected
-from perdure.journal.notices import Receipt
-from perdure.journal.store import StoreOptions, Table
-from perdure.journal.writes import Write
+from perdure.journal.store import StoreOptions
 from perdure.plugins.postgres import layout
 from perdure.plugins.postgres.hints import Hints
 from perdure.plugins.postgres.session import PostgresSession, Silence
 from perdure.plugins.postgres.url import Target
-from perdure.plugins.sql import commit, transfer
-from perdure.plugins.sql.ledger import ActorKey, Ledger
+from perdure.plugins.sql.database import Database
+from perdure.plugins.sql.migrations.steps import Step
 from perdure.plugins.sql.schema import NEWEST_UID
-from perdure.plugins.sql.session import Presence, Session, scalar
-from perdure.plugins.sql.store import SqlStore
+from perdure.plugins.sql.session import Session, scalar
 
 T = TypeVar("T")
 
@@ -85,13 +81,11 @@ def _is_conflict(error: Exception) -> bool:
     return isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected)
 
 
-class PostgresStore(SqlStore):
+class PostgresDatabase(Database):
     def __init__(self, url: str, options: StoreOptions) -> None:
-        self.presence = Presence()
         self._target = Target(url, options.read_only)
-        self._pid = os.getpid()
+        super().__init__("PostgreSQL", str(self._target))
         self._options = options
-        self._closed = threading.Event()
         self._client = uuid.uuid4().hex
         self._settings = f"""{_SETTINGS},
             set_config('plan_cache_mode', 'force_generic_plan', true),
@@ -99,99 +93,117 @@ class PostgresStore(SqlStore):
 
         self._writing = threading.Lock()
         self._serial = 0
-        self._in_doubt: Receipt | None = None  # Of the commit that was sent and not confirmed.
+        self._in_doubt: list[Any] = []  # The result of a commit that was sent and not confirmed.
         self._reading = threading.Semaphore(_READERS)
         self._idle_readers: list[PostgresSession] = []
 
-        self._writer = self._explained(self._open)
-        self._ledger = Ledger(self._writer, options.admit, self.presence)
-        self._hints = Hints(self._connect, self._target.schema, self._client, self._closed)
-
-    def __repr__(self) -> str:
-        return f"PostgreSQL store {self._target}"
+        self.writer = self._explained(self._connect)
+        self._hints = Hints(self._connect, self._target.schema, self._client, self.closed)
 
     def _connect(self) -> PostgresSession:
-        return PostgresSession(self._target, self._options.clock, self._closed)
+        return PostgresSession(self._target, self._options.clock, self.closed)
 
-    def _open(self) -> PostgresSession:
-        db = self._connect()
-        with _closed_on_error(db):
-            layout.prepare(db, self._target, self._options)
-        return db
+    # Migrating
+
+    def stored_format(self) -> int:
+        return self._explained(lambda: layout.stored_format(self.writer, self._target))
+
+    def migrating(self, action: Callable[[Session], bool]) -> bool:
+        def attempt() -> bool:
+            db, exists = self.writer, self.stored_format() > 0
+            db.query(_WRITE)
+            db.query("SET LOCAL idle_in_transaction_session_timeout = '1min'")  # If we are stopped.
+            db.query("SELECT pg_advisory_xact_lock(hashtext(?))", f"perdure {self._target.schema}")
+            try:
+                done = action(db)
+                db.end("COMMIT")
+                return done
+            except errors.DeadlockDetected:  # With a reader, which takes its locks in any order.
+                db.abort()
+                return False
+            except errors.InsufficientPrivilege as error:
+                refusal = error.diag.message_primary
+            # Out here, so as not to carry psycopg's error, which holds the password.
+            verb, option = ("upgrade", "") if exists else ("create", "--create ")
+            raise StoreError(
+                f"This role may not {verb} the store at {self.location}: {refusal}. "
+                f"Run `perdure migrate {option}STORE` as a role that may."
+            )
+
+        return self._explained(attempt)
+
+    def stop_writers(self) -> None:
+        self.writer.query("LOCK TABLE @workers, @actors")  # Every commit begins with one of these.
+
+    def upgrade(self, steps: list[Step], format: int) -> None:
+        layout.upgrade(self.writer, self._target, steps, format)
 
     # Writing
 
-    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
-        self._require_writable()
+    def write(self, action: Callable[[Session], T], durable: bool = True) -> T:
         with self._writing:
             try:
-                return self._persistently(lambda: self._commit(worker, writes))
+                return self._persistently(lambda: self._commit(action))
             except StoreError as error:
-                error.uncertain = self._in_doubt is not None
+                error.uncertain = bool(self._in_doubt)
                 raise
             finally:
-                self._in_doubt = None
+                self._in_doubt = []
 
-    def _commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
-        if self._writer.connection.closed:
-            self._writer = self._ledger.db = self._connect()
-            self._ledger.abandon()
-        with _closed_on_error(self._writer):
-            self._require_open()
-            if (receipt := self._in_doubt) is not None and self._was_stored():
+    def _commit(self, action: Callable[[Session], T]) -> T:
+        if self.writer.connection.closed:
+            self.writer = self._connect()
+        with _closed_on_error(self.writer):
+            self.require_open()
+            if self._in_doubt and self._was_stored():
                 self._hints.announce()
-                return receipt
-            self._in_doubt = None
-            lock: list[ActorKey] = []
+                result: T = self._in_doubt[0]
+                return result
+            self._in_doubt = []
             for _ in range(_CONFLICT_ATTEMPTS):
                 try:
-                    return self._attempt(worker, writes, lock)
+                    return self._attempt(action)
                 except psycopg.Error as error:
                     if _is_lost(error):
                         raise
-                    self._in_doubt = None
+                    self._in_doubt = []
                     if not _is_conflict(error):
                         raise
-                lock += self._ledger.late
-                self._ledger.abandon()
-                self._writer.abort()
+                self.writer.abort()
         raise StoreError(f"{self}: other commits kept getting in the way. Try again.")
 
-    def _attempt(
-        self, worker: str | None, writes: Sequence[Write[Any]], lock: list[ActorKey]
-    ) -> Receipt:
-        db = self._writer
-        self._ledger.forget()
+    def _attempt(self, action: Callable[[Session], T]) -> T:
+        db = self.writer
         db.wrote = False
         db.query(_WRITE)
         db.query(self._settings)
-        receipt = commit.apply(self._ledger, worker, writes, lock)
+        result = action(db)
         if not db.wrote:
             db.end("ROLLBACK")  # Committing the row locks would cost a flush.
-            return receipt
+            return result
         self._serial += 1
         db.execute(_RECORD, self._client, self._serial)
-        self._in_doubt = receipt
+        self._in_doubt = [result]
         db.end("COMMIT")
         self._hints.announce()
-        return receipt
+        return result
 
     def _was_stored(self) -> bool:
         """The fate of the commit in doubt. If it has not happened, this sees that it never will."""
-        db = self._writer
+        db = self.writer
         db.query(_WRITE)
         db.query(self._settings)
         stored = db.query(_VOID, self._client, self._serial)
         db.end("COMMIT")
         return bool(scalar(stored) == self._serial)
 
-    def load(self, tables: Iterable[Table]) -> None:
-        def fill() -> None:
+    def loading(self, fill: Callable[[Session], None]) -> None:
+        def attempt() -> None:
             with closing(self._connect()) as db:
                 db.query(_WRITE)
                 db.query(_UNHURRIED)
                 db.query("LOCK TABLE @actors, @workers IN EXCLUSIVE MODE")
-                transfer.load(db, tables)
+                fill(db)
                 db.query(_SKIP_UIDS)
                 db.sync()
                 try:
@@ -199,15 +211,14 @@ class PostgresStore(SqlStore):
                 except psycopg.Error as error:
                     raise self._explain(error, uncertain=_is_lost(error)) from None
 
-        self._require_writable()
-        self._explained(fill)
+        self._explained(attempt)
 
     def changed(self) -> bool:
         return self._hints.heard()
 
     # Reading
 
-    def _read(self, read: Callable[[Session], T]) -> T:
+    def read(self, action: Callable[[Session], T]) -> T:
         def attempt() -> T:
             try:
                 db = self._idle_readers.pop()
@@ -216,19 +227,18 @@ class PostgresStore(SqlStore):
             with _closed_on_error(db):
                 db.query(_READ)
                 db.query(_SETTINGS)
-                result = read(db)
+                result = action(db)
                 db.end("ROLLBACK")
             self._idle_readers.append(db)
-            if self._closed.is_set():
+            if self.closed.is_set():
                 self._close_readers()
             return result
 
-        self._require_open()
         with self._reading:
             return self._persistently(attempt)
 
     @contextmanager
-    def _snapshot(self) -> Iterator[Session]:
+    def snapshot(self) -> Iterator[Session]:
         with closing(self._persistently(self._connect)) as db:
             db.query(_READ)
             db.query(_UNHURRIED)
@@ -247,7 +257,7 @@ class PostgresStore(SqlStore):
         """
         deadline, pause, was_hung = None, 0.0, self._target.hung
         while True:
-            self._require_open()
+            self.require_open()
             began = time.monotonic()
             try:
                 result = action()
@@ -265,7 +275,7 @@ class PostgresStore(SqlStore):
             if not lost or (hung and was_hung) or time.monotonic() >= deadline:
                 self._target.hung = hung
                 raise failure
-            self._closed.wait(pause)
+            self.closed.wait(pause)
             pause = min(pause * 2 + 0.005, 0.25)
 
     def _explained(self, action: Callable[[], T]) -> T:
@@ -280,36 +290,22 @@ class PostgresStore(SqlStore):
         kind = WriteRejected if _is_bad_value(error) else StoreError
         return kind(f"{self}: {text}", uncertain=uncertain)
 
-    def _require_open(self) -> None:
-        if self._pid != os.getpid():
-            raise StoreError(f"{self} was opened before a fork. Open it again.")
-        if self._closed.is_set():
-            raise StoreError(f"{self} is closed.")
-
-    def _require_writable(self) -> None:
-        self._require_open()
-        if self._options.read_only:
-            raise StoreError(f"{self} was opened read-only.")
-
     def _close_readers(self) -> None:
         with suppress(IndexError):
             while True:
                 self._idle_readers.pop().close()
 
     def close(self) -> None:
-        if self._pid != os.getpid():
-            return
-        self._closed.set()
         self._hints.close()
         self._close_readers()
         # A commit that is still connecting after this long closes its connection as it fails.
         if self._writing.acquire(timeout=0.5):
-            with closing(self._writer), suppress(psycopg.Error):
-                if self._serial and not self._writer.connection.closed:
-                    self._writer.query(_WRITE)
-                    self._writer.query("SET LOCAL synchronous_commit = off")
-                    self._writer.execute(_DROP_RECEIPTS, self._client)
-                    self._writer.end("COMMIT")
+            with closing(self.writer), suppress(psycopg.Error):
+                if self._serial and not self.writer.connection.closed:
+                    self.writer.query(_WRITE)
+                    self.writer.query("SET LOCAL synchronous_commit = off")
+                    self.writer.execute(_DROP_RECEIPTS, self._client)
+                    self.writer.end("COMMIT")
             self._writing.release()
 
 
