@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple
 import orjson
 
 from perdure.journal import codec
-from perdure.journal.details import target_of
+from perdure.journal.details import Detail, target_of
 from perdure.journal.errors import CorruptJournal
 from perdure.journal.signature import plain_arguments
 from perdure.journal.time import to_datetime
@@ -76,7 +76,7 @@ class Event(NamedTuple):
     at: int = 0  # When an input was applied.
     arrived: int = 0  # When the store accepted it, or when it fell due.
     position: int = 0  # In the mailbox.
-    detail: Any = None
+    detail: Detail = None
     payload: bytes = b""
 
     @property

@@ -3,6 +3,7 @@
 from typing import Final
 
 from perdure.journal import events
+from perdure.journal.details import batch_of, burial_of, number_of, opening_of, target_of, text_of
 from perdure.journal.events import Event
 from perdure.journal.time import to_datetime
 
@@ -27,17 +28,17 @@ def particulars(event: Event) -> str:
     """What the event records besides its name, its value and the other actor."""
     match event.kind:
         case events.MESSAGES:
-            return f"\N{MULTIPLICATION SIGN}{event.detail['count']:,}"
+            return f"\N{MULTIPLICATION SIGN}{batch_of(event)['count']:,}"
         case events.TIMER:
-            return f"until {to_datetime(event.detail).isoformat()}"
+            return f"until {to_datetime(number_of(event)).isoformat()}"
         case events.DEAD_LETTER | events.REJECTED:
-            return f"({event.detail['reason']})"
+            return f"({burial_of(event)['reason']})"
         case events.REFUSED:
-            return f"({event.detail})"
+            return f"({text_of(event)})"
         case events.WON:
-            return f"branch {event.detail}"
+            return f"branch {number_of(event)}"
         case events.CONTINUED:
-            return f"carrying {event.detail:,} unread"
+            return f"carrying {number_of(event):,} unread"
     if event.kind in OPENINGS or not isinstance(event.detail, dict):
         return ""
     options = event.detail.items()
@@ -47,5 +48,5 @@ def particulars(event: Event) -> str:
 def other_actor(event: Event) -> str | None:
     """The id of the actor that a command addresses, or of a new actor's parent."""
     if event.kind in TO_ACTORS:
-        return str(event.detail["id"])
-    return event.detail.get("parent") if event.kind == events.CREATED else None
+        return target_of(event)["id"]
+    return opening_of(event).get("parent") if event.kind == events.CREATED else None

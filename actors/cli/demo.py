@@ -19,6 +19,7 @@ import click
 import perdure
 from perdure.cli.output import print_json, print_table
 from perdure.cli.program import json_option, run
+from perdure.journal.details import number_of
 
 _KILLS: Final = 3
 _SMALL_BATCH: Final = 20  # Messages to a send.
@@ -119,7 +120,7 @@ class _Demo:
             await ref.result()
         read = [number for numbers in (await ref.kv()).values() for number in numbers]
         past = range(1, (await ref.info()).incarnation)
-        carries = [(await ref.history(incarnation))[-1].detail for incarnation in past]
+        carries = [number_of((await ref.history(incarnation))[-1]) for incarnation in past]
         return tally(kills, self._sent, read, carries)
 
     async def _stream_to(

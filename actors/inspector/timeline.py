@@ -14,6 +14,7 @@ from perdure import Event, Info
 from perdure.describe.entities import method_called
 from perdure.describe.text import span
 from perdure.inspector.journal import INPUTS, OPERATION_ENDS, OPERATIONS, plain_name
+from perdure.journal.details import number_of, start_of, target_of
 from perdure.journal.events import TERMINAL
 from perdure.journal.wording import other_actor, particulars
 
@@ -46,7 +47,7 @@ class Mark:
             case "message":
                 return method_called(event) or event.name
             case "timer":
-                return span(timedelta(microseconds=max(event.detail - event.at, 0)))
+                return span(timedelta(microseconds=max(number_of(event) - event.at, 0)))
             case "cancel_requested":
                 return "cancel"
             case "empty":
@@ -126,7 +127,7 @@ def draw(number: int, history: list[Event], info: Info, until: int | None = None
         len(history),
         history[0],
         ending,
-        steps[0].detail["version"] if steps[0].kind == "started" else None,
+        start_of(steps[0])["version"] if steps[0].kind == "started" else None,
         checkpoint=next(checkpoints, None),
         width=width,
         columns=[Column(n, end, end - start, n == len(steps)) for n, (start, end) in columns],
@@ -169,7 +170,7 @@ def _trace(history: list[Event]) -> tuple[list[Event], list[Mark]]:
 def _state_after(event: Event, mark: Mark) -> str:
     if event.kind == "dropped" or mark.state == "cancelled":
         return "cancelled"
-    if event.kind == "fired" or (event.name == "exists" and mark.event.detail.get("exist_ok")):
+    if event.kind == "fired" or (event.name == "exists" and target_of(mark.event).get("exist_ok")):
         return "done"
     return _OUTCOMES.get(event.name, "failed")
 

@@ -21,11 +21,11 @@ from perdure.journal.errors import JournalMismatch, UsageError
 from perdure.journal.events import Event
 from perdure.journal.limits import Limits
 from perdure.journal.rows import KvEntry
+from perdure.journal.wording import OPENINGS
 from perdure.mailbox.mailbox import Mailbox
 from perdure.runtime.backend import Isolation
 from perdure.testing.impurity import stress
 
-_OPENINGS = (events.CREATED, events.CHECKPOINT)
 _BLANK = Event("")._asdict()
 
 
@@ -92,14 +92,14 @@ def _checked(history: Iterable[Event]) -> list[Event]:
             "a history is the list of events that `await ref.history()` or load_history(path) "
             f"gives, not {repr(history)[:80]}"
         )
-    if not any(event.kind in _OPENINGS for event in found):
+    if not any(event.kind in OPENINGS for event in found):
         raise UsageError("this history has no opening event, so it was pruned or cut short")
     return found
 
 
 def _runs(history: list[Event]) -> Iterator[_Run]:
     """A run's `kv` is good until the next is asked for."""
-    starts = [index for index, event in enumerate(history) if event.kind in _OPENINGS]
+    starts = [index for index, event in enumerate(history) if event.kind in OPENINGS]
     # An incarnation's last opening is the one that says whose it is.
     owners = (opening_of(history[start]) for start in starts if "id" in opening_of(history[start]))
     owner: Opening = next(owners, Opening())
