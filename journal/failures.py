@@ -45,20 +45,19 @@ def read_error(data: bytes) -> ErrorInfo:
 def decisive(error: BaseException, declared: Declared = ()) -> BaseException:
     """The member of an exception group, at any depth, that says what is to happen next.
 
-    That is a declared error or `Fail`, else the longest `RetryAfter`, else its only error. Where
-    there is no such member, it is the group.
+    That is a declared error or `Fail`, else its only real error. If all members are `RetryAfter`,
+    it is the longest. Where there is no such member, it is the group.
     """
     if not isinstance(error, BaseExceptionGroup) or type(error) in declared:
         return error
     members = [*_members(error)]
     members = [each for each in members if isinstance(each, Exception)] or members[:1]
-    retries = [each for each in members if isinstance(each, RetryAfter)]
-    for member in members:
-        if isinstance(member, (Fail, *declared)) and member not in retries:
-            return member
-    with suppress(UsageError, ValueError):  # A bad duration, or no `RetryAfter`.
-        return max(retries, key=lambda retry: seconds(retry.seconds))
-    return members[0] if len(members) == 1 else error
+    if real := [each for each in members if not isinstance(each, RetryAfter)]:
+        final = (each for each in real if isinstance(each, (Fail, *declared)))
+        return next(final, real[0] if len(real) == 1 else error)
+    with suppress(UsageError):  # A bad duration, which the retry policy reports.
+        return max(members, key=lambda retry: seconds(getattr(retry, "seconds", 0)))
+    return members[0]
 
 
 def _members(error: BaseException) -> Iterator[BaseException]:

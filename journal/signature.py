@@ -9,6 +9,7 @@ import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
+from enum import Enum
 from functools import cached_property, partial
 from inspect import Parameter
 from operator import call
@@ -155,7 +156,7 @@ class Signature:
             [slot.encode for slot in positional],
             [slot.decode for slot in positional],
             # An activity is an ordinary function, and may keep a cache in a default.
-            {p.name: p.default for p in parameters if self._skip and _is_mutable(p.default)},
+            {p.name: p.default for p in parameters if self._skip and _needs_copies(p.default)},
         )
 
     def _resolve(self, label: str, annotation: Any) -> Any:
@@ -183,12 +184,25 @@ def _slot(label: str, annotation: Any) -> _Slot:
         raise UsageError(f"{label}: {error}") from None
 
 
-def _is_mutable(default: object) -> bool:
+def _needs_copies(default: object) -> bool:
+    """One that cannot be copied, such as a connection, is meant to be shared."""
     try:
-        hash(default)
-    except TypeError:
+        return _is_mutable(default) and copy.deepcopy(default) is not default
+    except Exception:
+        return False
+
+
+def _is_mutable(value: object, depth: int = 8) -> bool:
+    """A marker such as `UNSET` is not, so it keeps its identity."""
+    if isinstance(value, tuple):
+        return any(_is_mutable(item, depth - 1) for item in value)
+    if depth < 0 or callable(value) or isinstance(value, Enum):
+        return False
+    if type(value).__hash__ is None:
         return True
-    return is_dataclass(type(default))
+    if is_dataclass(value) and not value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+        return True
+    return _is_mutable((*getattr(value, "__dict__", {}).values(),), depth)
 
 
 def source_of(function: Any) -> Any:

@@ -89,10 +89,11 @@ class Catalog:
 def _require_same_origin(name: str, registered: Any, given: Any) -> None:
     if registered == given:
         return
-    # A script that is also imported defines everything twice. Two closures may differ.
+    # A script that is also imported defines everything twice. Closures and methods may differ.
     code, other = _code_of(registered), _code_of(given)
     same_place = code and other and _place(code) == _place(other)
-    if not same_place or getattr(inspect.unwrap(given), "__closure__", None):
+    inner = inspect.unwrap(given)
+    if not same_place or getattr(inner, "__closure__", None) or inspect.ismethod(inner):
         raise UsageError(
             f"this app has another function or class named {name!r}, which would run in place of "
             f"the one that was passed{f' ({_place(other)})' if other else ''}. Pass the one that "

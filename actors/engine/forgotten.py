@@ -77,7 +77,7 @@ def _judge_source(origin: Origin) -> Verdict | None:
     site = _receiver(sites)
     if _goes_nowhere(site):
         return Verdict.FORGOTTEN
-    if _is_awaited(site) or any(map(_may_catch, sites)):
+    if _is_used_later(site) or any(map(_may_catch, sites)):
         return Verdict.EXCUSED
     return Verdict.SUSPECT
 
@@ -116,24 +116,33 @@ def _goes_nowhere(site: _Site) -> bool:
     return all(isinstance(target, ast.Name) and target.id not in read for target in targets)
 
 
-def _is_awaited(site: _Site) -> bool:
-    """Whether an `await` has the call in it, or a name that the call's statement may put it in."""
+def _is_used_later(site: _Site) -> bool:
+    """Whether an `await` has the call in it, or a name that the call's statement may put it in.
+
+    Such a name inside a `try` or `with` counts too, as an error there may skip what starts it.
+    """
     statement = next(node for node in site.call if isinstance(node, ast.stmt))
     holders = set(_names(statement)) - set(_names(site.call[0]))
     return any(isinstance(node, ast.Await) for node in site.call[1:]) or any(
-        isinstance(node, ast.Await) and not holders.isdisjoint(_names(node))
+        isinstance(node, (ast.Await, *_CATCHERS)) and not holders.isdisjoint(_names(node))
         for node in ast.walk(site.function or statement)
     )
 
 
 def _may_catch(site: _Site) -> bool:
-    if site.function is None:
-        return site.name != "<lambda>" and not site.call
-    return any(isinstance(node, _CATCHERS) for node in ast.walk(site.function))
+    """Whether the call is inside a `try` or `with`, or cannot be found."""
+    if not site.call:
+        return site.name != "<lambda>"
+    return any(isinstance(node, _CATCHERS) for node in site.call)
 
 
 def _names(tree: ast.AST) -> Iterator[str]:
-    return (node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
+    """The names in the tree, but for those that are only measured."""
+    if isinstance(tree, ast.Name):
+        yield tree.id
+    elif _callee(tree) != "len":
+        for child in ast.iter_child_nodes(tree):
+            yield from _names(child)
 
 
 def _callee(call: ast.AST) -> str | None:

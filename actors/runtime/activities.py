@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from perdure.plugins.hookspecs import Attempt
 from perdure.plugins.manager import Plugins
 from perdure.plugins.retry import Retry
 from perdure.runtime.backend import Scope
-from perdure.runtime.environment import Environment
+from perdure.runtime.environment import Alarm, Environment
 
 log = logging.getLogger("perdure")
 
@@ -77,6 +77,32 @@ class Running:
     def time_out(self) -> None:
         self.timed_out = True
         self.interrupt()
+
+
+class _Watched:
+    """An attempt that blocks the event loop past its timeout keeps its own alarm from ringing."""
+
+    def __init__(
+        self, attempt: Awaitable[Any], env: Environment, alarm: Alarm, running: Running
+    ) -> None:
+        steps = attempt.__await__()
+        self._send, self.throw, self.close = steps.send, steps.throw, steps.close
+        self._is_overdue = partial(env.is_overdue, alarm)
+        self._running = running
+
+    def __await__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def send(self, value: Any) -> Any:
+        in_time = not self._is_overdue()  # If not, it was something else that blocked the loop.
+        try:
+            return self._send(value)
+        except Exception:  # It has ended, be it with `StopIteration`.
+            self._running.timed_out |= in_time and self._is_overdue()
+            raise
 
 
 class Activities:
@@ -187,13 +213,12 @@ class Activities:
             with env.backend.cancel_scope() as running.scope:
                 args, kwargs = activity.signature.decode(arguments)
                 if activity.is_async and not self._plugins.wraps_activities:
-                    value = await activity.function(*args, **kwargs)
+                    call = activity.function(*args, **kwargs)
                 else:
-                    call = partial(activity.function, *args, **kwargs)
-                    value = await self._call_wrapped(running, activity, call)
-                # One that blocked the event loop has kept its own alarm from ringing.
-                late = alarm is not None and not running.threaded and env.is_overdue(alarm)
-                if not (late or running.timed_out):
+                    function = partial(activity.function, *args, **kwargs)
+                    call = self._call_wrapped(running, activity, function)
+                value = await (call if alarm is None else _Watched(call, env, alarm, running))
+                if not running.timed_out:
                     return value
         except (Exception, BaseExceptionGroup) as error:
             if not running.timed_out:

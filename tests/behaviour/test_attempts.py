@@ -23,12 +23,14 @@ async def failure(ref):
     return caught.value
 
 
-@pytest.mark.parametrize("then", ["return", "raise", "block"])
+@pytest.mark.parametrize("then", ["return", "raise", "block", "block and raise"])
 async def test_an_attempt_that_overruns_times_out_whatever_it_does_next(rig, app, then):
     @app.activity(timeout=0.02, raises=Declined)
     async def stubborn() -> str:
-        if then == "block":
+        if then.startswith("block"):
             time.sleep(0.03)
+            if then.endswith("raise"):
+                raise Declined
             return "late"
         try:
             await anyio.sleep_forever()
@@ -39,6 +41,23 @@ async def test_an_attempt_that_overruns_times_out_whatever_it_does_next(rig, app
 
     async with rig.open(app) as rt:
         assert "TimeoutError" in (await failure(await rt.spawn(stubborn))).message
+
+
+async def test_a_neighbour_that_blocks_the_loop_costs_no_activity_its_result(app):
+    waiting, finish = anyio.Event(), anyio.Event()
+
+    @app.activity(timeout=0.2)
+    async def quick() -> str:
+        waiting.set()
+        await finish.wait()
+        return "paid"
+
+    async with app.open(":memory:") as rt:
+        ref = await rt.spawn(quick)
+        await waiting.wait()
+        finish.set()
+        time.sleep(0.25)
+        assert await ref.result() == "paid"
 
 
 def logged(function):
@@ -125,7 +144,7 @@ async def test_retry_after_is_honoured_inside_task_groups(app):
     @app.activity
     async def limited() -> int:
         if (attempt := perdure.current_activity().attempt) == 1:
-            await raise_in_groups(perdure.RetryAfter(5), ValueError(), perdure.RetryAfter(70))
+            await raise_in_groups(perdure.RetryAfter(5), perdure.RetryAfter(70))
         return attempt
 
     async with perdure.testing.open(app) as rt:
@@ -146,7 +165,7 @@ async def test_an_error_is_classed_by_itself(app, grouped, error, caught, attemp
     async def charge():
         runs.append(None)
         if grouped:
-            await raise_in_groups(error("no"))
+            await raise_in_groups(perdure.RetryAfter(1), error("no"))
         raise error("no")
 
     @app.actor

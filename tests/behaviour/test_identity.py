@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 
 import pytest
 from behaviour.harness import both_stores, once, stalled, together, waiting
@@ -122,6 +122,17 @@ async def test_a_namesake_from_another_app_is_refused(rig, app):
     assert ran == ["ours"]
 
 
+@once
+async def test_the_same_method_of_another_object_is_a_namesake(rig, app):
+    class Mailer:
+        def mail(self) -> None: ...
+
+    app.activity(Mailer().mail)
+    async with rig.open(app) as rt:
+        with pytest.raises(perdure.UsageError, match="named 'mail'"):
+            await rt.spawn(perdure.App().activity(Mailer().mail))
+
+
 @both_stores
 async def test_exist_ok_does_not_accept_an_actor_of_another_function(rig, app):
     app.entity(Counter)
@@ -152,7 +163,17 @@ class Notes:
     lines: list[str] = field(default_factory=list)
 
 
-NOTHING = object()
+class Chat:
+    def __init__(self):
+        self.lines = []
+
+
+@dataclass(frozen=True)
+class Unset:
+    name: str
+
+
+NOTHING, FIXED = Unset("nothing"), MappingProxyType({"a": 1})
 
 
 @once
@@ -160,14 +181,19 @@ async def test_each_start_has_its_own_copy_of_a_mutable_default(rig, app):
     app.entity(Counter)
 
     @app.actor
-    async def chat(ctx, user: str, history=[], pair=([], 1), *, notes=Notes(), mark=NOTHING):  # noqa: B006, B008
-        for kept in (history, pair[0], notes.lines):
+    async def chat(ctx, user, history=[], pair=([], 1), *, notes=Notes(), plain=Chat()):  # noqa: B006, B008
+        for kept in (history, pair[0], notes.lines, plain.lines):
             kept.append(user)
-        return history + pair[0] + notes.lines, mark is NOTHING
+        return history + pair[0] + notes.lines + plain.lines
+
+    @app.actor
+    async def marked(ctx, mark=NOTHING, options=FIXED):
+        return mark is NOTHING and options is FIXED
 
     async with rig.open(app) as rt:
         for user in ("ada", "bob"):
-            assert await (await rt.spawn(chat, user)).result() == [[user] * 3, True]
+            assert await (await rt.spawn(chat, user)).result() == [user] * 4
+            assert await (await rt.spawn(marked)).result()
             assert await rt.entity(Counter, user).ask(Counter.collect, user) == [user]
 
 

@@ -168,3 +168,18 @@ def test_a_signal_wait_that_is_a_whole_statement_is_warned_of_once(caplog):
     assert '(`ctx.wait_signal("slip")`) was never started' in warning
     assert rig.restart().send("a", 1, 2).work().status == "completed"
     assert caplog.messages == [warning]
+
+
+def test_an_unrelated_handler_or_a_count_excuses_no_forgotten_await():
+    async def with_a_handler(ctx):
+        sent = []
+        sent.append(ctx.run(work))
+        with suppress(KeyError):
+            await ctx.receive("a")
+
+    async def with_a_count(ctx):
+        ops = [ctx.run(work), ctx.run(work)]
+        await ctx.receive("a" * (len(ops) - 1))
+
+    for actor in (with_a_handler, with_a_count):
+        assert "was never started" in start(actor).send("a", 1).work().error.message
