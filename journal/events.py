@@ -5,10 +5,8 @@ Replay applies the inputs, and expects the same commands.
 """
 
 import zlib
-from collections.abc import Callable
 from datetime import datetime
-from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Final, NamedTuple
 
 import orjson
@@ -96,10 +94,8 @@ class Event(NamedTuple):
         return [*args, kwargs] if kwargs else args
 
 
-# The hot paths avoid Python-level calls: the constructor of a NamedTuple is one.
-new_event: Final[Callable[[tuple[Any, ...]], Event]] = partial(tuple.__new__, Event)
-_payload_of: Final[Callable[[Event], bytes]] = itemgetter(7)
-_header_of: Final = itemgetter(slice(7))
+_payload_of: Final = attrgetter("payload")
+_header_of: Final = itemgetter(slice(-1))
 
 
 def pack(events: list[Event]) -> bytes:
@@ -113,7 +109,5 @@ def unpack(chunk: bytes) -> list[Event]:
     if chunk[:8] != b"%08x" % zlib.crc32(body):
         raise CorruptJournal("its checksum does not match")
     headers, *payloads = body.split(b"\n")
-    rows = orjson.loads(headers)
-    for row, payload in zip(rows, payloads, strict=True):
-        row.append(payload)
-    return [*map(new_event, rows)]
+    rows = zip(orjson.loads(headers), payloads, strict=True)
+    return [Event._make((*header, payload)) for header, payload in rows]

@@ -12,6 +12,7 @@ from perdure.definitions.actor import Actor
 from perdure.definitions.entity import CALLS, Interface
 from perdure.engine import mistakes
 from perdure.engine.alarms import Alarms
+from perdure.engine.checks import check_payload
 from perdure.engine.context import Context, engine_of
 from perdure.engine.incarnation import Incarnation
 from perdure.engine.kv import KV
@@ -62,7 +63,7 @@ class _Call:
         try:
             result = await self._run(request.value)
             saved = self._saved()
-            self.engine.check("the reply", result)
+            check_payload(self.engine, "the reply", result)
         except (Exception, Cancelled) as raised:
             error = self._roll_back(raised)
             request.fail(error, self.interface.raises)  # type: ignore[arg-type]
@@ -105,7 +106,7 @@ class _Call:
     def _saved(self) -> bytes:
         engine = self.engine
         saved = engine.definition.signature.encode((self.state, self.alarms.stored()), {})
-        engine.check("the entity's state", saved)
+        check_payload(engine, "the entity's state", saved)
         return saved
 
     def _reloaded(self) -> tuple[Any, Any]:
@@ -114,7 +115,7 @@ class _Call:
         return state, alarms[0]
 
     def _roll_back(self, raised: BaseException) -> BaseException:
-        self.engine.note_error()  # Operations that it left unstarted were not forgotten.
+        self.engine.unawaited.note_error()  # Operations that it left unstarted were not forgotten.
         self.kv.undo()
         error = mistakes.diagnose(raised)
         if not isinstance(error, (Cancelled, Fail, *self.interface.raises)):

@@ -19,7 +19,7 @@ from perdure.engine.recording import Recording, latest_run, read_turns
 from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import events
 from perdure.journal.details import Opening, Start, opening_of
-from perdure.journal.events import Event, new_event, pack
+from perdure.journal.events import Event, pack
 from perdure.journal.failures import describe, encode_error
 from perdure.journal.notices import Claimed
 from perdure.journal.rows import POISON_AT
@@ -139,7 +139,7 @@ class Activation:
         turns = read_turns(claimed.chunks, row.base, row.turn)
         opening, rest = latest_run(next(turns))
         # The opening stays in memory with the actor, so its strings are shared among actors.
-        self.opening = new_event((intern(opening.kind), 0, intern(opening.name), *opening[3:]))
+        self.opening = Event(intern(opening.kind), 0, intern(opening.name), *opening[3:])
         detail = opening_of(opening)
         self.buffer.count, self.buffer.size = detail.get("events", 1), detail.get("size", 0)
         self.kv = Entries(claimed.kv)
@@ -177,7 +177,7 @@ class Activation:
         stamp: Start = {"version": version, "rules": events.RULES}
         if CANCEL in self.mailbox.channels and self.mailbox.unread(CANCEL):
             stamp["cancelled"] = True
-        return new_event((events.STARTED, 0, self.name, now, 0, 0, stamp, b""))
+        return Event(events.STARTED, 0, self.name, now, 0, 0, stamp, b"")
 
     def _close(self, engine: Incarnation, closing: Event) -> None:
         """The function has ended: for good, by a checkpoint, or by continuing as new."""
@@ -201,8 +201,8 @@ class Activation:
             self.version = self.version or self._stamped(engine.definition.version)
             detail["events"], detail["size"] = self.buffer.measure()
             detail["ops"] = engine.ops
-            fresh[-1] = self.opening = new_event(
-                (events.CHECKPOINT, 0, "", engine.now, 0, 0, detail, closing.payload)
+            fresh[-1] = self.opening = Event(
+                events.CHECKPOINT, 0, "", engine.now, 0, 0, detail, closing.payload
             )
             return
         last, unread = self.mailbox.last, self.unread - _messages(self.mailbox.taken)

@@ -9,7 +9,7 @@ from perdure.engine.reads import Listener, ReadMany, TryRead
 from perdure.engine.work import Timer
 from perdure.journal import codec, events
 from perdure.journal.details import Batch, Burial
-from perdure.journal.events import Event, new_event
+from perdure.journal.events import Event
 from perdure.mailbox.envelope import CANCEL, RESULTS
 from perdure.mailbox.groups import Group
 from perdure.mailbox.mailbox import Channel, Mailbox
@@ -83,7 +83,7 @@ class Chooser:
                 continue
             results.in_turn.append(result)
             header = (events.RESULT, op, result.outcome, max(now, engine.now), now, mailbox.last)
-            return new_event((*header, None, result.body))
+            return Event(*header, None, result.body)
         return None
 
     def take_cancel(self, now: int) -> Event | None:
@@ -172,7 +172,7 @@ class Chooser:
         self.mailbox.take(channel)
         ticket = envelope.ticket or None
         kind, name = reader.answers[0], channel.name[2:]
-        return new_event((kind, reader.number, name, now, time, position, ticket, payload))
+        return Event(kind, reader.number, name, now, time, position, ticket, payload)
 
     def _take_many(
         self,
@@ -215,7 +215,7 @@ class Chooser:
             return None
         time, position = envelope.time, envelope.last
         header = (events.RESULT, op, envelope.outcome, max(now, time), time, position)
-        return new_event((*header, None, payload))
+        return Event(*header, None, payload)
 
     def _op_of(self, results: Channel) -> int:
         ticket = results.envelopes[0].ticket

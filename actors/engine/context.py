@@ -15,6 +15,7 @@ from perdure.definitions.actor import Actor
 from perdure.definitions.definition import unregistered
 from perdure.definitions.entity import interface_of
 from perdure.engine.branching import Branching, require_positive
+from perdure.engine.checks import check_name, check_payload, check_status, require_no_namesake
 from perdure.engine.entity_handle import EntityHandle
 from perdure.engine.kv import KV
 from perdure.engine.messaging import Messaging
@@ -60,7 +61,7 @@ class Context(Branching, Messaging):
     def receive(self, queue: str, type: TypeForm[T]) -> Op[T]: ...
     def receive(self, queue: str, type: Any = Any) -> Op[Any]:
         """The queue's next message. One that fits no open read's type becomes a dead letter."""
-        self._engine.check_name(queue, "a queue name")
+        check_name(self._engine, queue, "a queue name")
         return Read(self._engine, QUEUE + queue, _ANY if type is Any else _decoder(type))
 
     @overload
@@ -69,7 +70,7 @@ class Context(Branching, Messaging):
     def receive_many(self, queue: str, type: TypeForm[T], *, limit: int) -> Op[list[T]]: ...
     def receive_many(self, queue: str, type: Any = Any, *, limit: int) -> Op[list[Any]]:
         """Wait for one message, then take what is there, up to `limit` messages or about 8 MiB."""
-        self._engine.check_name(queue, "a queue name")
+        check_name(self._engine, queue, "a queue name")
         read: ReadMany[list[Any]] = ReadMany(self._engine, QUEUE + queue, _decoder(type))
         read.limit, read.values = require_positive(limit), None
         return read
@@ -82,7 +83,7 @@ class Context(Branching, Messaging):
     def try_receive(self, queue: str, type: TypeForm[T], *, default: A) -> Op[T | A]: ...
     def try_receive(self, queue: str, type: Any = Any, *, default: Any = None) -> Op[Any]:
         """The queue's next message, or `default` if it has none."""
-        self._engine.check_name(queue, "a queue name")
+        check_name(self._engine, queue, "a queue name")
         read: TryRead[Any] = TryRead(self._engine, QUEUE + queue, _decoder(type))
         read.default = default
         return read
@@ -93,7 +94,7 @@ class Context(Branching, Messaging):
     def receive_request(self, queue: str, type: TypeForm[T]) -> Op[Request[T]]: ...
     def receive_request(self, queue: str, type: Any = Any) -> Op[Request[Any]]:
         """The queue's next message, with the means to answer whoever sent it with `ask`."""
-        self._engine.check_name(queue, "a queue name")
+        check_name(self._engine, queue, "a queue name")
         return ReadRequest(self._engine, QUEUE + queue, _decoder(type))
 
     @overload
@@ -102,7 +103,7 @@ class Context(Branching, Messaging):
     def wait_signal(self, name: str, type: TypeForm[T]) -> Op[T]: ...
     def wait_signal(self, name: str, type: Any = Any) -> Op[Any]:
         """The signal's value. If this wait loses to a timer, a late signal is a dead letter."""
-        self._engine.check_name(name, "a signal name")
+        check_name(self._engine, name, "a signal name")
         return SignalWait(self._engine, SIGNAL + name, _decoder(type))
 
     # Work and time
@@ -115,10 +116,10 @@ class Context(Branching, Messaging):
             raise unregistered(activity, "@app.activity")
         engine = self._engine
         arguments = activity.signature.encode(args, kwargs)
-        engine.require_no_namesake(activity)
-        engine.check("an activity's argument", arguments)
+        require_no_namesake(engine, activity)
+        check_payload(engine, "an activity's argument", arguments)
         if activity.call_options and "affinity" in activity.call_options:
-            engine.check_name(activity.call_options["affinity"], "an affinity key")
+            check_name(engine, activity.call_options["affinity"], "an affinity key")
         run: Run[T] = Run(engine, activity, arguments)
         return run.made()
 
@@ -159,7 +160,7 @@ class Context(Branching, Messaging):
     def entity(self, cls: type[Any] | str, key: str) -> EntityHandle[Any]:
         """A handle on the entity of this class, or name, and key."""
         interface = interface_of(cls)
-        self._engine.require_no_namesake(interface)
+        require_no_namesake(self._engine, interface)
         return EntityHandle(self._engine, interface, key)
 
     @property
@@ -179,7 +180,7 @@ class Context(Branching, Messaging):
     def alarm(self, name: str, after: Duration, method: Any, /, *args: Any) -> None:  # type: ignore[misc]
         """In an entity's method: have `method` called once, later. It replaces any of this name."""
         alarms = self._require_entity("ctx.alarm", "Use ctx.sleep, in a race or a task")
-        self._engine.check_name(name, "an alarm's name")
+        check_name(self._engine, name, "an alarm's name")
         alarms.set(name, self._engine.now + micros(after), method, args)
 
     def clear_alarm(self, name: str) -> bool:
@@ -209,7 +210,9 @@ class Context(Branching, Messaging):
 
     def set_status(self, value: Any) -> None:
         """Set `info().custom_status`."""
-        self._engine.set_status(codec.encode(value))
+        payload = codec.encode(value)
+        check_status(self._engine, payload)
+        self._engine.record(events.STATUS, payload=payload)
 
     def patched(self, name: str) -> bool:
         """False where the journal passed this point before the patch existed, else True."""
@@ -256,7 +259,7 @@ class Context(Branching, Messaging):
         if self._engine.alarms is not None:
             raise UsageError("an entity starts afresh by itself. Return from the method instead")
         arguments = actor.signature.encode(args, kwargs)
-        self._engine.check("an actor's argument", arguments)
+        check_payload(self._engine, "an actor's argument", arguments)
         return arguments
 
 

@@ -17,7 +17,7 @@ from perdure.journal.details import (
     target_of,
     text_of,
 )
-from perdure.journal.events import Event, new_event, pack
+from perdure.journal.events import Event, pack
 from perdure.journal.outcomes import key_ticket, read_outcome, scoped_key
 from perdure.journal.rows import KvEntry
 from perdure.journal.signature import encode_arguments
@@ -165,4 +165,4 @@ def opening_chunk(
     detail: Any = {"seed": seed, **given}
     if trace:
         detail["trace"] = trace
-    return pack([new_event((events.CREATED, 0, name, now, 0, 0, detail, arguments))])
+    return pack([Event(events.CREATED, 0, name, now, 0, 0, detail, arguments)])

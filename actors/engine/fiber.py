@@ -53,14 +53,14 @@ class Fiber(Operation[T_co]):
                 if error is None:
                     op = self.context.run(self.coroutine.send, value)
                 else:
-                    engine.note_error()
+                    engine.unawaited.note_error()
                     op = self.context.run(self.coroutine.throw, error)
             except StopIteration as stop:
                 return self._finish(stop.value, None)
             except (KeyboardInterrupt, Interrupt):
                 raise
             except BaseException as raised:
-                engine.note_error()
+                engine.unawaited.note_error()
                 return self._finish(None, raised)
             if engine.dead:
                 return engine.require_sound()
@@ -112,7 +112,7 @@ class Fiber(Operation[T_co]):
     def discard(self) -> None:
         engine = self.engine
         engine.fibers.pop(self, None)
-        engine.note_error()  # Operations that it was given now go unstarted through no fault.
+        engine.unawaited.note_error()  # Its operations now go unstarted through no fault.
         engine.unwinds = 0
         try:
             self.context.run(self.coroutine.close)

@@ -34,6 +34,30 @@ class Verdict(Enum):
     EXCUSED = auto()  # The code awaits the operation on another path, or may have caught an error.
 
 
+class Unawaited:
+    """The operation that one run of an actor has dropped for lack of an `await`, if any."""
+
+    __slots__ = ("origin", "errors", "_certain")
+
+    def __init__(self) -> None:
+        self.origin: Origin = ()
+        self.errors = 0  # How many have passed between the engine and user code.
+        self._certain = False
+
+    def note_drop(self, origin: Origin, errors_before: int, dropper: FrameType | None) -> None:
+        verdict = judge(origin, dropper)
+        if verdict is Verdict.FORGOTTEN:
+            self.origin, self._certain = origin, True
+        elif verdict is Verdict.SUSPECT and errors_before == self.errors and not self._certain:
+            self.origin = origin
+
+    def note_error(self) -> None:
+        """An error may be why the operations made so far are never started."""
+        self.errors += 1
+        if not self._certain:
+            self.origin = ()
+
+
 class _Site(NamedTuple):
     """A place in the code, with the nodes around it, innermost first. Without source, none."""
 

@@ -20,9 +20,10 @@ from perdure.definitions.catalog import Catalog
 from perdure.definitions.places import INSIDE_ACTOR, here, where
 from perdure.engine import mistakes
 from perdure.engine.alarms import Alarms
+from perdure.engine.checks import Checks, check_payload
 from perdure.engine.context import Context
 from perdure.engine.fiber import Fiber
-from perdure.engine.forgotten import Origin, place
+from perdure.engine.forgotten import Unawaited, place
 from perdure.engine.kv import Entries
 from perdure.engine.op import Operation
 from perdure.engine.reads import Listener
@@ -34,11 +35,10 @@ from perdure.journal.details import Burial, Detail, burial_of, opening_of, start
 from perdure.journal.errors import (
     Cancelled,
     JournalMismatch,
-    LimitError,
     PayloadError,
     UsageError,
 )
-from perdure.journal.events import Event, new_event
+from perdure.journal.events import Event
 from perdure.journal.failures import decisive, encode_error, read_error
 from perdure.journal.limits import Limits
 from perdure.mailbox.envelope import QUEUE
@@ -78,8 +78,8 @@ class Incarnation:
         "id", "number", "definition", "opening", "kv", "buffer", "config", "recording",
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
-        "requests", "checks", "status_checks", "unwinds", "errors", "forgotten", "suspect",
-        "good_name", "running", "dead", "fault", "ending", "closing", "cancel_is_next", "alarms",
+        "requests", "checks", "unwinds", "unawaited",
+        "running", "dead", "fault", "ending", "closing", "cancel_is_next", "alarms",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -129,17 +129,11 @@ class Incarnation:
 
         self.alarms: Alarms | None = None  # Set while a method of an entity runs.
 
-        # Checks are numbered so that replay can repeat a refusal. Code may add or drop
-        # `set_status` freely, so those count apart, downwards.
-        self.checks = self.status_checks = 0
-        self.good_name: object = _BLANK  # The last name to pass; at first, what no name can be.
+        self.checks = Checks()
         self.unwinds = 0
         # It started with a cancel waiting, so it opens no operation until it has been given that.
         self.cancel_is_next = False
-        self.errors = 0  # Those that passed between the engine and user code.
-        # Where operations that were dropped unstarted were made. An error clears a suspect.
-        self.forgotten: Origin = ()
-        self.suspect: Origin = ()
+        self.unawaited = Unawaited()
         self.running = self.dead = False
         self.fault: BaseException | None = None
         self.ending: tuple[str, bytes] | None = None  # The root has ended; tasks may not have.
@@ -211,7 +205,7 @@ class Incarnation:
         for step, value, error in self.ready:  # It grows as we go.
             step(value, error)
         self.ready.clear()
-        if self.forgotten or self.suspect:
+        if self.unawaited.origin:
             self.halt_forgotten()
 
     # What user code does
@@ -227,7 +221,7 @@ class Incarnation:
     ) -> None:
         if self.dead:
             return
-        command = new_event((kind, op, name, 0, 0, position, detail, payload))
+        command = Event(kind, op, name, 0, 0, position, detail, payload)
         if self.recording is None:
             self.buffer.fresh.append(command)
             if kind not in _INWARD and (kind != events.DROPPED or name != events.TIMER):
@@ -249,59 +243,6 @@ class Incarnation:
         if decision := live():
             self.record(kind, 0, name)
         return decision
-
-    def check_name(self, name: str, what: str) -> None:
-        self.checks += 1
-        if name is self.good_name and self.running:
-            return
-        if self.recording is not None or not self.running:
-            self._replay_check(self.checks)
-        else:
-            try:
-                self.config.limits.check_name(name, what)
-            except (LimitError, UsageError) as error:
-                self._refuse(self.checks, error)
-        self.good_name = name
-
-    def check(self, what: str, payload: bytes, kv_key: str | None = None) -> None:
-        self.checks += 1
-        if self.recording is not None or not self.running:
-            return self._replay_check(self.checks)
-        try:
-            self.config.limits.check_payload(payload, what)
-            if kv_key is not None:
-                self.kv.require_room(kv_key, payload, self.config.limits)
-        except (LimitError, PayloadError) as error:
-            self._refuse(self.checks, error)
-
-    def require_no_namesake(self, target: object) -> None:
-        """It stalls the actor rather than raise, because replay does not repeat the check."""
-        if self.recording is None and self.running:
-            try:
-                self.config.catalog.require_no_namesake(target)
-            except UsageError as error:
-                self.halt(UsageError(f"{error},{here()}"))
-
-    def set_status(self, payload: bytes) -> None:
-        self.status_checks -= 1
-        if self.recording is not None or not self.running:
-            return self._replay_check(self.status_checks)
-        try:
-            self.config.limits.check_payload(payload, "the status")
-        except PayloadError as error:
-            self._refuse(self.status_checks, error)
-        self.record(events.STATUS, payload=payload)
-
-    def _replay_check(self, check: int) -> None:
-        """Limits may have changed since, so replay repeats the refusals and checks nothing."""
-        if not self.running:
-            self.require_running()
-        elif self.recording is not None and check in self.recording.refusals:
-            self.recording.repeat_refusal(check)
-
-    def _refuse(self, check: int, error: Exception) -> NoReturn:
-        self.record(events.REFUSED, check, type(error).__name__, str(error))
-        raise error
 
     def refuse_ask(self, ticket: str, position: int, reason: str) -> None:
         self.record(events.REPLY, 0, writes.NO_REPLY + reason, ticket, b"", position)
@@ -356,12 +297,7 @@ class Incarnation:
         raise mistakes.Halt
 
     def halt_forgotten(self) -> NoReturn:
-        self.halt(mistakes.forgotten_await(*place(self.forgotten or self.suspect)))
-
-    def note_error(self) -> None:
-        """An error may be why the operations made so far are never started."""
-        self.errors += 1
-        self.suspect = ()
+        self.halt(mistakes.forgotten_await(*place(self.unawaited.origin)))
 
     def require_sound(self) -> None:
         if self.fault is not None:
@@ -398,7 +334,7 @@ class Incarnation:
         if error is None:
             try:
                 self.ending = (events.COMPLETED, self.definition.signature.encode_result(value))
-                self.check("the result", self.ending[1])
+                check_payload(self, "the result", self.ending[1])
             except PayloadError as unfit:
                 self.halt(unfit)
         elif isinstance(error, Restart):
@@ -429,7 +365,7 @@ class Incarnation:
             for position, ticket in self.requests.items():
                 self.refuse_ask(ticket, position, "it started afresh without answering")
         self.record(kind, payload=payload)
-        self.closing = new_event((kind, 0, "", 0, 0, 0, None, payload))
+        self.closing = Event(kind, 0, "", 0, 0, 0, None, payload)
         self.dead = True
         self.waits.mailbox.on_mail = None
         del self.root, self.current  # With no cycle left, it is freed without a collection.

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from perdure.engine.checks import check_kv_entry
 from perdure.journal import codec, events
 from perdure.journal.errors import LimitError
 from perdure.journal.limits import Limits
@@ -91,8 +92,7 @@ class KV(MutableMapping[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         engine = self._engine
         payload = codec.encode(value)
-        engine.check_name(key, "a KV key")
-        engine.check("a KV value", payload, key)
+        check_kv_entry(engine, key, payload)
         engine.record(events.KV_SET, 0, key, None, payload)
         self._entries.put(key, payload, engine.now)
 

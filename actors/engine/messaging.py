@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
 
 from perdure.definitions.definition import ContextBase, Raises, Spawnable, exception_classes
 from perdure.definitions.spawning import automatic_id, spawn_request
+from perdure.engine.checks import check_name, check_payload, require_no_namesake
 from perdure.engine.op import Op
 from perdure.engine.work import Remote, Run
 from perdure.journal import codec, events
@@ -85,13 +86,13 @@ class Messaging(ContextBase):
     def _spawn(self, kind: str, actor: Any, args: tuple[Any, ...], id: str | None) -> Remote[Any]:
         engine = self._engine
         name, arguments, detail, signature = spawn_request(actor, args)
-        engine.require_no_namesake(actor)
-        engine.check("an actor's argument", arguments)
-        engine.check_name(name, "a name")
+        require_no_namesake(engine, actor)
+        check_payload(engine, "an actor's argument", arguments)
+        check_name(engine, name, "a name")
         if id is None:  # The real one waits for the operation's number, and is as long as this.
-            engine.check_name(automatic_id(name, engine.now, "0" * 32), "an automatic id")
+            check_name(engine, automatic_id(name, engine.now, "0" * 32), "an automatic id")
         else:
-            engine.check_name(id, "an id")
+            check_name(engine, id, "an id")
         target: Any = {"id": id, **detail}
         op: Remote[Any] = Remote(engine, kind, name, target, arguments)
         op.decode = _ANY if signature is None else signature.decode_result
@@ -120,7 +121,7 @@ class Messaging(ContextBase):
 
     def kv_of(self, id: str) -> Op[dict[str, Any]]:
         """Another actor's KV, as it was when this was first run."""
-        self._engine.check_name(id, "an id")
+        check_name(self._engine, id, "an id")
         activity = self._engine.config.catalog.activities["perdure.kv_of"]
         run: Run[dict[str, Any]] = Run(self._engine, activity, activity.signature.encode((id,), {}))
         return run.made()
@@ -134,18 +135,18 @@ def post(
             f"the entity {id!r} cannot ask itself, because its methods run one at a time. "
             "Call the method on self, or use tell"
         )
-    engine.check_name(id, "an id")
+    check_name(engine, id, "an id")
     payload, detail = _message(engine, name, value), Target(id=id)
     if key is not None:
-        engine.check_name(key, "a key")
+        check_name(engine, key, "a key")
         detail["key"] = key
     return Remote(engine, kind, prefix + name, detail, payload)
 
 
 def _message(engine: Incarnation, name: str, value: Any) -> bytes:
-    engine.check_name(name, "a queue or signal name")
+    check_name(engine, name, "a queue or signal name")
     payload = codec.encode(value)
-    engine.check("a message", payload)
+    check_payload(engine, "a message", payload)
     return payload
 
 

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar
 
-from perdure.engine.forgotten import Verdict, judge
 from perdure.engine.mistakes import used_unawaited
 from perdure.journal.errors import UsageError
 from perdure.journal.events import Event
@@ -127,7 +126,7 @@ class Effect(Operation[T_co]):
     def made(self) -> Operation[T_co]:
         """The last step of the `Context` method that made it."""
         engine = self.engine
-        if (engine.forgotten or engine.suspect) and engine.running:  # The code may never block.
+        if engine.unawaited.origin and engine.running:  # The code may never block.
             engine.halt_forgotten()
         # To save time, skip two frames that are always the library's. `judge` skips any others.
         frame: Any = sys._getframe(2)
@@ -136,7 +135,7 @@ class Effect(Operation[T_co]):
             outermost = engine.current.coroutine.cr_frame  # type: ignore[attr-defined]
             while frame is not outermost and (frame := frame.f_back):
                 origin.append((frame.f_code, frame.f_lasti))
-        self._errors = engine.errors
+        self._errors = engine.unawaited.errors
         self.used = False
         return self
 
@@ -145,9 +144,5 @@ class Effect(Operation[T_co]):
             engine = self.engine
             # Replay does not judge: whatever is in a journal was accepted when it was live.
             if engine.running and engine.recording is None:
-                verdict = judge(self._origin, sys._getframe().f_back)
-                if verdict is Verdict.FORGOTTEN:
-                    engine.forgotten = self._origin
-                elif verdict is Verdict.SUSPECT and self._errors == engine.errors:
-                    engine.suspect = self._origin
+                engine.unawaited.note_drop(self._origin, self._errors, sys._getframe().f_back)
             self.discard()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
+from perdure.engine.checks import check_payload
 from perdure.engine.forgotten import is_statement
 from perdure.engine.mistakes import forgotten_await
 from perdure.engine.op import Operation, T_co
@@ -212,7 +213,7 @@ class Request(Generic[T_co]):
     def reply(self, value: Any = None, type: Any = Any) -> None:
         """Answer the asker. If the message came by `send`, there is nobody to tell."""
         payload = codec.encode(value, type)
-        self._engine.check("the reply", payload)
+        check_payload(self._engine, "the reply", payload)
         self._answer(writes.OK, payload)
 
     def fail(self, error: Exception, raises: tuple[type[Exception], ...] = ()) -> None:
