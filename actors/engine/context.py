@@ -212,7 +212,8 @@ class Context(Branching, Messaging):
         """Set `info().custom_status`."""
         payload = codec.encode(value)
         check_status(self._engine, payload)
-        self._engine.record(events.STATUS, payload=payload)
+        if self._engine.recording is None:  # Replay does not expect it, so code may add or drop it.
+            self._engine.record(events.STATUS, payload=payload)
 
     def patched(self, name: str) -> bool:
         """False where the journal passed this point before the patch existed, else True."""
