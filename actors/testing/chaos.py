@@ -31,7 +31,7 @@ class Calm:
 
 
 class Chaos(Calm):
-    """Each seed draws its own odds too, so that some runs are nearly calm and others wild."""
+    """Random delays and faults. Each seed draws its own odds, from almost none to many."""
 
     def __init__(self, seed: int, latency: int, faults: int) -> None:
         self.random = random = Random(f"chaos {seed}")
@@ -63,7 +63,7 @@ class Chaos(Calm):
             menu[fault]()
 
     def menu(self, node: Node) -> dict[str, Callable[[], object]]:
-        """What could befall it."""
+        """The faults that could be injected into this node, by name."""
         if node.host.worker is None:
             return {}
         return {"crash": node.crash, "restart": node.stop, "eviction": node.evict}

@@ -15,15 +15,17 @@ import anyio
 from perdure.blocking.bridge import Bridge
 from perdure.blocking.client import SyncClient
 from perdure.client.client import Client
-from perdure.client.views import Info, info_of
+from perdure.client.reading import served_routes
+from perdure.client.views import backlog_of, info_of, pending_of
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
 from perdure.definitions.catalog import Catalog
+from perdure.describe.diagnosis import Facts, diagnose, summary
 from perdure.journal.errors import ActorStalled, UsageError
 from perdure.journal.notices import Receipt
-from perdure.journal.rows import Filter, Status
+from perdure.journal.rows import ActorRow, Filter, Status
 from perdure.journal.store import StoreOptions
-from perdure.journal.time import Duration, micros
+from perdure.journal.time import Duration, micros, to_datetime
 from perdure.journal.writes import Write
 from perdure.runtime.backend import Backend
 from perdure.runtime.host import Options
@@ -36,7 +38,7 @@ from perdure.testing.store import SharedStore
 T = TypeVar("T")
 
 _SHOWN: Final = 10
-_TELL_OF_STALLS: Final = (Deadlock, ActorStalled)
+_ERRORS_THAT_NAME_STALLS: Final = (Deadlock, ActorStalled)
 _CLUSTER: ContextVar["Cluster"] = ContextVar("perdure_cluster")
 
 
@@ -60,9 +62,9 @@ class Cluster:
         self.conductor = Conductor(start, patience, skip_time, self.describe)
         self.workers: dict[Node, None] = {}
         self.client = Node(self, replace(options, work=None), chaos)
-        # Time stands still for an activity, so nothing that it waits for may be held up.
+        # The client of activities has no delays, because the clock stops while one runs.
         self._inner_client = Node(self, replace(options, work=None), Calm())
-        self._size = workers
+        self._worker_count = workers
         self._closing = anyio.Event()
         self._closed = anyio.Event()
 
@@ -75,7 +77,7 @@ class Cluster:
         """Give this code to the workers that start from now on."""
         assert self.options.work is not None
         self.options = replace(self.options, work=replace(self.options.work, catalog=catalog))
-        for client in (self.client, self._inner_client):  # They need it to decode results.
+        for client in (self.client, self._inner_client):  # Clients decode results with it.
             client.host.options = replace(client.host.options, work=self.options.work)
 
     @asynccontextmanager
@@ -88,7 +90,11 @@ class Cluster:
             yield
         except BaseException as error:
             live = self.conductor.failure is None and self.client.serving
-            if live and not isinstance(error, _TELL_OF_STALLS) and (stalls := self.stalls()):
+            if (
+                live
+                and not isinstance(error, _ERRORS_THAT_NAME_STALLS)
+                and (stalls := self.stalls())
+            ):
                 error.add_note(stalls)
             raise
         finally:
@@ -113,11 +119,11 @@ class Cluster:
                         connected.start_soon(client.run, partial(self._connect, client))
                         await client.opened.wait()
                     async with anyio.create_task_group() as working:
-                        for _ in range(self._size):
-                            working.start_soon(self._keep_a_worker)
+                        for _ in range(self._worker_count):
+                            working.start_soon(self._run_and_restart_worker)
                     for client in clients:
                         client.stop()
-                await self._closing.wait()  # After a failure, the test may still be held.
+                await self._closing.wait()  # After a failure, the test may still be in a delay.
                 background.cancel_scope.cancel()
             self.store.close()
         except Exception as error:
@@ -132,10 +138,10 @@ class Cluster:
             client = Client(node.host)
             self._activity_clients = client, SyncClient(Bridge(client))
 
-    async def _keep_a_worker(self) -> None:
+    async def _run_and_restart_worker(self) -> None:
         while not self._closing.is_set() and self.conductor.failure is None:
             assert self.options.work is not None
-            catalog = Catalog(map(self._attended, self.catalog.definitions))
+            catalog = Catalog(map(self._simulated, self.catalog.definitions))
             node = self.new_worker(replace(self.options.work, catalog=catalog))
             self.workers[node] = None
             await node.run(partial(self.equip, node))
@@ -146,20 +152,20 @@ class Cluster:
         return Node(self, replace(self.options, work=work), self.chaos)
 
     def equip(self, node: Node) -> None:
-        """The worker has joined, and has yet to run anything."""
+        """Called when a worker has joined, before it runs anything."""
         node.worker.activities.clients = self._activity_clients
 
     # Activities
 
-    def _attended(
+    def _simulated(
         self, definition: Actor[..., Any] | Activity[..., Any]
     ) -> Actor[..., Any] | Activity[..., Any]:
-        """A plain `def` needs no wrapper, because it comes to `Node.in_thread`."""
+        """Make an async activity run through `attempt`. `Node.in_thread` does so for the rest."""
         if not isinstance(definition, Activity) or not definition.is_async:
             return definition
-        attended, function = copy.copy(definition), definition.function
-        attended.function = lambda *args, **kwargs: self.attempt(lambda: function(*args, **kwargs))
-        return attended
+        simulated, function = copy.copy(definition), definition.function
+        simulated.function = lambda *args, **kwargs: self.attempt(lambda: function(*args, **kwargs))
+        return simulated
 
     async def attempt(self, activity: Callable[[], Awaitable[T]]) -> T:
         async def delayed() -> T:
@@ -173,7 +179,7 @@ class Cluster:
             return value
 
         _CLUSTER.set(self)
-        return await self.conductor.attend(delayed)
+        return await self.conductor.run_attempt(delayed)
 
     # The store
 
@@ -199,16 +205,21 @@ class Cluster:
 
     def describe(self, statuses: tuple[Status, ...] = ("stalled", "running")) -> str:
         """What is wrong with the first few actors, or what they wait for."""
-        store = self.client.host.store
         lines: list[str] = []
-        served = {route for worker in store.workers() for route in worker.routes}
         for status in statuses:
-            rows = store.actors(Filter(statuses=(status,), limit=_SHOWN + 1))
-            infos = (info_of(row, served, store.jobs(row.uid, _SHOWN)) for row in rows[:_SHOWN])
-            lines += map(_sentence, infos)
+            rows = self.client.host.store.actors(Filter(statuses=(status,), limit=_SHOWN + 1))
+            lines += map(self._explain, rows[:_SHOWN])
             if len(rows) > _SHOWN:
                 lines.append(f"More actors are {status}.")
         return "\n".join(lines)
+
+    def _explain(self, row: ActorRow) -> str:
+        store = self.client.host.store
+        jobs = store.jobs(row.uid, _SHOWN)
+        info = info_of(row, served_routes(store), jobs)
+        backlog = [backlog_of(*unread) for unread in sorted(store.unread(row.uid).items())]
+        facts = Facts(info, to_datetime(self.conductor.now), backlog, [*map(pending_of, jobs)])
+        return "\n  ".join([summary(info), *(found.cause for found in diagnose(facts))])
 
 
 async def sleep(duration: Duration) -> None:
@@ -221,15 +232,7 @@ async def sleep(duration: Duration) -> None:
     env, woken = cluster.client, anyio.Event()
     alarm = None if duration == math.inf else env.at(env.now() + micros(duration), woken.set)
     try:
-        with cluster.conductor.parked():
+        with cluster.conductor.waiting_virtually():
             await woken.wait()
     finally:
         env.cancel(alarm)
-
-
-def _sentence(info: Info) -> str:
-    actor = f"Actor {info.id!r} ({info.name})"
-    if (error := info.error) is not None:
-        return f"{actor} is stalled: {error.type}: {error.message}\n{error.traceback}".rstrip()
-    unread = f", and has {info.unread} unread" if info.unread else ""
-    return f"{actor} waits for {', '.join(map(str, info.waiting_for)) or 'nothing'}{unread}."

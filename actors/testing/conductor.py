@@ -21,7 +21,7 @@ log = logging.getLogger("perdure")
 
 T = TypeVar("T")
 
-# No event loop says portably whether a task is runnable, so passes without motion stand for that.
+# No event loop says portably whether a task is runnable, so count passes in which nothing happens.
 _PASSES: Final = 3
 _PASSES_BEFORE_SKIPPING: Final = 12
 _STEPS_IN_AN_INSTANT: Final = 200
@@ -35,7 +35,7 @@ class Deadlock(PerdureError):
 
 class Delay(NamedTuple):
     time: int
-    steps: int  # How many other held steps may overtake it.
+    steps: int  # How many other delayed steps may go first.
 
 
 class Member(Protocol):
@@ -61,8 +61,8 @@ class _Caller:
 @dataclass(eq=False)
 class _Attempt:
     label: str
-    patience: float = 0  # For how much more real time the clock will wait for it.
-    parked: int = 0  # Its waits on something virtual.
+    patience: float = 0  # Real seconds for which the clock will still wait.
+    virtual_waits: int = 0
 
 
 _ATTEMPT: ContextVar[_Attempt | None] = ContextVar("perdure_attempt", default=None)
@@ -78,49 +78,49 @@ class Conductor:
         self._patience = patience
         self._skip_time = skip_time
         self._describe = describe
-        self._held: list[tuple[int, int, int, Callable[[], object]]] = []
+        self._delayed: list[tuple[int, int, int, Callable[[], object]]] = []
         self._order = count()
         self._released = 0
         self._callers: dict[_Caller, None] = {}
         self._attempts: dict[_Attempt, None] = {}
-        self._motion = 0
+        self._changes = 0
         self._wakeup: anyio.Event | None = None
 
-    # For those who are conducted
+    # Called by nodes, activities and the test
 
     def stir(self) -> None:
-        """Something has happened."""
-        self._motion += 1
+        """Record that something has happened, so the simulation is not yet idle."""
+        self._changes += 1
         if self._wakeup is not None:
             self._wakeup.set()
 
     def later(self, delay: Delay, callback: Callable[[], object]) -> None:
         """Call back after the delay, or sooner if it would take `advance` past its goal."""
         rank = self._released + delay.steps
-        heappush(self._held, (self.now + delay.time, rank, next(self._order), callback))
+        heappush(self._delayed, (self.now + delay.time, rank, next(self._order), callback))
         self.stir()
 
     async def hold(self, delay: Delay | None) -> None:
         if delay is not None:
             released = anyio.Event()
             self.later(delay, released.set)
-            with self.parked():
+            with self.waiting_virtually():
                 await released.wait()
 
     @contextmanager
-    def parked(self) -> Iterator[None]:
-        """If the caller is an activity, time need not wait for it meanwhile."""
+    def waiting_virtually(self) -> Iterator[None]:
+        """If the caller is an activity, let the clock move while it is in this block."""
         attempt = _ATTEMPT.get() or _Attempt("")
-        attempt.parked += 1
+        attempt.virtual_waits += 1
         self.stir()
         try:
             yield
         finally:
-            attempt.parked -= 1
+            attempt.virtual_waits -= 1
             self.stir()
 
-    async def attend(self, activity: Callable[[], Awaitable[T]]) -> T:
-        """Run an activity's attempt, for which time stands still."""
+    async def run_attempt(self, activity: Callable[[], Awaitable[T]]) -> T:
+        """Run an activity's attempt, and stop the clock meanwhile."""
         context = current_activity()
         attempt = _Attempt(f"activity {context.name} of actor {context.actor_id!r}", self._patience)
         _ATTEMPT.set(attempt)
@@ -137,13 +137,13 @@ class Conductor:
         if self.failure is not None:
             raise self.failure
         if until is None and _ATTEMPT.get() is not None:
-            with self.parked():
+            with self.waiting_virtually():
                 await done.wait()
             return
         caller = _Caller(until, done)
         self._callers[caller] = None
         try:
-            with self.parked(), caller.scope:
+            with self.waiting_virtually(), caller.scope:
                 await done.wait()
         finally:
             self._callers.pop(caller, None)
@@ -151,40 +151,40 @@ class Conductor:
             raise caller.error
 
     def fail(self, error: Exception) -> None:
-        """The simulation cannot go on."""
+        """End the simulation: every present and future wait raises this error."""
         self.failure = self.failure or error
         for caller in list(self._callers):
-            self._refuse(caller, error)
+            self._raise_in(caller, error)
 
     # The loop
 
     async def run(self) -> None:
         while True:
-            await self._until_still(_PASSES)
-            if working := [a for a in self._attempts if not a.parked and a.patience > 0]:
+            await self._until_idle(_PASSES)
+            if working := [a for a in self._attempts if not a.virtual_waits and a.patience > 0]:
                 await self._wait_for(working)
             elif not self._step():
-                await self._idle()
+                await self._skip_or_deadlock()
 
-    async def _until_still(self, passes: int) -> None:
+    async def _until_idle(self, passes: int) -> None:
         still = 0
         while still < passes:
-            motion = self._motion
+            changes = self._changes
             await anyio.lowlevel.checkpoint()
-            quiet = motion == self._motion and all(member.is_quiet() for member in self.members)
+            quiet = changes == self._changes and all(member.is_quiet() for member in self.members)
             still = still + 1 if quiet else 0
 
-    async def _doze(self, seconds: float | None) -> bool:
-        """Whether anything happened in so much real time."""
-        motion, self._wakeup = self._motion, anyio.Event()
+    async def _wait_for_change(self, seconds: float | None) -> bool:
+        """Wait up to `seconds` of real time for something to happen, and say whether it did."""
+        changes, self._wakeup = self._changes, anyio.Event()
         with anyio.move_on_after(seconds):
             await self._wakeup.wait()
         self._wakeup = None
-        return motion != self._motion
+        return changes != self._changes
 
     def _step(self) -> bool:
         """Do the next thing that is due, or that an `advance` or a held step is waiting for."""
-        alarm, held = self._next_alarm(), self._held[0][0] if self._held else None
+        alarm, held = self._next_alarm(), self._delayed[0][0] if self._delayed else None
         goal = _earliest(*(caller.until for caller in self._callers))
         moment = _earliest(alarm, held, goal)
         if moment is None or (moment > self.now and held is None and goal is None):
@@ -203,33 +203,33 @@ class Conductor:
 
     def _release(self) -> None:
         self._released += 1
-        heappop(self._held)[-1]()
-        # A test that polls has always another step to take, which must not stop the clock for good.
+        heappop(self._delayed)[-1]()
+        # Move the clock now and then, or a test that polls would keep it at one instant for ever.
         if self._released % _STEPS_IN_AN_INSTANT == 0:
             goals = (caller.until for caller in self._callers)
-            if later := [time for time, *_ in self._held if time > self.now]:
+            if later := [time for time, *_ in self._delayed if time > self.now]:
                 self.now = max(self.now, _earliest(*later, *goals, self._next_alarm()) or 0)
 
-    async def _idle(self) -> None:
-        """Nothing is due. Skip to the next alarm for those who wait, or tell them there is none."""
+    async def _skip_or_deadlock(self) -> None:
+        """Nothing is due. If the test waits, skip to the next alarm or raise `Deadlock` in it."""
         if not self._callers:
-            await self._doze(None)
+            await self._wait_for_change(None)
             return
-        motion = self._motion
-        await self._until_still(_PASSES_BEFORE_SKIPPING)
-        if motion != self._motion:
+        changes = self._changes
+        await self._until_idle(_PASSES_BEFORE_SKIPPING)
+        if changes != self._changes:
             return
         alarm = self._next_alarm()
         if alarm is not None and alarm > self.now + _NEVER:
             alarm = None
         if alarm is not None and self._skip_time:
             self._skip_to(alarm)
-        elif any(not attempt.parked for attempt in self._attempts):
-            await self._doze(None)
-        elif not await self._doze(self._patience):  # Another task may yet do something.
+        elif any(not attempt.virtual_waits for attempt in self._attempts):
+            await self._wait_for_change(None)
+        elif not await self._wait_for_change(self._patience):  # Another task may yet do something.
             cause = "nothing is left to run" if alarm is None else "only rt.advance() moves time"
             for caller in list(self._callers):
-                self._refuse(caller, self._deadlock(f"this wait cannot end, because {cause}"))
+                self._raise_in(caller, self._deadlock(f"this wait cannot end, because {cause}"))
 
     def _skip_to(self, alarm: int) -> None:
         for caller in list(self._callers):
@@ -237,7 +237,7 @@ class Conductor:
             if caller.skips > MOST_SKIPS:
                 problem = f"this wait has not ended after {MOST_SKIPS:,} timers"
                 remedy = "If it needs more, call rt.advance() first"
-                return self._refuse(caller, self._deadlock(f"{problem}. {remedy}"))
+                return self._raise_in(caller, self._deadlock(f"{problem}. {remedy}"))
         self.now = max(self.now, alarm)
 
     def _next_alarm(self) -> int | None:
@@ -245,7 +245,7 @@ class Conductor:
 
     async def _wait_for(self, attempts: list[_Attempt]) -> None:
         began = anyio.current_time()
-        await self._doze(min(attempt.patience for attempt in attempts))
+        await self._wait_for_change(min(attempt.patience for attempt in attempts))
         waited = anyio.current_time() - began
         for attempt in attempts:
             attempt.patience -= waited
@@ -259,7 +259,7 @@ class Conductor:
     def _deadlock(self, problem: str) -> Deadlock:
         return Deadlock(f"{problem}.\n{self._describe()}".rstrip())
 
-    def _refuse(self, caller: _Caller, error: Exception) -> None:
+    def _raise_in(self, caller: _Caller, error: Exception) -> None:
         del self._callers[caller]
         caller.error = error
         caller.scope.cancel()

@@ -18,8 +18,7 @@ from perdure.journal.errors import UsageError
 from perdure.journal.time import Duration, from_datetime, micros, seconds
 from perdure.testing.chaos import Chaos
 from perdure.testing.cluster import Cluster
-from perdure.testing.histories import replay_all
-from perdure.testing.virtual import PATIENCE, Mocks, VirtualRuntime, virtual_options
+from perdure.testing.virtual import PATIENCE, Mocks, VirtualRuntime, audit, virtual_options
 
 Loop: TypeAlias = Literal["asyncio", "trio"]
 
@@ -78,24 +77,17 @@ def explore(
         run_seeded(partial(run, each, chaos), each, chaos, backend)
 
 
-async def audit(rt: VirtualRuntime) -> None:
-    """What must hold at the end of any run."""
-    if rt._cluster.stalls():
-        raise AssertionError("an actor has stalled")
-    async for info in rt.list():
-        ref, numbers = rt.ref(info.id), range(1, info.incarnation + 1)
-        replay_all(rt._cluster.catalog, [e for n in numbers for e in await ref.history(n)])
-
-
 def run_seeded(main: Callable[[], Awaitable[None]], seed: int, chaos: Chaos, backend: Loop) -> None:
-    """Run it on a new event loop that leaves nothing to chance, and name the seed if it fails."""
+    """Run `main` on a new, deterministic event loop, and name the seed if it fails."""
     try:
         with _repeatable(seed, backend):
             anyio.run(main, backend=backend)
     except Exception as error:
-        raise ScenarioFailed("\n".join([_advice(seed, chaos), *_summary(error)]), seed) from error
+        raise ScenarioFailed(
+            "\n".join([_how_to_repeat(seed, chaos), *_summary(error)]), seed
+        ) from error
     except BaseException as error:  # Such as Ctrl-C, or pytest's own failures.
-        error.add_note(_advice(seed, chaos))
+        error.add_note(_how_to_repeat(seed, chaos))
         raise
 
 
@@ -106,14 +98,14 @@ def _summary(error: BaseException) -> list[str]:
     return [f"{type(error).__name__}: {error}", *notes]
 
 
-def _advice(seed: int, chaos: Chaos) -> str:
+def _how_to_repeat(seed: int, chaos: Chaos) -> str:
     faults = ", ".join(chaos.struck[:10]) + ", ..." * (len(chaos.struck) > 10)
     return f"The run with seed={seed} failed; pass that to repeat it. Faults: {faults or 'none'}."
 
 
 class _InOrder(random.Random):
     def shuffle(self, x: Any) -> None:
-        """Leave it as it is."""
+        """Keep the order."""
 
 
 @contextmanager
@@ -121,7 +113,7 @@ def _repeatable(seed: int, backend: Loop) -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         random.seed(seed)
-        if backend == "trio":  # It shuffles runnable tasks, and has no public way not to.
+        if backend == "trio":  # Trio shuffles runnable tasks, with no public switch.
             fixed = {"_ALLOW_DETERMINISTIC_SCHEDULING": True, "_r": _InOrder()}
             restore.enter_context(patch.dict(vars(import_module("trio._core._run")), fixed))
         yield

@@ -36,7 +36,7 @@ class _Run(NamedTuple):
     incarnation: int
     events: list[Event]
     kv: dict[str, KvEntry] | None  # As it began, if that is known.
-    checkpoint: Event | None  # That ended it.
+    checkpoint: Event | None  # The one that ended the run.
 
 
 def replay(app: App, history: Iterable[Event]) -> None:
@@ -98,7 +98,7 @@ def _checked(history: Iterable[Event]) -> list[Event]:
 
 
 def _runs(history: list[Event]) -> Iterator[_Run]:
-    """A run's `kv` is good until the next is asked for."""
+    """The runs share one `kv`, which changes when the next run is asked for."""
     starts = [index for index, event in enumerate(history) if event.kind in OPENINGS]
     # An incarnation's last opening is the one that says whose it is.
     owners = (opening_of(history[start]) for start in starts if "id" in opening_of(history[start]))
@@ -131,14 +131,14 @@ def _replay_run(catalog: Catalog, run: _Run) -> None:
     id, number, (opening, *journal), kv, checkpoint = run
     if checkpoint is not None:
         journal.append(checkpoint)
-    if journal and _is_imposed(journal[-1]):
+    if journal and _is_forced_ending(journal[-1]):
         journal.pop()
     if not journal or journal[0].kind != events.STARTED:
         return _check_unstarted(catalog, opening)
     name, stamp = journal[0].name, start_of(journal[0])
     definition = catalog.actors.get(name, {}).get(stamp["version"])
     if definition is None:
-        raise _lacking(catalog, name, stamp["version"])
+        raise _missing_version(catalog, name, stamp["version"])
     if stamp["rules"] != events.RULES:
         raise JournalMismatch(
             f"this history follows version {stamp['rules']} of the engine's rules, and this "
@@ -165,7 +165,7 @@ def _replay_run(catalog: Catalog, run: _Run) -> None:
             engine.close()
 
 
-def _is_imposed(event: Event) -> bool:
+def _is_forced_ending(event: Event) -> bool:
     """Whether it is an ending that the code had no part in."""
     return event.kind == events.TERMINATED or event[:3] == (events.FAILED, 0, events.POISONED)
 
@@ -174,11 +174,11 @@ def _check_unstarted(catalog: Catalog, opening: Event) -> None:
     """No code has run, so all that can be wrong is that none could."""
     if opening.kind == events.CREATED:
         if opening.name not in catalog.actors:
-            raise _lacking(catalog, opening.name, opening_of(opening).get("version", 1))
+            raise _missing_version(catalog, opening.name, opening_of(opening).get("version", 1))
         catalog.newest(opening.name).signature.decode(opening.payload)
 
 
-def _lacking(catalog: Catalog, name: str, version: int) -> JournalMismatch:
+def _missing_version(catalog: Catalog, name: str, version: int) -> JournalMismatch:
     versions = ", ".join(map(str, sorted(catalog.actors.get(name, ()))))
     has = f"only version {versions}" if versions else "no actor of that name"
     return JournalMismatch(

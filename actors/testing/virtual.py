@@ -21,6 +21,7 @@ from perdure.plugins.sqlite.files import MEMORY
 from perdure.runtime.host import Options
 from perdure.testing.chaos import Calm
 from perdure.testing.cluster import Cluster
+from perdure.testing.histories import replay_all
 
 Mocks: TypeAlias = Mapping[Any, Callable[..., Any]]
 
@@ -91,8 +92,17 @@ async def open(
             warnings.warn(stalls, StallWarning, stacklevel=3)
 
 
+async def audit(rt: VirtualRuntime) -> None:
+    """Check that no actor has stalled, and that every history replays."""
+    if rt._cluster.stalls():
+        raise AssertionError("an actor has stalled")
+    async for info in rt.list():
+        ref, numbers = rt.ref(info.id), range(1, info.incarnation + 1)
+        replay_all(rt._cluster.catalog, [e for n in numbers for e in await ref.history(n)])
+
+
 def virtual_options(app: App, mocks: Mocks | None, options: dict[str, Any]) -> Options:
-    """A lease needs renewing and a grace takes real time, so neither may ever be waited for."""
+    """Options with an endless lease and no grace, so that nothing waits in real time."""
     catalog = _mocked(app, mocks)
     options = options | {"lease": math.inf, "grace": 0}
     real = app.open(MEMORY, **options).options

@@ -181,6 +181,7 @@ async def test_a_wait_that_cannot_end_says_what_each_actor_waits_for():
             await ref.result()
         assert "Actor 'c' (collector) waits for message 'in', and has 1 unread" in str(caught.value)
         assert "waits for a worker that has registered stranger" in str(caught.value)
+        assert "which it is not waiting for" in str(caught.value)
         await ref.send("in", "still works")
         assert await ref.result() == ["still works"]
 
