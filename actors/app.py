@@ -61,7 +61,7 @@ class Runtime(Client):
 
     @property
     def healthy(self) -> bool:
-        """False while its worker cannot commit, and once it has crashed or begun to close."""
+        """False while the worker cannot commit, and once the runtime crashes or begins to close."""
         worker = host_of(self).worker
         return not host_of(self).stopping.is_set() and (worker is None or worker.healthy)
 
@@ -164,7 +164,7 @@ class App:
         limits: Limits | None = None,
         retention: Duration | None = None,
     ) -> Opening[Runtime]:
-        """For `async with`: run this app's actors on the current event loop until it ends."""
+        """For `async with`: run this app's actors on the current event loop during the block."""
         if isinstance(tags, str):
             raise UsageError(f"tags takes a list, such as tags=[{tags!r}]")
         tags = [require_label(tag, "a tag") for tag in tags]

@@ -69,10 +69,10 @@ class Event(NamedTuple):
     """Times are microseconds since the epoch. A command happens at its input's time."""
 
     kind: str
-    op: int = 0  # The operation that it starts or answers, from 1 in each incarnation.
+    op: int = 0  # The operation that the event starts or answers, from 1 in each incarnation.
     name: str = ""
     at: int = 0  # When an input was applied.
-    arrived: int = 0  # When the store accepted it, or when it fell due.
+    arrived: int = 0  # When the store accepted the input, or when a timer fell due.
     position: int = 0  # In the mailbox.
     detail: Detail = None
     payload: bytes = b""

@@ -11,10 +11,10 @@ from perdure.mailbox.envelope import Envelope
 Status: TypeAlias = Literal["running", "stalled", "completed", "failed", "cancelled"]
 LIVE: Final = ("running", "stalled")
 
-# How many workers must have died with a piece of work for it to be treated so.
+# When a worker dies, the work that it held gains a crash. These are thresholds of that count.
 SUSPECT_AT: Final = 2  # Suspects start one at a time.
 ALONE_AT: Final = 7  # No other job starts on its worker until it has outlasted its previous run.
-POISON_AT: Final = 10
+POISON_AT: Final = 10  # The work fails without being run again.
 
 
 class Address(NamedTuple):
@@ -45,7 +45,7 @@ class ActorRow:
     unread: int  # Queue messages and signals.
     dead: int  # Dead letters.
     owner: str | None
-    crashes: int  # Workers that died with it since it last made progress.
+    crashes: int  # Workers that died while running the actor, since it last made progress.
     wake: int | None  # When it next has something to do; None while it only waits for input.
     parent: Address | None  # The `call` that awaits it.
     created: int

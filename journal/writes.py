@@ -301,7 +301,7 @@ class Turn(WorkerWrite[Outcome]):
 
     uid: int
     after: int
-    seen: int  # The newest position it knows of. If there are newer ones, it wakes at once.
+    seen: int  # The newest position known to the worker. Newer mail keeps the actor runnable.
     wake: int | None
     chunk: bytes = b""  # Becomes chunk `after + 1`, unless empty.
     waiting: bytes = b""
@@ -317,8 +317,8 @@ class Turn(WorkerWrite[Outcome]):
     custom_status: bytes | None = None
     stamp: tuple[str, int] | None = None  # A new route and version.
     ending: Continue | End | None = None
-    probing: bool = False  # It has only asked for mail or for the time, so its crashes stand.
-    cancel_waits: bool = False  # It knows of a cancel that it has yet to give to the code.
+    probing: bool = False  # The turn only asks for mail or the time, so it clears no crashes.
+    cancel_waits: bool = False  # A cancel is known, and has yet to be given to the actor's code.
 
 
 @immutable
@@ -407,7 +407,7 @@ class Poll(WorkerWrite[Polled | None]):
 
     actor_routes: frozenset[str]
     job_routes: Mapping[str, Quota | None]
-    actors: int  # Room.
+    actors: int  # How many to claim, at most.
     jobs: int
     # Whether to claim one suspect, an actor before a job. Suspects are claimed in no other way.
     # An actor needs no room, but uses some if there is any. The job with the most crashes goes
@@ -415,7 +415,7 @@ class Poll(WorkerWrite[Polled | None]):
     suspect: bool
     patience: int = 0  # Leave actors to other workers until they have been due this long.
     search: bool = True
-    new_actors: int = 0  # Room for new work. What it takes is no longer room for the search.
+    new_actors: int = 0  # Room for new work. Any that is used is taken from the search's room.
     new_jobs: int = 0
     leave_share: float = 0  # Of new actors, the part to leave to other workers.
 

@@ -18,7 +18,7 @@ class Group(Generic[R]):
 
     def __init__(self, number: int) -> None:
         self.readers: OrderedDict[str, OrderedDict[R, None]] = OrderedDict()
-        self.not_before = 0  # When an optional read opened; it must see what came before that.
+        self.not_before = 0  # When an optional read opened. Mail from before then must be seen.
         self.number = number
         self.unchecked: list[str] = []  # Channels that may lack mail. The last one does.
 
@@ -35,7 +35,7 @@ class Group(Generic[R]):
             del self.readers[reader.channel]
 
     def completed_at(self, mailbox: Mailbox) -> tuple[int, int] | None:
-        """The time and position of the last message that it needs, if all are there."""
+        """The time and position of the last message that the group needs, if all are there."""
         # Counting first keeps a wide group from being matched anew for every arrival.
         unchecked = self.unchecked
         while unchecked and not self._lacks(mailbox, unchecked[-1]):
@@ -82,21 +82,21 @@ class Group(Generic[R]):
 class Groups(Generic[R]):
     """The open groups. Each is looked at only when a channel that it lacks has gained mail."""
 
-    __slots__ = ("open", "types", "_mailbox", "_stirred", "_parked", "_complete")
+    __slots__ = ("open", "types", "_mailbox", "_changed", "_lacking", "_complete")
 
     def __init__(self, mailbox: Mailbox) -> None:
         self.open: dict[int, Group[R]] = {}
         self.types: dict[str, Counter[object]] = {}  # Of the readers on each channel.
         self._mailbox = mailbox
-        self._stirred: set[int] = set()
-        self._parked: dict[str, set[int]] = {}
+        self._changed: set[int] = set()
+        self._lacking: dict[str, set[int]] = {}
         self._complete: list[tuple[int, int, int]] = []  # A heap, whose top is checked again.
-        mailbox.on_mail = self._stir
+        mailbox.on_mail = self._note_mail
 
     def add(self, group: Group[R], reader: R, now: int) -> None:
         group.add(reader, now)
         self.open[group.number] = group
-        self._stirred.add(group.number)
+        self._changed.add(group.number)
         self.types.setdefault(reader.channel, Counter())[reader.decode] += 1
 
     def remove(self, group: Group[R], reader: R) -> None:
@@ -104,18 +104,18 @@ class Groups(Generic[R]):
         self.types[reader.channel] -= Counter([reader.decode])
         if not self.types[reader.channel]:
             del self.types[reader.channel]
-            self._parked.pop(reader.channel, None)
-        elif parked := self._parked.get(reader.channel):
-            parked.discard(group.number)
+            self._lacking.pop(reader.channel, None)
+        elif lacking := self._lacking.get(reader.channel):
+            lacking.discard(group.number)
         if group.readers:
-            self._stirred.add(group.number)
+            self._changed.add(group.number)
         else:
             del self.open[group.number]
 
     def earliest(self) -> tuple[int, int, int, Group[R]] | None:
         """The time, position and number of the group that could have finished first."""
-        stirred, self._stirred = self._stirred, set()
-        for number in sorted(stirred):
+        changed, self._changed = self._changed, set()
+        for number in sorted(changed):
             if (entry := self._examine(number)) is not None:
                 heappush(self._complete, entry)
         while self._complete:
@@ -132,8 +132,8 @@ class Groups(Generic[R]):
             return None
         if (completed := group.completed_at(self._mailbox)) is not None:
             return *completed, number
-        self._parked.setdefault(group.unchecked[-1], set()).add(number)
+        self._lacking.setdefault(group.unchecked[-1], set()).add(number)
         return None
 
-    def _stir(self, channel: str) -> None:
-        self._stirred.update(self._parked.pop(channel, ()))
+    def _note_mail(self, channel: str) -> None:
+        self._changed.update(self._lacking.pop(channel, ()))

@@ -25,7 +25,7 @@ class Channel:
         self.next = after + 1  # The next position, or a lower bound while nothing is loaded.
         self.count = 0  # Messages loaded.
         self.loaded = self.known = after
-        self.listed = False
+        self.listed = False  # Whether the channel is in the mailbox's heap of fronts.
         self.page = _FIRST_PAGE  # Bytes worth fetching at once.
 
     @property
@@ -45,27 +45,19 @@ class Channel:
 
 class Mailbox:
     __slots__ = (
-        "channels",
-        "wanted",
-        "on_mail",
-        "last",
-        "size",
-        "missing",
-        "taken",
-        "_fronts",
-        "_cold",
-    )
+        "channels", "wanted", "on_mail", "last", "size", "missing", "taken", "_fronts", "_unloaded",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.channels: dict[str, Channel] = {}  # Only those with mail.
-        self.wanted: Container[str] = ()  # Results always are.
-        self.on_mail: Callable[[str], None] | None = None  # Told when a channel gains some.
+        self.wanted: Container[str] = ()  # Channels with a reader. RESULTS is always wanted.
+        self.on_mail: Callable[[str], None] | None = None  # Called when a channel gains mail.
         self.last = 0
         self.size = 0
         self.missing: dict[Channel, None] = {}  # Nothing can be chosen until these are fetched.
         self.taken: list[tuple[str, int, int]] = []  # Channel, position, rest of its envelope.
         self._fronts: list[tuple[int, str]] = []  # A heap; entries go stale and are fixed on top.
-        self._cold: list[Channel] = []  # Announced and perhaps never loaded, the oldest last.
+        self._unloaded: list[Channel] = []  # Announced and perhaps never loaded, the oldest last.
 
     def deliver(self, envelope: Envelope, room: int) -> None:
         """Note a new envelope, and keep it if there is room or it is what a read is waiting for."""
@@ -82,16 +74,16 @@ class Mailbox:
         news = [(position, name) for name, position in newest.items() if position > self.last]
         for position, name in sorted(news, reverse=True):
             if name not in self.channels:
-                self._cold.append(self._channel(name))
+                self._unloaded.append(self._channel(name))
             self.channels[name].known = position
             self._gained(name)
         self.last = last
 
     def read_ahead(self, room: int) -> list[Channel]:
-        """Channels to fetch along with the `missing`, or many queues would cost a commit each."""
+        """Channels to fetch along with the `missing`, so that each does not cost a commit."""
         ahead: list[Channel] = []
-        while self._cold and len(self.missing) + len(ahead) < _CHANNELS_AHEAD:
-            channel = self._cold.pop()
+        while self._unloaded and len(self.missing) + len(ahead) < _CHANNELS_AHEAD:
+            channel = self._unloaded.pop()
             unloaded = channel.paged_out and not channel.count and channel not in self.missing
             if unloaded and self._has_room(room):
                 ahead.append(channel)
@@ -108,7 +100,7 @@ class Mailbox:
         if envelopes:
             mean = sum(len(envelope.body) for envelope in envelopes) // len(envelopes)
             channel.page = mean * _ENVELOPES_PER_PAGE
-        else:  # Results that continue-as-new made void.
+        else:  # The channel held only results that continue-as-new has dropped.
             channel.loaded = until
         self._gained(channel.name)
 
@@ -125,7 +117,7 @@ class Mailbox:
             heappush(self._fronts, (channel.next, name))
 
     def earliest(self) -> Channel | None:
-        """The wanted channel whose next message came first. It counts only if none is `missing`."""
+        """The wanted channel whose next message came first. Valid only if none is `missing`."""
         fronts = self._fronts
         while fronts:
             position, name = fronts[0]

@@ -7,9 +7,9 @@ from typing import Any, Final, Generic, Protocol, TypeVar
 
 from perdure.mailbox.mailbox import Channel, Mailbox
 
-# Stands for a dict that most actors never write to. Thousands of them may be in memory.
+# A shared empty mapping, in place of a dict that most actors never write to. It saves memory.
 UNUSED: Final[Any] = MappingProxyType({})
-CARRIED_TIMEOUTS: Final = 10_000  # So that an actor that lives for ever carries a bounded load.
+CARRIED_TIMEOUTS: Final = 10_000  # The most timed-out signals that a fresh start remembers.
 
 
 class Reader(Protocol):
@@ -18,7 +18,7 @@ class Reader(Protocol):
 
     @property
     def decode(self) -> Callable[[bytes], Any]:
-        """Stands for its type."""
+        """The decoder, which identifies the type that is read."""
 
     def fits(self, payload: bytes) -> bool: ...
 
@@ -76,7 +76,7 @@ class Waits(Generic[R]):
         del readers[reader]
         if not readers:
             del self.readers[reader.channel]
-            if timed_out:  # It goes last, among the newest.
+            if timed_out:  # Insert the channel again, so that the latest timeouts come last.
                 self.readers[reader.channel] = readers
 
     def is_stale(self, channel: Channel) -> bool:

@@ -1,6 +1,6 @@
 """The actor behind an entity: it runs one method, then starts afresh with the new state.
 
-So its arguments are all that it knows, and replay never covers more than the method in progress.
+The state and alarms are the actor's arguments, so replay covers only the method in progress.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def entity_actor(interface: Interface) -> Actor[..., Any]:
     cls: Any = interface.cls
 
     async def entity(ctx: Context, state: Any = None, alarms: Any = None) -> None:
-        if state is None:  # Journal the defaults first, as a factory may not give them twice.
+        if state is None:  # Journal the defaults first, as a default factory may not repeat.
             ctx.checkpoint(cls())
         await _Call(ctx, interface, state, alarms).serve()
 
@@ -54,7 +54,7 @@ class _Call:
             await self._answer(await receive)
         name, due = alarm
         _, request = await ctx.race(receive, ctx.sleep_until(to_datetime(due)))
-        await (self._ring(name) if request is None else self._answer(request))
+        await (self._run_alarm(name) if request is None else self._answer(request))
 
     async def _answer(self, request: Request[Any]) -> NoReturn:
         if (reason := self.alarms.claim_failure(request.value)) is not None:
@@ -71,7 +71,7 @@ class _Call:
         reply_encoded(request, result)
         self._restart(saved)
 
-    async def _ring(self, name: str) -> NoReturn:
+    async def _run_alarm(self, name: str) -> NoReturn:
         ctx = self.ctx
         try:
             await self._run(self.alarms.take(name))
@@ -115,7 +115,7 @@ class _Call:
         return state, alarms[0]
 
     def _roll_back(self, raised: BaseException) -> BaseException:
-        self.engine.unawaited.note_error()  # Operations that it left unstarted were not forgotten.
+        self.engine.unawaited.note_error()  # The error excuses operations left unstarted.
         self.kv.undo()
         error = mistakes.diagnose(raised)
         if not isinstance(error, (Cancelled, Fail, *self.interface.raises)):
@@ -123,7 +123,7 @@ class _Call:
         return error
 
     def _end_if_cancelled(self, raised: BaseException | None) -> None:
-        """`Cancelled` may also come from a task that the method itself cancelled."""
+        """Re-raise `Cancelled` if the entity was cancelled, not just a task of the method's."""
         if isinstance(raised, Cancelled) and self.engine.root.cancelled:
             raise raised
 

@@ -1,7 +1,7 @@
 """The actor behind a schedule.
 
-Its runs are detached and named after their ticks, and it keeps nothing but its arguments. So it can
-be replaced at any moment, and still no tick runs twice and no run overlaps another.
+Runs are independent actors named after their ticks, and the schedule keeps only its arguments. So
+a schedule can be replaced at any moment, and still no tick runs twice and no two runs overlap.
 """
 
 from contextlib import suppress
@@ -32,7 +32,7 @@ def run_id(actor_id: str, tick: int) -> str:
 async def find_tick(cron: str, tz: str, due: int) -> list[int] | str:
     """The tick to run and the one after it, or else the id of the run that is in the way.
 
-    This is an activity also so that replay does not depend on the rules of a time zone.
+    As an activity's result the ticks are journaled, so replay needs no time zone's rules.
     """
     activity = current_activity()
     async for run in activity.client.list(prefix=run_prefix(activity.actor_id), status=LIVE):
@@ -57,7 +57,7 @@ async def schedule(ctx: Context, plan: dict[str, Any], due: int, pause: int = 0)
             ctx.log.warning("%s is due, and waits for %s to end", ctx.id, found)
         restart(plan, due, longer)
     tick, following = found
-    if following <= from_datetime(ctx.now()):  # The worker was away in between.
+    if following <= from_datetime(ctx.now()):  # Another tick has passed since `find_tick` ran.
         restart(plan, following)
     run: Any = Prepared(plan["actor"], arguments.from_plain(plan), plan["detail"])
     with suppress(ActorExists):  # The tick was run under the schedule that this one replaced.

@@ -53,8 +53,8 @@ class Ticks:
         raise UsageError(f"the cron expression {self._cron!r} is not due in the next 50 years")
 
     def latest(self, due: int, now: int) -> int:
-        """The last tick from `due`, which is one, up to `now`."""
-        # Going back can overshoot or fall short when the clocks change, so it is only a shortcut.
+        """The last tick up to `now`, and no earlier than the tick `due`."""
+        # Searching backwards is inexact when the clocks change, so finish by stepping forwards.
         tick = max(due, next((each for each in self._from(now, True) if each <= now), due))
         while (following := self.after(tick)) <= now:
             tick = following

@@ -58,7 +58,7 @@ class EntityRef(Generic[E]):
     @overload
     async def ask(self, method: str, /, *args: Any, key: str | None = None) -> Any: ...
     async def ask(self, method: Any, /, *args: Any, key: str | None = None) -> Any:  # type: ignore[misc]
-        """Call the method and wait for its result. A repeat of `key` gets the first one's."""
+        """Call the method and wait for its result. A repeat of `key` gets the same result."""
         message, decode = self._interface.message(method, args)
         host, raises = self._host, self._interface.raises
         return decode(await sending.ask(host, self.id, CALLS, message, key, raises, self._creator))

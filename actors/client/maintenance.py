@@ -25,14 +25,14 @@ def find_problems(store: Store) -> list[str]:
 def _journal_problems(store: Store, row: ActorRow) -> Iterator[str]:
     for incarnation in range(row.incarnation, 0, -1):
         if not (chunks := store.journal(row.uid, incarnation)):
-            return  # Pruned, as is all before it.
+            return  # This incarnation and all earlier ones have been pruned.
         try:
             journal = read_chunks(chunks, chunks[0].turn, chunks[-1].turn)
         except CorruptJournal as error:
             yield str(error)
             continue
         endings = [i for i, event in enumerate(journal) if event.kind in events.TERMINAL]
-        # A live one may have ended since its row was read.
+        # A live actor may have ended since its row was read.
         may_be_open = incarnation == row.incarnation and row.status in LIVE
         if endings != [len(journal) - 1] and (endings or not may_be_open):
             yield f"incarnation {incarnation} does not close with exactly one ending"

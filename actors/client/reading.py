@@ -54,7 +54,7 @@ def arguments(store: Store, id: str) -> tuple[ActorRow, list[bytes]]:
     """The actor's row, and the arguments with which its function last started."""
     row = find(store, id)
     while not (chunks := store.journal(row.uid, row.incarnation, row.base)):
-        if row == (row := find(store, id)):  # A row that has changed was pruned meanwhile.
+        if row == (row := find(store, id)):  # If the row changed, a prune may have run.
             raise CorruptJournal(f"the journal of actor {id!r} is missing")
     opening, _ = latest_run(read_chunks(chunks, chunks[0].turn, chunks[-1].turn))
     return row, opening.payload.split(codec.SEPARATOR)[1:]

@@ -10,11 +10,7 @@ from perdure.client import reading, sending, views
 from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity
 from perdure.definitions.definition import Raises, exception_classes
 from perdure.journal import codec, writes
-from perdure.journal.errors import (
-    ActorEnded,
-    ActorStalled,
-    UsageError,
-)
+from perdure.journal.errors import ActorEnded, ActorStalled, UsageError
 from perdure.journal.events import Event
 from perdure.journal.failures import read_error
 from perdure.journal.notices import ActorStopped
@@ -33,7 +29,7 @@ R_co = TypeVar("R_co", covariant=True)
 
 
 class Ref(Generic[R_co]):
-    """Making one costs nothing and checks nothing: the id is looked up at each call."""
+    """A handle on an actor. Making one reads nothing: the id is looked up at each call."""
 
     __slots__ = ("id", "created", "_host", "_definition")
 
@@ -146,7 +142,7 @@ class Ref(Generic[R_co]):
     @overload
     async def wait_for_kv(self, key: str, type: TypeForm[T]) -> T: ...
     async def wait_for_kv(self, key: str, type: Any = Any) -> Any:
-        """The key's value, once it has one. Raises `ActorEnded` or `ActorStalled` instead."""
+        """Wait for the key's value. Raises `ActorEnded` or `ActorStalled` if the actor stops."""
         host = self._host
         host.limits.check_name(key, "a KV key")
         async for row in self._rows():
@@ -177,7 +173,7 @@ class Ref(Generic[R_co]):
         return await self._steer(writes.Cancel(self.id, sending.encode_reason(self._host, reason)))
 
     async def terminate(self, reason: str = "") -> bool:
-        """End it at once as cancelled, running none of its code. Returns False if it had ended."""
+        """End the actor at once as cancelled, running none of its code. False if it had ended."""
         return await self._steer(sending.termination(self._host, self.id, reason or "terminated"))
 
     async def resume(self) -> bool:
@@ -191,7 +187,7 @@ class Ref(Generic[R_co]):
         moved = await self._host.committer.write(writes.Redrive(self.id, to))
         if isinstance(moved, int):
             return moved
-        await reading.row(self._host, self.id)  # In case it is this actor that is missing.
+        await reading.row(self._host, self.id)  # Raises if the source is the missing actor.
         return accepted(to or self.id, moved)
 
     async def _steer(self, write: writes.ClientWrite[writes.Outcome]) -> bool:

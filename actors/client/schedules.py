@@ -1,4 +1,4 @@
-"""Creating, replacing, listing and removing schedules. None of it needs a worker."""
+"""Creating, replacing, listing and removing schedules, with no need of a worker."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ async def put(
         host.limits.check_payload(opening, "a schedule's arguments")
         spawn = sending.spawn_write(host, id, SCHEDULE.name, opening, {})
         *_, made = await host.committer.write_all([*(_removal(host, id) if row else ()), spawn])
-        if made == writes.OK:  # Otherwise someone else has just made it.
+        if made == writes.OK:  # Otherwise another client has just made the schedule.
             return True
 
 

@@ -69,7 +69,7 @@ class Activity(Definition[Callable[P, R_co]], Generic[P, R_co]):
         self.rate = rate
         self.tag = tag
         self.on_cancel = "wait"
-        # A worker goes by its own defaults. Only routing and overrides travel with a call.
+        # A call stores only its tag and overrides. The worker that runs it supplies the defaults.
         self.defaults = _options(retry, timeout, tag, None)
         self.call_options: CallOptions | None = {"tag": tag} if tag else None
 

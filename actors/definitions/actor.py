@@ -27,7 +27,7 @@ _BUILT_IN_NAMES = [cls.__name__ for cls in _BUILT_IN_TYPES]
 class Actor(Definition[Callable[P, R_co]], Generic[P, R_co]):
     """A function marked with `@app.actor`."""
 
-    is_job = False  # It only runs an activity, with the options that it was spawned with.
+    is_job = False  # True for the one-step actor that `as_job` makes of an activity.
 
     def __init__(
         self,

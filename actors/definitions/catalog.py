@@ -57,11 +57,11 @@ class Catalog:
         self.actors.setdefault(name, {})[definition.version] = definition
 
     def require_no_namesake(self, target: object) -> None:
-        """Only a name is stored, so a call to `target` would run whatever has that name here."""
+        """Refuse `target` if other code has its name here, since a call stores only the name."""
         if not isinstance(target, Definition) or target.origin is None:
             return
         if versions := self.actors.get(target.name):
-            # Another version is a deploy. An activity is listed here too, as its one-step job.
+            # Other versions of an actor are allowed. An activity is listed as its one-step job.
             holder = versions.get(target.version) if isinstance(target, Actor) else None
             if holder is None and (target.name in self.activities or not isinstance(target, Actor)):
                 holder = versions[max(versions)]
@@ -73,8 +73,8 @@ class Catalog:
         return versions[max(versions)]
 
     def actor_routes(self) -> frozenset[str]:
-        stamps = (actor_route(name, v) for name, versions in self.actors.items() for v in versions)
-        return frozenset((*self.actors, *stamps))
+        pinned = (actor_route(name, v) for name, versions in self.actors.items() for v in versions)
+        return frozenset((*self.actors, *pinned))
 
     def job_routes(self, tags: Collection[str]) -> dict[str, Quota | None]:
         routes: dict[str, Quota | None] = {}

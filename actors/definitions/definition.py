@@ -14,7 +14,7 @@ Raises = type[Exception] | tuple[type[Exception], ...]
 
 
 class Definition(Generic[C_co]):
-    """Its signature is a `Callable`, the one form in which mypy lets a call omit defaults."""
+    """Anything registered. `C_co` is a `Callable`, as only then may a typed call omit defaults."""
 
     name: str
     origin: Any  # The function or class that the user registered. Mocks and options keep it.
@@ -51,7 +51,7 @@ def exception_classes(raises: Raises) -> tuple[type[Exception], ...]:
 
 
 def require_label(label: str, what: str) -> str:
-    """For the parts of a route."""
+    """Check a name or tag that will be part of a route."""
     require_name(label, what)
     if not label.isprintable() or len(label.encode()) > 512:
         raise UsageError(f"{what} must be printable and at most 512 bytes, unlike {label[:80]!r}")

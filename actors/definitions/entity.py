@@ -21,7 +21,7 @@ _MARK: Final = "__perdure_entity__"
 
 
 class Interface(Definition[Any]):
-    """Without `cls` only the name is known, so nothing is checked before it reaches the entity."""
+    """An entity's name and methods. Without `cls`, only the entity itself checks a call."""
 
     def __init__(self, name: str, cls: type | None = None, raises: Raises = ()) -> None:
         if ":" in require_label(name, "an entity's name"):
@@ -115,7 +115,7 @@ def _methods_of(cls: type) -> dict[str, Signature]:
 
 
 def _defines(cls: type, name: str, method: object) -> bool:
-    """Only the name travels, so another class's method would call its namesake here."""
+    """Whether `method` is this class's, and not another's that merely has the same name."""
     function = getattr(method, "__func__", method)
     return any(vars(base).get(name) is function for base in cls.__mro__)
 

@@ -1,4 +1,4 @@
-"""An actor in memory: replay it, step it, and turn what it did into one value for the store."""
+"""An actor in memory: replaying it, stepping it, and making a `Turn` of what it did."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
@@ -30,18 +30,18 @@ from perdure.mailbox.mailbox import Mailbox
 
 _EVENTS_PER_TURN: Final = 4000
 _REPLAY_STRIDE: Final = 200  # Inputs between looks at the clock.
-_MOST_DEFERRED: Final = 32  # Events in a turn that is put off.
+_MOST_DEFERRED: Final = 32  # A turn with this many events is not deferred.
 _NO_REQUESTS: Final[Requests] = ([], None, [], None)
 _WAITS_SHOWN: Final = 20
 
 
 class Phase(Enum):
-    LOADING = auto()  # It has been claimed, and its journal is still unread.
+    LOADING = auto()  # The actor has been claimed, and its journal is still unread.
     REPLAYING = auto()
     UNSTARTED = auto()  # New, or between two runs of its function.
-    UNSTARTABLE = auto()  # Starting hit a bug. It has been cancelled, so it just ends.
+    UNSTARTABLE = auto()  # Starting hit a bug while a cancel waited, so the actor ends cancelled.
     LIVE = auto()
-    ENDING = auto()  # Its next turn ends or stalls the incarnation.
+    ENDING = auto()  # The next turn ends or stalls the incarnation.
 
 
 LOADING, REPLAYING, UNSTARTED, UNSTARTABLE, LIVE, ENDING = Phase
@@ -73,8 +73,8 @@ class Activation:
         self.claimed = claimed  # While loading.
         self.effects: Effects | None = None
         self.engine: Incarnation | None = None  # While a run of its function exists.
-        self.busy = True  # It could go on without any new input.
-        self.dirty = True  # The store may believe that it has something to do.
+        self.busy = True  # The actor could go on without any new input.
+        self.dirty = True  # The store may still have the actor marked as runnable.
         self.stamp: tuple[str, int] | None = None  # A new route and version for the next turn.
         self.ending: Continue | End | None = None
         self.fault: BaseException | None = None
@@ -87,7 +87,7 @@ class Activation:
         self.mailbox.deliver(envelope, room)
 
     def step(self, clock: Callable[[], int], until: int) -> None:
-        """Go on until it is blocked or the clock passes `until`. A bug stalls it."""
+        """Run the actor until it is blocked or the clock passes `until`. A bug stalls it."""
         fresh, taken, in_turn = self.buffer.fresh, self.mailbox.taken, self.results.in_turn
         chooser = self.chooser
         mark = (0, 0, 0)  # The lengths of those three before the current input.
@@ -123,7 +123,7 @@ class Activation:
             starting = len(fresh) > mark[0] and fresh[mark[0]].kind == events.STARTED
             del fresh[mark[0] :], taken[mark[1] :]
             self.results.roll_back(mark[2])
-            if starting and self.mailbox.unread(CANCEL):  # It has no await to be cancelled at.
+            if starting and self.mailbox.unread(CANCEL):  # Cancel it rather than stall it.
                 self.close()
                 self.engine, self.phase = None, UNSTARTABLE
             else:
@@ -146,11 +146,11 @@ class Activation:
         self.effects = Effects(self.id, self.opening)
         self.phase = UNSTARTED
         if rest or row.turn > row.base:
-            self.engine, self.phase = self._incarnate(self.version), REPLAYING
+            self.engine, self.phase = self._new_engine(self.version), REPLAYING
             replayed = _accounted(chain([rest], turns), self.buffer, self.effects)
             self.engine.recording = Recording(replayed, self.buffer.count + 1)
 
-    def _incarnate(self, version: int) -> Incarnation:
+    def _new_engine(self, version: int) -> Incarnation:
         definition = self.config.catalog.actors[self.name][version]
         parts = self.opening, self.mailbox, self.kv, self.buffer, self.config
         return Incarnation(self.id, self.incarnation, definition, *parts)
@@ -170,14 +170,14 @@ class Activation:
                 return None
         now = max(now, start)
         version = self.version or max(self.config.catalog.actors[self.name])
-        if version < detail.get("version", 1):  # Its spawner had newer code than this worker has.
+        if version < detail.get("version", 1):  # The spawner has newer code. Reroute the actor.
             self.stamp = (actor_route(self.name, detail["version"]), 0)
             return None
-        self.engine, self.phase = self._incarnate(version), LIVE
-        stamp: Start = {"version": version, "rules": events.RULES}
+        self.engine, self.phase = self._new_engine(version), LIVE
+        started: Start = {"version": version, "rules": events.RULES}
         if CANCEL in self.mailbox.channels and self.mailbox.unread(CANCEL):
-            stamp["cancelled"] = True
-        return Event(events.STARTED, 0, self.name, now, 0, 0, stamp, b"")
+            started["cancelled"] = True
+        return Event(events.STARTED, 0, self.name, now, 0, 0, started, b"")
 
     def _close(self, engine: Incarnation, closing: Event) -> None:
         """The function has ended: for good, by a checkpoint, or by continuing as new."""
@@ -198,7 +198,7 @@ class Activation:
         self.engine = None
         if closing.kind == events.CHECKPOINT:
             self.phase = UNSTARTED
-            self.version = self.version or self._stamped(engine.definition.version)
+            self.version = self.version or self._pin_version(engine.definition.version)
             detail["events"], detail["size"] = self.buffer.measure()
             detail["ops"] = engine.ops
             fresh[-1] = self.opening = Event(
@@ -213,7 +213,7 @@ class Activation:
         self.opening = Event(*header, closing.payload)
         self.ending = Continue(pack([self.opening]))
 
-    def _stamped(self, version: int) -> int:
+    def _pin_version(self, version: int) -> int:
         self.stamp = (actor_route(self.name, version), version)
         return version
 
@@ -221,12 +221,12 @@ class Activation:
         self.buffer.fresh.append(Event(status, name=name, payload=payload))
         self.phase, self.ending = ENDING, End(status, payload)
 
-    def can_wait(self, now: int) -> bool:
-        """Whether it has done something, and neither it nor other work needs that stored yet."""
+    def can_defer(self, now: int) -> bool:
+        """Whether there are events to store, and neither the actor nor other work awaits them."""
         buffer, results, wake = self.buffer, self.results, self.chooser.wake
         if buffer.urgent or self.busy or self.ending or results.in_turn or results.queued:
             return False
-        if 2 * self.unread >= self.config.limits.unread:  # The store still counts what it has read.
+        if 2 * self.unread >= self.config.limits.unread:  # Deferred reads still count as unread.
             return False
         return (
             0 < len(buffer.fresh) < _MOST_DEFERRED
@@ -235,20 +235,20 @@ class Activation:
         )
 
     def turn(self, now: int, force: bool = False) -> Turn | None:
-        """What the step did, if the store needs to hear of it."""
+        """What the actor did since its last turn, or None if nothing needs storing."""
         mailbox, engine, wake = self.mailbox, self.engine, self.chooser.wake
         if self.busy or mailbox.missing or engine is None:
             wake = now
         self.events = fresh = self.buffer.drain()
         due = wake is not None and wake <= now
         cancelled = CANCEL in mailbox.channels and mailbox.unread(CANCEL) is not None
-        force = force or (cancelled and self.dirty)  # The store pauses its work until it hears.
+        force = force or (cancelled and self.dirty)  # The store pauses its jobs until a turn.
         if not (fresh or mailbox.taken or self.ending or self.stamp):
             asks_the_time = due and not self.busy and not mailbox.missing
             if not asks_the_time and (due or not force):
                 return None
         if fresh and engine is not None and not self.version:
-            self.version = self._stamped(engine.definition.version)
+            self.version = self._pin_version(engine.definition.version)
         taken = {name: (position, left) for name, position, left in mailbox.taken}
         read = _messages(mailbox.taken)
         mailbox.taken.clear()

@@ -11,7 +11,7 @@ class Alarms:
 
     def __init__(self, interface: Interface, stored: dict[str, Any] | None) -> None:
         self._interface = interface
-        self._set: dict[str, list[Any]] = stored["set"] if stored else {}  # Its time and message.
+        self._set: dict[str, list[Any]] = stored["set"] if stored else {}  # Time and message.
         # Why each alarm that is on its way to the dead letters failed, by its message's token.
         self._failed: dict[str, str] = stored["failed"] if stored else {}
 
@@ -43,7 +43,7 @@ class Alarms:
         return self.take(name) | {"alarm": token}
 
     def claim_failure(self, message: Any) -> str | None:
-        """The reason, if this is the first sight of a failed alarm. Once redriven, it runs."""
+        """Why the alarm in this message failed. Given only once, so that a redriven alarm runs."""
         if not self._failed or type(message) is not dict:
             return None
         return self._failed.pop(str(message.get("alarm")), None)

@@ -1,4 +1,4 @@
-"""Holding an actor's calls to the worker's limits.
+"""Checking an actor's calls against the worker's limits.
 
 Limits may change between a run and its replay. So each check has a number, a refusal is journaled
 under that number, and replay repeats the recorded refusals and checks nothing.
@@ -23,7 +23,7 @@ class Checks:
     __slots__ = ("count", "status_count", "good_name")
 
     def __init__(self) -> None:
-        # Code may add or drop `set_status` freely, so those checks count apart, downwards.
+        # Code may add or drop `set_status` freely, so its checks are numbered apart, from -1 down.
         self.count = self.status_count = 0
         self.good_name: object = Checks  # The last name to pass; at first, what no name can be.
 
@@ -58,7 +58,7 @@ def check_status(engine: Incarnation, payload: bytes) -> None:
 
 
 def require_no_namesake(engine: Incarnation, target: object) -> None:
-    """It stalls the actor rather than raise, because replay does not repeat this check."""
+    """Stall the actor if other code has `target`'s name. Replay could not repeat an exception."""
     if engine.recording is None and engine.running:
         try:
             engine.config.catalog.require_no_namesake(target)

@@ -1,4 +1,4 @@
-"""Live only: which input comes next. The earliest that some open wait wants."""
+"""Choosing a live actor's next input: the earliest one that an open operation waits for."""
 
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -29,14 +29,14 @@ class Chooser:
         self.results = results
         self._number = incarnation
         self.mailbox = mailbox
-        self.horizon = 0  # The store has promised that nothing unseen arrived before this.
-        self.synced = 0  # The actor's own time, as of that promise.
-        self.wake: int | None = None  # After an empty choice: when there may be one.
-        self.taking: Group[Listener[Any]] | None = None  # Nothing else may come between its reads.
+        self.horizon = 0  # All mail from before this time is known, as of the latest turn.
+        self.synced = 0  # The actor's own time, as of that turn.
+        self.wake: int | None = None  # If `choose` gave None, when to try again.
+        self.taking: Group[Listener[Any]] | None = None  # A group whose reads are partly answered.
         self._prefix = f"{uid}.{incarnation}."
 
     def choose(self, engine: Incarnation, now: int) -> Event | None:
-        """None if there is nothing, or nothing until the mailbox's `missing` are fetched."""
+        """The next input. None if there is none, or `mailbox.missing` must be fetched first."""
         mailbox = self.mailbox
         if self.results.offered and (local := self._take_local_result(engine, now)) is not None:
             return local
@@ -50,9 +50,9 @@ class Chooser:
         while True:
             channel = mailbox.earliest()
             if engine.deadlines or engine.finished or engine.groups:
-                rival = self._rival(engine, channel)
-                if rival is not None and not mailbox.missing:
-                    return self._choose_rival(engine, rival, now)
+                other = self._earliest_other(engine, channel)
+                if other is not None and not mailbox.missing:
+                    return self._choose_other(engine, other, now)
             if channel is None or mailbox.missing:
                 return None
             if channel.name != RESULTS:
@@ -63,7 +63,7 @@ class Chooser:
                 return result
 
     def _take_local_result(self, engine: Incarnation, now: int) -> Event | None:
-        """Skip the mailbox, unless some other input could compete with the result."""
+        """Apply a local result directly. If another input could come first, queue it instead."""
         mailbox, results = self.mailbox, self.results
         deadline = engine.deadlines and engine.next_deadline()
         contested = (
@@ -91,32 +91,32 @@ class Chooser:
         if not channel.count:
             self.mailbox.missing[channel] = None
             return None
-        # It jumps the queue, so its arrival says nothing of what has been applied before it.
+        # A cancel overtakes earlier mail, so its event has no arrival time to move the frontier.
         position, payload = channel.next, self.mailbox.take(channel)
         return Event(events.CANCEL_REQUESTED, 0, "", now, 0, position, None, payload)
 
-    def _rival(self, engine: Incarnation, channel: Channel | None) -> Candidate | None:
-        """The earliest of the other inputs, if it comes before the channel's message."""
+    def _earliest_other(self, engine: Incarnation, channel: Channel | None) -> Candidate | None:
+        """The earliest timer, finished task or group, if it comes before the channel's message."""
         deadline = engine.next_deadline()
-        rival: Candidate | None = deadline and (deadline[0], 0, deadline[1], None)
+        other: Candidate | None = deadline and (deadline[0], 0, deadline[1], None)
         for number, (time, position) in engine.finished.items():
-            # It came after the message at its position.
-            rival = _earlier(rival, (time, position and position + 0.5, number, None))
+            # The task finished after the message at `position`, and before the next.
+            other = _earlier(other, (time, position and position + 0.5, number, None))
         if engine.groups and (group := engine.groups.earliest()):
-            rival = _earlier(rival, group)
-        if rival is None or channel is None:
-            return rival
+            other = _earlier(other, group)
+        if other is None or channel is None:
+            return other
         time = channel.envelopes[0].time
-        if time != rival[0]:
-            return rival if rival[0] < time else None
+        if time != other[0]:
+            return other if other[0] < time else None
         if channel.name == RESULTS:
             op = self._op_of(channel)
         else:
             op = next((reader.number for reader in engine.waits.readers[channel.name]), 0)
-        return rival if _earlier(rival, (time, channel.next, op, None)) is rival else None
+        return other if _earlier(other, (time, channel.next, op, None)) is other else None
 
-    def _choose_rival(self, engine: Incarnation, rival: Candidate, now: int) -> Event | None:
-        time, _, number, group = rival
+    def _choose_other(self, engine: Incarnation, other: Candidate, now: int) -> Event | None:
+        time, _, number, group = other
         if group is not None:
             if group.not_before > max(self.horizon, self.synced):
                 self.wake = 0
@@ -208,7 +208,7 @@ class Chooser:
         return Event(events.MESSAGES, reader.number, name, now, time, position, detail, bundle)
 
     def _take_result(self, engine: Incarnation, channel: Channel, now: int) -> Event | None:
-        """None if nothing waits for it any more."""
+        """Take the next stored result. None if its operation is no longer open."""
         envelope, op = channel.envelopes[0], self._op_of(channel)
         payload = self.mailbox.take(channel)
         if op not in engine.open:

@@ -27,7 +27,10 @@ class Combinator(Effect[T_co]):
         self._next = 0  # The first branch not yet opened.
         self._running: dict[Operation[Any], int] = {}
         self._stopping = False
-        self._error: BaseException | None = None  # To settle with, once all have stopped.
+        self._error: BaseException | None = None  # To complete with, once all branches stop.
+
+    def holds_read(self) -> bool:
+        return any(branch.holds_read() for branch in self._branches)
 
     def _adopt(self, branch: Operation[Any], index: int) -> None:
         branch.waiter = self
@@ -37,9 +40,9 @@ class Combinator(Effect[T_co]):
         index = self._running.pop(op)
         if not self._stopping:
             return self._finished(index, value, error)
-        self.engine.unclaimed(error)
+        self.engine.report_unawaited(error)
         if self._error is not None and not self._running:
-            self.settle(None, self._error)
+            self.complete(None, self._error)
 
     def _finished(self, index: int, value: Any, error: BaseException | None) -> None:
         raise NotImplementedError
@@ -63,14 +66,11 @@ class Combinator(Effect[T_co]):
     def discard(self) -> None:
         for branch in self._branches[self._next :]:
             branch.discard()
-        self._branches, self._next = (), 0  # They point back here, which would make a cycle.
+        self._branches, self._next = (), 0  # Break the reference cycle with the branches.
 
 
 class Race(Combinator[T_co]):
     __slots__ = ()
-
-    def holds_read(self) -> bool:
-        return any(branch.holds_read() for branch in self._branches)
 
     def open(self) -> None:
         engine = self.engine
@@ -87,7 +87,7 @@ class Race(Combinator[T_co]):
     def _finished(self, index: int, value: Any, error: BaseException | None) -> None:
         self.engine.record(events.WON, self.number, "", index)
         self._stop_branches(self.engine.by_timer)
-        self.settle((index, value), error)
+        self.complete((index, value), error)
 
     def _stop_branches(self, timed_out: bool) -> bool:
         self.engine.races -= not self._stopping
@@ -113,9 +113,6 @@ class Gather(Combinator[T_co]):
             self.discard()
             raise UsageError(problem)
 
-    def holds_read(self) -> bool:
-        return any(branch.holds_read() for branch in self._branches)
-
     def open(self) -> None:
         self._advance(None, None)
 
@@ -134,7 +131,7 @@ class Gather(Combinator[T_co]):
         self._advancing = False
         if not self._left and not self._stopping:
             self._stop_branches(False)
-            self.settle(self._results)
+            self.complete(self._results)
 
     def _open_reads(self) -> None:
         group: Group[Listener[Any]] = Group(self.engine.ops + 1)
@@ -146,9 +143,9 @@ class Gather(Combinator[T_co]):
 
     def _finished(self, index: int, value: Any, error: BaseException | None) -> None:
         if error is not None and not self._keep_errors:
-            # A bug goes up at once, so that a stall can still undo the cancellations.
+            # Raise a bug at once, so that the stall discards these cancellations with this input.
             if self._stop_branches(False) or self.engine.is_bug(error):
-                return self.settle(None, error)
+                return self.complete(None, error)
             self._error = error
             return
         self._results[index] = value if error is None else error
@@ -157,9 +154,9 @@ class Gather(Combinator[T_co]):
             return
         if not self._left:
             self._stop_branches(False)
-            self.settle(self._results)
+            self.complete(self._results)
         elif self._next < len(self._branches) or (self._reads and not self._running):
-            # Opening a branch may run user code, which has to take its turn.
+            # Opening a branch may run user code, so queue it behind the fibers that are ready.
             self._advancing = True
             self.engine.ready.append((self._advance, None, None))
 

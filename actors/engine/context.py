@@ -234,7 +234,7 @@ class Context(Branching, Messaging):
     def _suggest(self) -> bool:
         engine = self._engine
         count, size = engine.buffer.measure()
-        # Replay cannot tell two reads apart unless an input came between them.
+        # Ask the policy once per input, because replay cannot tell two reads in one apart.
         if self._asked_at == engine.inputs:
             return False
         self._asked_at = engine.inputs

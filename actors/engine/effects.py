@@ -41,7 +41,7 @@ def read_job(body: bytes) -> tuple[str, str, str, CallOptions | None, bytes]:
 
 
 class Effects:
-    """Derives an incarnation's effects. It remembers the latest input that carried a trace."""
+    """Derives an incarnation's effects. They carry the trace of the latest message or signal."""
 
     __slots__ = ("id", "seed", "trace", "_inherited")
 

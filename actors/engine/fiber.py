@@ -63,7 +63,7 @@ class Fiber(Operation[T_co]):
                 engine.unawaited.note_error()
                 return self._finish(None, raised)
             if engine.dead:
-                return engine.require_sound()
+                return engine.require_no_fault()
             if not isinstance(op, Operation) or op.engine is not engine:
                 error = foreign_await(self.coroutine)
             elif self._pending is not None:
@@ -81,12 +81,12 @@ class Fiber(Operation[T_co]):
     def resume(self, op: Operation[Any], value: Any, error: BaseException | None) -> None:
         self.blocked_on = None
         if self._pending is not None:
-            self.engine.unclaimed(error)
+            self.engine.report_unawaited(error)
             error, self._pending = self._pending[1], None
         self.engine.ready.append((self.run, value, error))
 
     def interrupt(self, cancelled: Cancelled, depth: int, timed_out: bool) -> None:
-        """Raise `cancelled` at the await that it is blocked on, or else at its next one.
+        """Raise `cancelled` at the await that the fiber is blocked on, or else at its next one.
 
         `depth` is the number of the timeout's timer, or 0. Of two pending, the outer one wins.
         """
@@ -112,21 +112,21 @@ class Fiber(Operation[T_co]):
     def discard(self) -> None:
         engine = self.engine
         engine.fibers.pop(self, None)
-        engine.unawaited.note_error()  # Its operations now go unstarted through no fault.
+        engine.unawaited.note_error()  # Operations left unstarted by this are not forgotten.
         engine.unwinds = 0
         try:
             self.context.run(self.coroutine.close)
         except (KeyboardInterrupt, Interrupt):
             raise
-        except BaseException:  # Whatever an unwinding coroutine raises, nobody is left to hear.
+        except BaseException:  # Nothing awaits a discarded coroutine, so ignore its error.
             pass
 
     def _finish(self, value: Any, error: BaseException | None) -> None:
         engine = self.engine
-        engine.require_sound()
+        engine.require_no_fault()
         del engine.fibers[self]
         engine.cleaning -= self.cancelled
-        self.settle(value, error)
+        self.complete(value, error)
 
 
 class Timeout:

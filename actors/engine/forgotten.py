@@ -41,7 +41,7 @@ class Unawaited:
 
     def __init__(self) -> None:
         self.origin: Origin = ()
-        self.errors = 0  # How many have passed between the engine and user code.
+        self.errors = 0  # How many errors have passed between the engine and user code.
         self._certain = False
 
     def note_drop(self, origin: Origin, errors_before: int, dropper: FrameType | None) -> None:

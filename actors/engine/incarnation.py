@@ -1,8 +1,8 @@
 """One run of an actor's function, as a function of its events.
 
 `apply` is the only way in, live or in replay. It hands an input to the operation that waits for
-it, then runs the fibers, first in first out, until all are blocked. What they do comes back
-through `record`, which appends to the tape when live and checks against the journal in replay.
+it, then runs the fibers, first in first out, until all are blocked. Their commands go
+to `record`, which appends to the turn's buffer when live and checks the journal in replay.
 """
 
 from __future__ import annotations
@@ -32,12 +32,7 @@ from perdure.engine.task import RunningTask
 from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import codec, events, writes
 from perdure.journal.details import Burial, Detail, burial_of, opening_of, start_of
-from perdure.journal.errors import (
-    Cancelled,
-    JournalMismatch,
-    PayloadError,
-    UsageError,
-)
+from perdure.journal.errors import Cancelled, JournalMismatch, PayloadError, UsageError
 from perdure.journal.events import Event
 from perdure.journal.failures import decisive, encode_error, read_error
 from perdure.journal.limits import Limits
@@ -47,7 +42,7 @@ from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import UNUSED, Waits
 
 # Commands that start nothing and answer nobody.
-_INWARD = frozenset(
+_NOT_URGENT = frozenset(
     (events.TIMER, events.WON, events.KV_SET, events.KV_DELETE, events.STATUS, events.CHECKPOINT)
 )
 _MOST_UNWINDS = 100
@@ -66,7 +61,7 @@ class Restart(BaseException):
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """What a worker brings. Replay uses only the catalog."""
+    """The worker's code, limits and policy. Replay uses only the catalog."""
 
     catalog: Catalog
     limits: Limits
@@ -131,7 +126,7 @@ class Incarnation:
 
         self.checks = Checks()
         self.unwinds = 0
-        # It started with a cancel waiting, so it opens no operation until it has been given that.
+        # A cancel was waiting at the start, so no operation opens until the cancel is applied.
         self.cancel_is_next = False
         self.unawaited = Unawaited()
         self.running = self.dead = False
@@ -140,7 +135,7 @@ class Incarnation:
         self.closing: Event | None = None  # The last event: terminal, or a checkpoint.
 
     def apply(self, event: Event) -> None:
-        """Whatever this raises is a bug of the actor's, and the incarnation is then useless."""
+        """Apply one input. An exception is the actor's bug, and leaves this object unusable."""
         kind, number, _, self.now, arrived, position, _, _ = event
         self.inputs += 1
         if (arrived, position) > self.frontier:
@@ -155,7 +150,7 @@ class Incarnation:
                 self._accept(event)
             self._run()
             if self.ending is not None and not self.dead:
-                self._wind_down(self.ending)
+                self._close_if_done(self.ending)
         except JournalMismatch as mismatch:
             if self.recording is None:
                 raise PayloadError(f"a {kind} arrived, but {mismatch}") from None
@@ -169,7 +164,7 @@ class Incarnation:
             raise self.fault
 
     def replay(self, inputs: int) -> bool:
-        """Apply up to so many recorded inputs, and say whether it is live because none are left."""
+        """Apply up to so many recorded inputs, and return True once none are left."""
         if (recording := self.recording) is None:
             return True
         for _ in range(inputs):
@@ -202,7 +197,7 @@ class Incarnation:
             raise JournalMismatch(f"the code waits for {', '.join(waits[:5]) or 'nothing'}")
 
     def _run(self) -> None:
-        for step, value, error in self.ready:  # It grows as we go.
+        for step, value, error in self.ready:  # Steps append to the list during the loop.
             step(value, error)
         self.ready.clear()
         if self.unawaited.origin:
@@ -224,7 +219,7 @@ class Incarnation:
         command = Event(kind, op, name, 0, 0, position, detail, payload)
         if self.recording is None:
             self.buffer.fresh.append(command)
-            if kind not in _INWARD and (kind != events.DROPPED or name != events.TIMER):
+            if kind not in _NOT_URGENT and (kind != events.DROPPED or name != events.TIMER):
                 self.buffer.urgent = True
             return
         try:
@@ -281,8 +276,8 @@ class Incarnation:
         expected = isinstance(error, Cancelled | Restart)
         return not expected and not mistakes.is_failure(error, self.definition.raises)
 
-    def unclaimed(self, error: BaseException | None) -> None:
-        """An error that no code is waiting for."""
+    def report_unawaited(self, error: BaseException | None) -> None:
+        """Log an error that no code is waiting for, or stall the actor if it is a bug."""
         if error is None or isinstance(error, Cancelled):
             return
         if self.is_bug(error):
@@ -299,14 +294,14 @@ class Incarnation:
     def halt_forgotten(self) -> NoReturn:
         self.halt(mistakes.forgotten_await(*place(self.unawaited.origin)))
 
-    def require_sound(self) -> None:
+    def require_no_fault(self) -> None:
         if self.fault is not None:
             raise mistakes.Halt
 
     def require_running(self) -> None:
         if self.dead:
             # Unwind `finally` and `except` blocks without letting them do anything. A loop that
-            # swallows everything would spin, so in the end it is let through to an await instead.
+            # swallows everything would spin, so in the end return and let it reach an await.
             self.unwinds += 1
             if self.unwinds < _MOST_UNWINDS:
                 raise GeneratorExit
@@ -353,7 +348,7 @@ class Incarnation:
         for task in list(self.tasks):
             task.cancel()
 
-    def _wind_down(self, ending: tuple[str, bytes]) -> None:
+    def _close_if_done(self, ending: tuple[str, bytes]) -> None:
         while not self.cleaning and any(not task.cancelled for task in self.tasks):
             self._cancel_tasks()  # Those that clean-up code started and left.
             self._run()
@@ -368,7 +363,7 @@ class Incarnation:
         self.closing = Event(kind, 0, "", 0, 0, 0, None, payload)
         self.dead = True
         self.waits.mailbox.on_mail = None
-        del self.root, self.current  # With no cycle left, it is freed without a collection.
+        del self.root, self.current  # Break the cycles, so that no garbage collection is needed.
 
     def close(self) -> None:
         """Unwind every coroutine, quietly."""

@@ -6,8 +6,8 @@ from perdure.journal.writes import Finish
 class LocalResults:
     """A result is offered, and then either goes into a turn or is queued to be stored.
 
-    In a turn it is given straight to the actor, which saves a commit. Stored, it takes a position
-    in the mailbox like any other input. Whoever takes results from here must see them committed.
+    A result in a turn goes straight to the actor, which saves a commit. A stored one takes a place
+    in the mailbox like any other input. The caller of a `take_` method must commit what it gets.
     """
 
     __slots__ = ("offered", "in_turn", "queued")
@@ -18,7 +18,7 @@ class LocalResults:
         self.queued: list[Finish] = []
 
     def roll_back(self, kept: int) -> None:
-        """The turn's events have been cut back to when it had so many results."""
+        """Queue all but the turn's first `kept` results, whose events have been discarded."""
         self.queued[:0], self.in_turn[kept:] = self.in_turn[kept:], ()
 
     def take_in_turn(self) -> list[Finish]:

@@ -89,7 +89,7 @@ class Messaging(ContextBase):
         require_no_namesake(engine, actor)
         check_payload(engine, "an actor's argument", arguments)
         check_name(engine, name, "a name")
-        if id is None:  # The real one waits for the operation's number, and is as long as this.
+        if id is None:  # The id is made when the operation opens. Check one of the same length.
             check_name(engine, automatic_id(name, engine.now, "0" * 32), "an automatic id")
         else:
             check_name(engine, id, "an id")

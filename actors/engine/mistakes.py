@@ -31,11 +31,11 @@ _PUBLIC_NAMES = {
 
 
 class Interrupt(BaseException):
-    """Raised into a step from outside. It is not the actor's to handle."""
+    """Raised into a step from another thread. The engine lets it pass, and records nothing."""
 
 
 class Halt(BaseException):
-    """Unwinds user code once its activation is beyond saving."""
+    """Unwinds user code after a bug that will stall the actor."""
 
 
 class ForeignCall(UsageError):
@@ -43,7 +43,7 @@ class ForeignCall(UsageError):
 
 
 def is_failure(error: BaseException, declared: tuple[type[Exception], ...]) -> bool:
-    """Whether it ends an actor as failed. Anything else is a bug, which stalls it."""
+    """Whether the error ends an actor as failed. Anything else is a bug, which stalls it."""
     if isinstance(error, BaseExceptionGroup):
         return all(is_failure(inner, declared) for inner in error.exceptions)
     failures: tuple[type[Exception], ...] = (Fail, WorkError, TimeoutError, *declared)
@@ -121,8 +121,8 @@ def diagnose(error: BaseException) -> BaseException:
 
 
 def _is_about_an_operation(error: BaseException, frames: list[tuple[FrameType, int]]) -> bool:
-    """Python's own errors give only the name of the operand's class."""
-    from perdure.engine.op import Op  # It is built on this module.
+    """Whether an operation was used as a value. A `TypeError` gives only the class's name."""
+    from perdure.engine.op import Op  # Imported late, as `op` imports this module.
 
     if isinstance(error, AttributeError):
         return isinstance(error.obj, Op)

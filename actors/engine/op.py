@@ -1,7 +1,7 @@
 """Operations: the only things that an actor can await.
 
-An operation is lazy. Whoever awaits it becomes its waiter and opens it. It then settles once, with
-a value or an error, unless it is cancelled first.
+An operation is lazy. Whoever awaits it becomes its waiter and opens it. It then completes once,
+with a value or an error, unless it is cancelled first.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ class Operation(Op[T_co]):
         raise NotImplementedError
 
     def stop(self, timed_out: bool) -> bool:
-        """Stop, and say whether that is done. If it is not, the operation settles later."""
+        """Stop, and say whether that is done. If not, the operation completes later."""
         raise NotImplementedError
 
     def discard(self) -> None:
@@ -91,11 +91,11 @@ class Operation(Op[T_co]):
         raise NotImplementedError
 
     def bare_read(self) -> Read[Any] | None:
-        """The read that this is, or stands for."""
+        """This operation if it is a read of a queue, or the read in the task that it waits for."""
         return None
 
     def holds_read(self) -> bool:
-        """Whether it may settle with a message that user code has not seen."""
+        """Whether the operation may complete with a message that user code has not seen."""
         return self.bare_read() is not None
 
     def open_in(self, group: Group[Listener[Any]]) -> None:
@@ -110,7 +110,7 @@ class Operation(Op[T_co]):
         engine.open[number] = self
         return number
 
-    def settle(self, value: Any, error: BaseException | None = None) -> None:
+    def complete(self, value: Any, error: BaseException | None = None) -> None:
         self.waiter.resume(self, value, error)
 
 
@@ -124,7 +124,7 @@ class Effect(Operation[T_co]):
         self.used = True  # Until `made`, so that a refused call is not also a forgotten one.
 
     def made(self) -> Operation[T_co]:
-        """The last step of the `Context` method that made it."""
+        """Note the calling code, for a forgotten `await`. A `Context` method calls this last."""
         engine = self.engine
         if engine.unawaited.origin and engine.running:  # The code may never block.
             engine.halt_forgotten()

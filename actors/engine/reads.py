@@ -22,7 +22,7 @@ from perdure.mailbox.groups import Group, Groups
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
-_MOMENT = 25_000
+_TIMER_SLACK = 25_000  # Microseconds by which a timer may be applied late and count as punctual.
 _CLASH = (
     "while a gather has bare reads open on a queue, a read outside it cannot ask that queue for "
     "another type: it could not get past their messages. Use two queues, or read a union in a loop"
@@ -45,7 +45,7 @@ class Listener(Operation[T_co]):
         self.fitted: bytes | None = None
 
     def fits(self, payload: bytes) -> bool:
-        """It keeps the value, so that choosing a message and applying it decode it once."""
+        """Whether the payload fits the type. The value is kept, so a message is decoded once."""
         if payload is not self.fitted:
             try:
                 self.decoded = self.decode(payload)
@@ -64,28 +64,27 @@ class SignalWait(Listener[T_co]):
     answers = (events.SIGNAL,)
 
     def __del__(self) -> None:
-        # A wait may be dropped, so this is no stall. But as a whole statement it skips an answer.
+        # Dropping a wait is allowed, so only warn, and only if the call was a whole statement.
         if not self.used and self.engine.running and self.engine.recording is None:
             frame = sys._getframe().f_back
             if frame is not None and is_statement(frame, "wait_signal"):
-                slip, id = (
-                    forgotten_await(frame.f_code.co_filename, frame.f_lineno),
-                    self.engine.id,
-                )
-                _log.warning("actor %r: %s", id, slip, extra={"actor_id": id})
+                mistake = forgotten_await(frame.f_code.co_filename, frame.f_lineno)
+                id = self.engine.id
+                _log.warning("actor %r: %s", id, mistake, extra={"actor_id": id})
 
     def open(self) -> None:
         engine = self.engine
         self._opened_by = engine.inputs
         self.register()
-        # After an input from the mailbox, arrival order has sorted the stale from the fresh. After
-        # a timer, the gap lasted until now, unless that is just the moment that applying it took.
+        # Signals sent between a timed-out wait and this one are stale. Those that arrived before
+        # the current input are already dead letters. If that input is a timer that was applied
+        # late, those that have arrived since it fell due are stale too.
         due = engine.timer_due()
-        engine.waits.open(self, engine.now if due and engine.now - due > _MOMENT else 0)
+        engine.waits.open(self, engine.now if due and engine.now - due > _TIMER_SLACK else 0)
 
     def stop(self, timed_out: bool) -> bool:
         del self.engine.open[self.number]
-        # A timer that fired before this opened did not beat it.
+        # A timer that fired before this wait opened does not count as its timeout.
         self.engine.waits.close(self, timed_out and self.engine.inputs != self._opened_by)
         return True
 
@@ -97,7 +96,7 @@ class SignalWait(Listener[T_co]):
         for wait in list(engine.waits.readers[self.channel]):
             if wait.number in engine.open and wait.fits(event.payload):
                 wait.stop(False)
-                wait.settle(wait.decoded)
+                wait.complete(wait.decoded)
 
 
 def _clash(plain: object, grouped: object) -> bool:
@@ -118,7 +117,7 @@ class Read(Listener[T_co]):
         if engine.groups and any(
             _clash(self.decode, grouped) for grouped in engine.groups.types.get(self.channel, ())
         ):
-            return self.settle(None, UsageError(_CLASH))
+            return self.complete(None, UsageError(_CLASH))
         self.register()
         engine.waits.open(self)
         if self.optional:
@@ -129,7 +128,7 @@ class Read(Listener[T_co]):
         self.group = group
         others = engine.waits.readers.get(self.channel, ())
         if any(_clash(other.decode, self.decode) for other in others):
-            return self.settle(None, UsageError(_CLASH))
+            return self.complete(None, UsageError(_CLASH))
         self.register()
         engine.groups = engine.groups or Groups(engine.waits.mailbox)
         engine.groups.add(group, self, engine.now)

@@ -53,7 +53,7 @@ class Recording:
         return True
 
     def decided(self, kind: str, name: str) -> bool:
-        """Whether the live run had recorded this by the present point."""
+        """Whether the live run had recorded this decision by the point that replay has reached."""
         mark = self._marks.get((kind, name))
         return mark is not None and mark <= (self._first, self.cursor)
 
@@ -114,7 +114,7 @@ def latest_run(journal: list[Event]) -> tuple[Event, list[Event]]:
 def _equivalent(recorded: Event, command: Event) -> bool:
     if recorded[:3] != command[:3] or _identity(recorded) != _identity(command):
         return False
-    # Errors hold tracebacks, which move with every edit.
+    # Ignore an error's payload, because its traceback changes with every edit of the code.
     if command.kind in (events.FAILED, events.REJECTED) or command.name == writes.ERROR:
         return True
     return recorded.payload == command.payload or codec.same(recorded.payload, command.payload)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Task(ABC, Generic[T_co]):
-    """Await it any number of times. A bare read in it is open only while someone does."""
+    """Await a task any number of times. A task of a bare read reads only while it is awaited."""
 
     __slots__ = ()
 
@@ -38,7 +38,7 @@ class RunningTask(Task[T_co]):
     """A `Task` as the engine sees it."""
 
     __slots__ = (
-        "engine", "_op", "_joins", "_result", "_stamp", "_by_timer", "_opened", "cancelled",
+        "engine", "_op", "_joins", "_result", "_end_point", "_by_timer", "_opened", "cancelled",
     )  # fmt: skip
 
     def __init__(self, engine: Incarnation, op: Operation[T_co]) -> None:
@@ -58,7 +58,7 @@ class RunningTask(Task[T_co]):
         engine.tasks[self] = None
         if engine.cancel_is_next:
             self.cancel()
-        elif not op.answers:  # It runs user code, which has to wait for the caller to block.
+        elif not op.answers:  # The operation runs user code, so start it once the caller blocks.
             engine.ready.append((self._start, None, None))
         elif not isinstance(op, Read):
             self._start(None, None)
@@ -88,20 +88,20 @@ class RunningTask(Task[T_co]):
     def resume(self, op: Operation[Any], value: Any, error: BaseException | None) -> None:
         engine = self.engine
         if self.cancelled and not isinstance(op, Fiber):
-            engine.unclaimed(error)
+            engine.report_unawaited(error)
             value, error = None, Cancelled()
         del engine.tasks[self]
         self._result = (value, error)
-        self._stamp = engine.frontier
+        self._end_point = engine.frontier
         self._by_timer = engine.by_timer
         if not self._joins:
-            engine.unclaimed(error)
+            engine.report_unawaited(error)
         while self._joins:
-            # Settling one may cancel another, as in a race of a task with itself.
+            # Completing one join may cancel another, as in a race of a task with itself.
             for join in list(self._joins):
                 if join in self._joins:
                     del self._joins[join]
-                    join.settle(value, error)
+                    join.complete(value, error)
 
 
 class Join(Operation[T_co]):
@@ -120,11 +120,11 @@ class Join(Operation[T_co]):
         if task._result is None:
             self._wait(None)
         elif self.racing:
-            # Another branch may have been ready before the task was, so this is a choice.
+            # Another branch may have been ready before the task was, so let the chooser decide.
             self.engine.finished = self.engine.finished or {}
-            self.engine.finished[self.register()] = task._stamp
+            self.engine.finished[self.register()] = task._end_point
         else:
-            self.settle(*task._result)
+            self.complete(*task._result)
 
     def open_in(self, group: Group[Listener[Any]]) -> None:
         if self._task._result is None:
@@ -135,9 +135,9 @@ class Join(Operation[T_co]):
     def _wait(self, group: Group[Listener[Any]] | None) -> None:
         task, read = self._task, self.bare_read()
         if read is None and isinstance(task._op, Read) and task._op.group is not group:
-            # Its other waiter could cancel the gather between two of the gather's reads.
+            # The task's other waiter could cancel the gather between two of the gather's reads.
             problem = "while a gather awaits a task of a bare read, nothing else can await it"
-            return self.settle(None, UsageError(problem))
+            return self.complete(None, UsageError(problem))
         task._joins[self] = None
         if read is not None and group is not None:
             read.open_in(group)
@@ -155,7 +155,7 @@ class Join(Operation[T_co]):
     def accept(self, event: Event) -> None:
         self.stop(False)
         self.engine.by_timer = self._task._by_timer
-        self.settle(*self._task._result or (None, None))
+        self.complete(*self._task._result or (None, None))
 
     def stop(self, timed_out: bool) -> bool:
         task = self._task

@@ -12,7 +12,7 @@ class TurnBuffer:
 
     def __init__(self, count: int = 0, size: int = 0) -> None:
         self.fresh: list[Event] = []
-        self.urgent = False  # Something outside the actor waits for these to be committed.
+        self.urgent = False  # Something outside the actor waits for `fresh` to be committed.
         self.count = count
         self.size = size
         self._measured = 0

@@ -39,7 +39,7 @@ class Timer(Effect[None]):
     def accept(self, event: Event) -> None:
         del self.engine.open[self.number]
         self.engine.by_timer = True
-        self.settle(None)
+        self.complete(None)
 
     def stop(self, timed_out: bool) -> bool:
         del self.engine.open[self.number]
@@ -84,7 +84,7 @@ class Work(Effect[T_co]):
         except PayloadError as misfit:
             if self._kind == events.ACTIVITY:
                 raise JournalMismatch(f"it does not fit the expected type: {misfit}") from None
-            value, error = None, misfit  # What another actor gives is its own affair.
+            value, error = None, misfit  # Another actor's value is no fault of this code.
         self.waiter.resume(self, value, error)
 
     def stop(self, timed_out: bool) -> bool:
@@ -158,7 +158,7 @@ class Remote(Work[T_co]):
         super().open()
 
     def _record_drop(self) -> None:
-        # A send or spawn has happened all the same.
+        # A send or spawn cannot be taken back, so only a call or ask is recorded as dropped.
         if self._kind in (events.CALL, events.ASK):
             self.engine.record(events.DROPPED, self.number, self._kind, self.detail["id"])
 

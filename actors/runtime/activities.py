@@ -34,9 +34,9 @@ log = logging.getLogger("perdure")
 class ActivityContext(Attempt):
     """What `current_activity()` gives."""
 
-    client: Any = None  # A `Client`; in a plain `def`, its blocking twin.
+    client: Any = None  # A `Client`, or in a plain `def` a `SyncClient`.
     deps: Any = None
-    cancelled: bool = False  # A thread cannot be stopped, so a long one should look at this.
+    cancelled: bool = False  # A thread cannot be stopped, so a long one should poll this.
     _now: Callable[[], int] = int
 
 
@@ -64,11 +64,11 @@ class Running:
         self.context: ActivityContext | None = None
         self.threaded = False
         self.timed_out = False
-        self.stopped = False  # Its actor no longer wants it.
-        self.abandoned = False  # The claim is no longer ours, so nothing of it is recorded.
+        self.stopped = False  # The job's actor has cancelled it.
+        self.abandoned = False  # The worker has given up its claim, so no outcome is stored.
 
     def interrupt(self) -> None:
-        """Stop waiting for it. An async one is cancelled; a thread is left to end by itself."""
+        """Stop waiting for the attempt. A coroutine is cancelled; a thread is left to end."""
         if self.context is not None:
             self.context.cancelled = True
         if self.scope is not None:
@@ -80,7 +80,7 @@ class Running:
 
 
 class _Watched:
-    """An attempt that blocks the event loop past its timeout keeps its own alarm from ringing."""
+    """Marks an attempt as timed out if it overran by blocking the loop, so that no alarm rang."""
 
     def __init__(
         self, attempt: Awaitable[Any], env: Environment, alarm: Alarm, running: Running
@@ -97,10 +97,10 @@ class _Watched:
         return self.send(None)
 
     def send(self, value: Any) -> Any:
-        in_time = not self._is_overdue()  # If not, it was something else that blocked the loop.
+        in_time = not self._is_overdue()  # If already overdue, other code blocked the loop.
         try:
             return self._send(value)
-        except Exception:  # It has ended, be it with `StopIteration`.
+        except Exception:  # The attempt has ended. A return raises `StopIteration`.
             self._running.timed_out |= in_time and self._is_overdue()
             raise
 
@@ -116,7 +116,7 @@ class Activities:
         report: Callable[[Job, Finish | Reschedule], None],
     ) -> None:
         self.running: dict[Address, Running] = {}
-        self.tasks = 0  # Abandoned ones included.
+        self.tasks = 0  # Attempts in progress, abandoned ones included.
         self.on_crash: Callable[[BaseException], None]
         self.clients: tuple[Any, Any] = (None, None)  # For async activities, and for threads.
         self._catalog = catalog
@@ -231,7 +231,7 @@ class Activities:
     async def _call_wrapped(
         self, running: Running, activity: Activity[..., Any], function: Callable[[], Any]
     ) -> Any:
-        """Call it inside the plugins' context managers, in the task or thread that it runs in."""
+        """Call the function inside the plugins' context managers, in its own task or thread."""
         plugins, context = self._plugins, current_activity()
         around = plugins.around_activity(context) if plugins.wraps_activities else nullcontext()
         on_loop = activity.is_async or activity.wraps_async
@@ -256,7 +256,7 @@ class Activities:
         try:
             result = activity.signature.encode_result(value)
             self._limits.check_payload(result, "the activity's result")
-        except PayloadError as error:  # Another attempt would repeat its effects to no purpose.
+        except PayloadError as error:  # No retry, which would only repeat the effects.
             return Finish(job.address, job.claim, writes.ERROR, encode_error(error))
         return Finish(job.address, job.claim, writes.OK, result)
 

@@ -1,4 +1,4 @@
-"""The few things that anyio has no word for, on asyncio and on trio."""
+"""What anyio does not offer, written for asyncio and for trio."""
 
 import asyncio
 import sys
@@ -24,7 +24,7 @@ class Flag(Protocol):
 
 
 class Backend:
-    """The event loop on which it was made."""
+    """The event loop that was running when this object was made."""
 
     def __init__(self) -> None:
         self._native: Any = anyio.lowlevel.current_token().native_token
@@ -37,7 +37,7 @@ class Backend:
     async def let_others_run(self) -> None:
         """Return once every task that is runnable now has had a turn."""
         if self.is_trio:
-            for _ in range(2):  # It runs each batch of tasks in any order.
+            for _ in range(2):  # Trio runs each batch of tasks in any order.
                 await sys.modules["trio"].lowlevel.checkpoint()
         else:
             await asyncio.sleep(0)
@@ -72,12 +72,12 @@ class Backend:
             sys.modules["trio"].lowlevel.enable_ki_protection(task)
 
     def leave(self) -> None:
-        """The last thing that a detached task does."""
+        """Drop the reference to the current detached task, which calls this last."""
         if not self.is_trio:
             self._tasks.discard(asyncio.current_task(self._native))
 
     def cancel_scope(self) -> Scope:
-        """It cancels in the backend's own way, so an asyncio `finally` block can still await."""
+        """A scope that cancels natively, so that an asyncio `finally` block can still await."""
         scope: Scope = sys.modules["trio"].CancelScope() if self.is_trio else _TaskScope()
         return scope
 

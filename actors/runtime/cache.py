@@ -36,10 +36,10 @@ class ActorCache:
         self.by_uid: OrderedDict[int, Resident] = OrderedDict()  # Least recently run first.
         self.ids: set[str] = set()
         self.ready: OrderedDict[Resident, None] = OrderedDict()
-        # Actors with no turn since their claim. Evicting these could keep all from progress.
-        self.newly_claimed: dict[Resident, int] = {}  # With their crashes.
+        # Actors with no turn since their claim. They are not evicted, or none might progress.
+        self.newly_claimed: dict[Resident, int] = {}  # With their crash counts.
         self.active: dict[Resident, None] = {}  # Those that have run since the last beat.
-        self.deferred: dict[Resident, int] = {}  # With a turn that can wait, and since when.
+        self.deferred: dict[Resident, int] = {}  # Those whose turn is deferred, and since when.
         self.surplus: list[Resident] = []  # To be left to other workers.
         self.capacity = capacity
         self.current: Resident | None = None
@@ -54,7 +54,7 @@ class ActorCache:
         """Run ready actors in rotation until the round's time is up.
 
         While commits are `crowded` with sends, a turn that nothing waits for is deferred a little,
-        so that an actor's messages share a turn. Meanwhile they stay in its stored mailbox.
+        so that an actor's messages share a turn. Until then they stay in the stored mailbox.
         """
         clock, ready, lease = self._env.now, self.ready, self._lease
         now = clock()
@@ -74,7 +74,7 @@ class ActorCache:
                 lease.step = None
         deferred = self.deferred
         for actor in stepped:
-            if crowded and actor.can_wait(now) and actor not in self.newly_claimed:
+            if crowded and actor.can_defer(now) and actor not in self.newly_claimed:
                 deferred.setdefault(actor, now)
                 self.by_uid.move_to_end(actor.uid)
             else:
@@ -104,7 +104,7 @@ class ActorCache:
             if type(turn.ending) is End:
                 plan.has_large_write |= actor.unread - turn.read + len(turn.effects) > _MANY
                 return self.drop(actor, plan)
-            if turn.stamp is not None and not turn.stamp[1]:  # It is for newer code.
+            if turn.stamp is not None and not turn.stamp[1]:  # Rerouted to a newer version.
                 return self.evict(actor, plan)
         missing = actor.mailbox.missing
         if crashes is not None and (not turn.probing if turn else not (actor.busy or missing)):
@@ -131,19 +131,19 @@ class ActorCache:
     def _room(self) -> int:
         return max(8192, min(1 << 20, _BUFFERS // (len(self.by_uid) or 1)))
 
-    def shed(self, plan: Plan) -> None:
+    def evict_surplus(self, plan: Plan) -> None:
         """Evict what does not fit, and what other workers should have."""
-        victims = [actor for actor in self.surplus if self.by_uid.get(actor.uid) is actor]
+        evicted = [actor for actor in self.surplus if self.by_uid.get(actor.uid) is actor]
         self.surplus = []
         for actor in self.by_uid.values():
-            if len(self.by_uid) - len(victims) <= self.capacity:
+            if len(self.by_uid) - len(evicted) <= self.capacity:
                 break
             if actor not in self.newly_claimed:
-                victims.append(actor)
-        for actor in dict.fromkeys(victims):
+                evicted.append(actor)
+        for actor in dict.fromkeys(evicted):
             if self.deferred.pop(actor, None) is not None and actor not in self.ready:
                 self._collect(actor, self._env.now(), plan)
-            # Unless told that it has seen its mail, the store would hand it out again at once.
+            # Store an empty turn, or the store would keep the actor runnable and hand it out again.
             idle = actor.dirty and actor not in self.ready and not actor.busy
             if idle and (turn := actor.turn(self._env.now(), force=True)) is not None:
                 plan.writes.append(turn)
@@ -178,7 +178,7 @@ class ActorCache:
     def fill_mailboxes(self, plan: Plan, commit: Commit) -> None:
         for actor, channel, fetch in plan.fetches:
             if isinstance(page := commit.result(fetch), list):
-                # An empty page that was not needed says only that the mail is too large.
+                # An empty read-ahead page means that the mail is too large, not that there is none.
                 actor.mailbox.fill(channel, fetch.until if fetch.needed else channel.loaded, page)
 
     def admit(self, claimed: Claimed) -> Resident:
@@ -201,7 +201,7 @@ class ActorCache:
             self.ready[actor] = None
 
     def offer(self, result: Finish) -> bool:
-        """Give a job's result straight to its actor, if that is here."""
+        """Give a job's result straight to its actor. Returns False if the actor is not here."""
         if (actor := self.by_uid.get(result.address.uid)) is None:
             return False
         actor.results.offered.append(result)
@@ -215,7 +215,7 @@ class ActorCache:
             if commit.result(turn) is not OK:
                 next_plan.writes += results
                 self.drop(actor, next_plan)
-                if actor.uid not in self.by_uid:  # The store may still count it as this worker's.
+                if actor.uid not in self.by_uid:  # The store may still show this worker as owner.
                     next_plan.writes.append(Release(actor.uid))
                 continue
             if actor.fault is not None:
@@ -230,12 +230,12 @@ class ActorCache:
         if actor.busy or (wake is not None and wake <= now):
             self.ready[actor] = None
         elif wake is not None:
-            # An alarm that rings too soon costs one idle step, which is less than moving it.
+            # Keep an alarm that will ring too soon: an idle step is cheaper than moving it.
             alarm = actor.alarm
             if alarm is None or alarm[2] is None or wake < alarm[0]:
                 self._env.cancel(alarm)
-                actor.alarm = self._env.at(wake, partial(self._ring, actor))
+                actor.alarm = self._env.at(wake, partial(self._wake_actor, actor))
 
-    def _ring(self, actor: Resident) -> None:
+    def _wake_actor(self, actor: Resident) -> None:
         self.ready[actor] = None
         self._wake()

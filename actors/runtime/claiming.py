@@ -14,7 +14,7 @@ from perdure.runtime.environment import Alarm, Environment
 from perdure.runtime.plan import Resident
 
 _MOST_CLAIMED: Final = 128  # Stored actors at once, which bounds the journals that await replay.
-_MOST_NEW: Final = 1024
+_MOST_NEW: Final = 1024  # Actors that are claimed as they are created.
 _PATIENCE: Final = 20_000  # How long a worker with more than its share leaves due actors to others.
 _STAGGER: Final = 10_000  # Between the starts of suspect jobs. It doubles with each crash.
 _NEVER: Final = 2**63
@@ -33,7 +33,7 @@ class Claiming:
     ) -> None:
         self.actor_routes = actor_routes
         self.job_routes = job_routes
-        self.suspect: Resident | Job | None = None  # While it is on trial, no other is claimed.
+        self.suspect: Resident | Job | None = None  # In quarantine. No other suspect is claimed.
         self.stopped = False  # The worker is closing, and takes no more work.
         self._slots = min(slots, 2**31)  # A store takes no larger number.
         self._cache = cache
@@ -105,7 +105,7 @@ class Claiming:
         if poll is None or not poll.search:
             self.search_by(receipt.due)
         if isinstance(self.suspect, Resident) and self.suspect not in self._cache.newly_claimed:
-            self.end_trial(self.suspect)
+            self.end_quarantine(self.suspect)
 
     def balance(self, others: list[WorkerRow]) -> None:
         """Give up active actors if peers that can run them have clearly fewer."""
@@ -117,9 +117,9 @@ class Claiming:
         cache.surplus = [actor for actor in surplus if actor not in cache.newly_claimed]
         self._leave_share = len(surplus) / len(active) if surplus else 0
 
-    # Suspects
+    # Suspects: work that was running when two or more workers died
 
-    def begin_trial(self, job: Job, store: Callable[[ClearCrashes], None]) -> None:
+    def begin_quarantine(self, job: Job, store: Callable[[ClearCrashes], None]) -> None:
         """Start no other suspect for a while, so that a job that kills at once dies without them.
 
         The last runs before poisoning keep all other jobs back, until the job has clearly
@@ -129,13 +129,13 @@ class Claiming:
         def end() -> None:
             if self.suspect is job and alone:
                 store(ClearCrashes(job.address, job.claim))
-            self.end_trial(job)
+            self.end_quarantine(job)
 
         self.suspect, alone = job, job.crashes >= ALONE_AT
         length = job.survived * 3 // 2 + SECOND if alone else _STAGGER << job.crashes - SUSPECT_AT
         self._env.after(length, end)
 
-    def end_trial(self, suspect: Resident | Job) -> None:
+    def end_quarantine(self, suspect: Resident | Job) -> None:
         if self.suspect is suspect:
             self.suspect = None
             self.search_soon()

@@ -63,15 +63,8 @@ class PendingSend:
 
 class Commit:
     __slots__ = (
-        "state",
-        "done",
-        "requests",
-        "groups",
-        "writes",
-        "_shareable",
-        "_results",
-        "_error",
-    )
+        "state", "done", "requests", "groups", "writes", "_shareable", "_results", "_error",
+    )  # fmt: skip
 
     _error: StoreError | RuntimeClosed
 
@@ -82,7 +75,7 @@ class Commit:
         self.requests: list[Sequence[ClientWrite[Any]] | PendingSend] = []
         self.groups: list[Sequence[Write[Any]]] = []  # All writes, grouped likewise.
         self.writes: list[Write[Any]] = []
-        self._shareable: dict[str, PendingSend] = {}  # By actor, if it is the latest write to it.
+        self._shareable: dict[str, PendingSend] = {}  # By actor, where the latest write is a send.
         self._results: dict[int, Any] = {}  # By the identity of the write.
 
     # Building
@@ -121,7 +114,7 @@ class Commit:
             (each.freeze(),) if isinstance(each, PendingSend) else each for each in self.requests
         ]
         worker = [*zip(plan.writes)]
-        # A turn that came before a cancel would start its activities after `cancel()` returned.
+        # Put a cancel before the turns, or a turn could start activities after `cancel()` returns.
         clients_first = plan.turns and any(type(group[0]) is Cancel for group in clients)
         self.groups = [*clients, *worker] if clients_first else [*worker, *clients]
         if plan.poll is not None:
@@ -143,7 +136,7 @@ class Commit:
             self.done.set()
 
     def result(self, write: Write[R]) -> R:
-        """It raises if the commit failed, or if this write was rejected while others were not."""
+        """What the write gave. Raises if the commit failed, or this write alone was rejected."""
         result: R = self._results[id(write)] if self.state is COMMITTED else self.raise_error()
         if isinstance(result, StoreError):
             raise type(result)(str(result)) from result.__cause__

@@ -29,7 +29,7 @@ class GroupCommitter:
     def __init__(
         self, store: Store, env: Environment, waiters: Waiters, has_admission_hook: bool
     ) -> None:
-        """An admission hook is asked about each send by itself, and never on the event loop."""
+        """With an admission hook, sends share no envelopes and nothing commits on the loop."""
         self.store = store
         self.worker: Worker | None = None
         self.commits = 0
@@ -102,7 +102,7 @@ class GroupCommitter:
             except WriteRejected:
                 if pending.callers == 1:
                     raise
-            share = False  # What was refused together may be accepted by itself.
+            share = False  # The shared send was refused, so try this caller's messages alone.
 
     def wake(self) -> None:
         if self._wakeup is not None:
@@ -152,13 +152,13 @@ class GroupCommitter:
         self.commits += 1
         self._env.observe(asked, receipt.now)
         commit.succeed(receipt)
-        self._latest = self._next  # An idle committer keeps no payloads.
+        self._latest = self._next  # Let go of the finished commit and its payloads.
         if worker is not None:
             worker.handle_receipt(plan, commit, receipt, asked)
         self._waiters.notice(receipt.notices)
 
     def _store_inline(self, commit: Commit, plan: Plan) -> Receipt | None:
-        """Commit on the event loop, if that will be quick."""
+        """Commit on the event loop if that will be quick. Otherwise return None."""
         store, began, receipt = self._local, self._env.elapsed(), None
         if store is None or plan.has_large_write or not self._inline.allows(commit.writes, began):
             return None
@@ -186,7 +186,7 @@ _COMMITTERS: WeakSet[GroupCommitter] = WeakSet()
 
 
 def _close_in_child() -> None:
-    """No thread survives a fork, so nothing would commit the child's calls."""
+    """Refuse calls in a forked child, which has no store thread to commit them."""
     for committer in _COMMITTERS:
         committer.closed = RuntimeClosed(
             "this client or runtime belongs to the process that opened it. After a fork, open "

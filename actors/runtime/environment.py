@@ -26,7 +26,7 @@ log = logging.getLogger("perdure")
 
 
 class Environment:
-    store_clock: Callable[[], int] | None = None  # None leaves the store to its own.
+    store_clock: Callable[[], int] | None = None  # With None, the store uses its own clock.
 
     def __init__(self) -> None:
         self.backend = Backend()
@@ -36,7 +36,7 @@ class Environment:
         self._cancelled = 0
         self._order = count()
         self._sleep: anyio.CancelScope | None = None
-        self._threads = anyio.CapacityLimiter(math.inf)  # Not the host's: ours are bounded anyway.
+        self._threads = anyio.CapacityLimiter(math.inf)  # `max_activities` is the only limit.
         self._readers = anyio.CapacityLimiter(8)
         # Looked up in the module, because gevent may patch it after this one is imported.
         self._store_jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -56,11 +56,11 @@ class Environment:
         return time.time_ns() // 1000 + self._offset
 
     def observe(self, asked: int, answer: int) -> None:
-        """The store's clock read `answer` at some moment between `asked` and now."""
+        """Correct `now()`, given that the store's clock read `answer` between `asked` and now."""
         self._offset += max(0, answer - self.now()) or min(0, answer - asked)
 
     def elapsed(self) -> int:
-        """A clock that is never set."""
+        """Monotonic time, in microseconds."""
         return time.monotonic_ns() // 1000
 
     def _follow_steps(self) -> None:
@@ -124,7 +124,7 @@ class Environment:
             self._sleep = None
 
     async def rest(self, duration: int) -> None:
-        """Wait between rounds of upkeep. Virtual time does not stop for the end of it."""
+        """Wait between rounds of upkeep. Virtual time may skip past the end of the wait."""
         rested = anyio.Event()
         self.after(duration, rested.set)
         await rested.wait()
@@ -158,13 +158,15 @@ class Environment:
     def start_store_thread(self, between_writes: Callable[[], float]) -> None:
         """Start the one thread that writes. `between_writes` says how soon to call it again."""
         name = "perdure-store"
-        threading.Thread(target=self._drive, args=(between_writes,), name=name, daemon=True).start()
+        threading.Thread(
+            target=self._run_store_thread, args=(between_writes,), name=name, daemon=True
+        ).start()
 
     def stop_store_thread(self) -> None:
         self._store_jobs.put(None)
 
     async def write(self, function: Callable[[], T]) -> T:
-        """Run it on the lane, at half the cost of a pooled thread. It runs even if cancelled."""
+        """Run `function` on the store's thread, even if the caller is cancelled meanwhile."""
         done = self.backend.event()
         value: list[T] = []
         error: list[BaseException] = []
@@ -182,7 +184,7 @@ class Environment:
             raise error.pop()
         return value[0]
 
-    def _drive(self, between_writes: Callable[[], float]) -> None:
+    def _run_store_thread(self, between_writes: Callable[[], float]) -> None:
         while True:
             try:
                 job = self._store_jobs.get(timeout=between_writes())
@@ -191,4 +193,4 @@ class Environment:
             if job is None:
                 return
             job()
-            del job  # It holds a whole batch.
+            del job  # Free the commit's payloads before waiting for the next job.

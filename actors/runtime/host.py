@@ -33,11 +33,11 @@ T = TypeVar("T")
 Location: TypeAlias = str | os.PathLike[str]
 Durability: TypeAlias = Literal["full", "process"]
 
-# Seconds between looks for other processes' commits: just after one, for a while, and at rest.
-_ALERT: Final = 0.001
-_WATCHFUL: Final = 0.005
-_AT_REST: Final = 0.015
-_REGARDLESS: Final = 0.5  # Hints can be lost.
+# Seconds between looks for other processes' commits: just after one, soon after, and at rest.
+_FAST_LOOK: Final = 0.001
+_MEDIUM_LOOK: Final = 0.005
+_SLOW_LOOK: Final = 0.015
+_HINT_PERIOD: Final = 0.5  # Seconds between searches when no change is seen, as one can be missed.
 CLOSED: Final = "the client or runtime has been closed"
 _NO_CODE: Final = Catalog(())
 
@@ -83,7 +83,7 @@ class Host:
         self.state = State.OPENING
         self.worker: Worker | None = None
         self.failure: BaseException | None = None
-        self.stopping = anyio.Event()  # Set to close it.
+        self.stopping = anyio.Event()  # Set to close the host.
         self._store_opened: list[Store] = []  # Filled on the store's thread.
         self._looked = self._hinted = self._changed = 0.0
         self._hint_pending = False
@@ -117,7 +117,7 @@ class Host:
             raise RuntimeClosed(f"the runtime crashed: {self.failure!r}") from self.failure
 
     def supervise(self, service: Callable[[], Awaitable[None]]) -> None:
-        """Run it in the background until the host closes. If it raises, the host has crashed."""
+        """Run `service` in the background until the host closes. An error crashes the host."""
         self.group.start_soon(self._guard, service)
 
     async def read(self, function: Callable[[], T]) -> T:
@@ -258,14 +258,14 @@ class Host:
     def _between_writes(self) -> float:
         """On the store's thread: renew the lease, and look for the commits of others."""
         now = time.monotonic()
-        if self.state in (State.OPEN, State.DRAINING) and now >= self._looked + _ALERT:
+        if self.state in (State.OPEN, State.DRAINING) and now >= self._looked + _FAST_LOOK:
             self._looked = now
             try:
                 self._look(now)
             except Exception as error:
                 self.env.backend.post(partial(self._crash, error))
         quiet = now - self._changed
-        return _ALERT if quiet < 0.05 else _WATCHFUL if quiet < 2 else _AT_REST
+        return _FAST_LOOK if quiet < 0.05 else _MEDIUM_LOOK if quiet < 2 else _SLOW_LOOK
 
     def _look(self, now: float) -> None:
         if self.worker is not None and self.worker.lease.beat_if_due(now):
@@ -273,7 +273,7 @@ class Host:
         with suppress(StoreError):
             if self.store.changed():
                 self._changed = now
-        due = self._changed > self._hinted or now > self._hinted + _REGARDLESS
+        due = self._changed > self._hinted or now > self._hinted + _HINT_PERIOD
         if due and not self._hint_pending:
             self._hinted, self._hint_pending = now, True
             self.env.backend.post(self.hint)

@@ -15,19 +15,19 @@ _MOST_WRITES: Final = 17
 _MOST_BYTES: Final = 128 << 10
 _SLOW: Final = 1500  # Microseconds. A few in a row mean a slow disk; one is just a checkpoint.
 _VERY_SLOW: Final = 20_000
-_STRIKES: Final = 3
+_MOST_SLOW: Final = 3
 
 
 class InlineCommitPolicy:
     """Allows small commits on the event loop, for as long as they hold it up only briefly."""
 
-    __slots__ = ("_strikes", "_closed_until")
+    __slots__ = ("_slow_commits", "_paused_until")
 
     def __init__(self) -> None:
-        self._strikes = self._closed_until = 0
+        self._slow_commits = self._paused_until = 0
 
     def allows(self, writes: Sequence[Write[Any]], now: int) -> bool:
-        if now < self._closed_until or len(writes) > _MOST_WRITES:
+        if now < self._paused_until or len(writes) > _MOST_WRITES:
             return False
         size = 0.0
         for write in writes:
@@ -36,9 +36,9 @@ class InlineCommitPolicy:
 
     def took(self, began: int, now: int) -> None:
         took = now - began
-        self._strikes = self._strikes + 1 if took > _SLOW else 0
-        if self._strikes >= _STRIKES or took > _VERY_SLOW:
-            self._closed_until = now + max(SECOND, 100 * took)
+        self._slow_commits = self._slow_commits + 1 if took > _SLOW else 0
+        if self._slow_commits >= _MOST_SLOW or took > _VERY_SLOW:
+            self._paused_until = now + max(SECOND, 100 * took)
 
 
 def _size(write: Write[Any]) -> float:

@@ -30,7 +30,7 @@ class Heartbeat(NamedTuple):
 class Lease:
     def __init__(self, store: Store, length: int, load: Callable[[], int]) -> None:
         self.length = length
-        self.id = ""  # Under which commits are made.
+        self.id = ""  # The worker's id, under which its commits are made.
         self.held = False
         self.beats: deque[Heartbeat] = deque()  # Those that the worker has yet to handle.
         self.step: object = None  # Changes whenever the actors make progress; None between steps.
@@ -49,7 +49,7 @@ class Lease:
         return [self.beats.popleft() for _ in range(len(self.beats))]
 
     def commit(self, earlier: list[Heartbeat], writes: Sequence[Write[Any]]) -> Receipt:
-        """The beats so far are moved to `earlier`, to be handled before this commit's receipt."""
+        """Commit, first moving the beats so far to `earlier`, to be handled before the receipt."""
         earlier += self.take_beats()
         receipt = self._store.commit(self.id or None, writes)
         if not self.held:  # Joining has looked at the others' leases, as a beat does.
@@ -63,7 +63,7 @@ class Lease:
     def commit_now(
         self, store: LocalStore, earlier: list[Heartbeat], writes: Sequence[Write[Any]]
     ) -> Receipt | None:
-        """As `commit`, on the event loop. It declines during a beat, whose order would be lost."""
+        """As `commit`, on the event loop. None during a beat, as their order would be unknown."""
         if not self._beating.acquire(blocking=False):
             return None
         try:
@@ -98,10 +98,10 @@ class Lease:
         return True
 
     def _is_stuck(self) -> bool:
-        """A stuck step is interrupted. If it cannot be, the lease lapses and others take over."""
+        """Interrupt a step that has outlasted the lease. While it lasts, there are no beats."""
         with self.stepping:
             step = self.step
-            # Counted in beats, so that time spent suspended is not held against the step.
+            # Counted in beats, so that time while the process is suspended does not count.
             same = step is not None and step == self._seen_step
             self._seen_step, self._stuck_for = step, (self._stuck_for + self._period) * same
             if self._stuck_for * SECOND < self.length:

@@ -22,7 +22,7 @@ class Resident(Activation):
 class PlannedTurn(NamedTuple):
     actor: Resident
     turn: Turn
-    results: list[Finish]  # Of local jobs. Only this turn stores them, so they outlive its failure.
+    results: list[Finish]  # Of local jobs. If the turn fails, they are stored by themselves.
 
 
 @dataclass(slots=True)
@@ -35,6 +35,6 @@ class Plan:
     earlier_beats: list[Heartbeat] = field(default_factory=list)  # Made just before the commit.
 
     def job_endings(self) -> list[WorkerWrite[Any]]:
-        """What cannot be made again by replay, should the rest be lost."""
+        """The outcomes of jobs, which replay could not make again if this plan were lost."""
         endings = [write for write in self.writes if isinstance(write, Finish | Reschedule)]
         return [*endings, *(result for planned in self.turns for result in planned.results)]

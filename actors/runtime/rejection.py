@@ -23,8 +23,8 @@ _BRIEF: Final = 300  # Characters of a message that must get past whatever refus
 def commit_in_parts(commit: _Commit, groups: Sequence[Sequence[Write[Any]]]) -> Receipt:
     """Halve the groups until each rejected one is alone. A group is stored whole or not at all.
 
-    The outcome of a client's rejected write is the error. A worker's gives way to a short write
-    that reports it. If that is rejected too, the fault is not the write's, and the error is raised.
+    A client's rejected write gets the error as its outcome. A worker's is replaced by a short one
+    that reports the error. If that is rejected too, the store is at fault, and the error is raised.
     """
     if len(groups) == 1:
         return _commit_alone(commit, groups[0])
@@ -64,7 +64,7 @@ def _report(write: Turn | Finish | Reschedule, cause: str) -> Write[Any]:
             return replace(write, body=_shortened(write.body))
         problem = describe("PayloadError", f"the activity's result could not be stored: {cause}")
         return replace(write, outcome=writes.ERROR, body=problem)
-    if write.finished:  # The fault may be a result's. Without the actor, each is stored by itself.
+    if write.finished:  # A result may be at fault. Release the actor, and store each alone.
         return Release(write.uid)
     problem = describe("StoreError", f"what the actor did could not be stored: {cause}")
     if isinstance(write.ending, End) and write.ending.status == "stalled":

@@ -1,6 +1,6 @@
 """Callers who wait for a result, a reply or a change.
 
-This process's own commits tell them at once. Those of others are found by reading, after a hint.
+This process's commits answer them at once. After another's commit, `hint` has the store read.
 """
 
 import logging
@@ -49,7 +49,7 @@ class Waiters:
         self._store = store
         self._env = env
         self._waiting: dict[tuple[str, str], dict[Waiter, None]] = {}  # By id and ticket.
-        self._watched = 0  # How many of them wait for a change.
+        self._watched = 0  # How many waiters wait for a change.
         self._unchecked: dict[tuple[str, str], None] = {}
         self._hinted = False
         self._wakeup = anyio.Event()
@@ -88,7 +88,7 @@ class Waiters:
         self._wake()
 
     def hint(self) -> None:
-        """Someone else may have committed."""
+        """Read the store for every waiter, because another process may have committed."""
         if self._waiting:
             self._hinted = True
             self._wake()
@@ -125,7 +125,7 @@ class Waiters:
             keys, self._unchecked = self._unchecked, {}
             if self._hinted:
                 self._hinted = False
-                # An actor that is here has not ended, but it may have replied before it came.
+                # A local actor has not ended, but it may have replied under another worker.
                 keys |= {key: None for key in self._waiting if key[1] or key[0] not in self.local}
             started = time.monotonic()
             await self._look(list(keys))

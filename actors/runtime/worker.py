@@ -59,10 +59,10 @@ class Settings:
 
 
 class State(Enum):
-    JOINING = auto()  # It has no lease. Its next commit takes one, unless it is closing.
+    JOINING = auto()  # No lease. The next commit takes one, unless the worker is closing.
     SERVING = auto()
-    RESETTING = auto()  # Its next commit frees all its actors, to be claimed and replayed afresh.
-    BACKING_OFF = auto()  # A commit failed. After a pause it resets, or joins.
+    RESETTING = auto()  # The next commit frees all actors, to be claimed and replayed afresh.
+    BACKING_OFF = auto()  # A commit failed. After a pause the worker resets, or joins.
 
 
 JOINING, SERVING, RESETTING, BACKING_OFF = State
@@ -143,12 +143,12 @@ class Worker:
             self.state = SERVING
             self.claiming.search_by(0)
         elif cache.surplus or len(cache.by_uid) > cache.capacity:
-            cache.shed(plan)
+            cache.evict_surplus(plan)
         plan.poll = self.claiming.poll(may_create_work=bool(client_writes or plan.turns))
         return plan
 
     def _blame_stuck_actor(self, interrupted: Plan) -> Plan:
-        """The interrupt may have landed anywhere, so none of this round's turns can be trusted."""
+        """Count a crash against the actor, and reset, as the interrupt may have hit any turn."""
         plan, self.state, self.lease.step = Plan(interrupted.job_endings()), RESETTING, None
         if (actor := self.cache.current) is not None:
             log.error(
@@ -170,10 +170,10 @@ class Worker:
         direct = self.state is SERVING and not job.crashes
         if not (direct and type(ending) is Finish and self.cache.offer(ending)):
             self._store_soon(ending)
-        if self.claiming.job_routes[job.route] is not None:  # Its quota has a free place.
+        if self.claiming.job_routes[job.route] is not None:  # Its quota now has room.
             self.claiming.search_by(0)
         if job.crashes:
-            self.claiming.end_trial(job)
+            self.claiming.end_quarantine(job)
         self._wake()
 
     # After a commit
@@ -225,7 +225,7 @@ class Worker:
             elif type(notice) is Job and not claiming.stopped:  # Draining frees an unstarted job.
                 self.activities.start(notice)
                 if notice.crashes >= SUSPECT_AT:
-                    claiming.begin_trial(notice, self._store_soon)
+                    claiming.begin_quarantine(notice, self._store_soon)
             elif type(notice) is Claimed:
                 actor = cache.admit(notice)
                 if notice.actor.crashes >= SUSPECT_AT:

@@ -239,7 +239,7 @@ class Rig:
         activation = self._activation
         self.steps += 1
         activation.step(lambda: now, now - self.hurried)
-        if self.crowded and not force and activation.can_wait(now):
+        if self.crowded and not force and activation.can_defer(now):
             self._ready = False
             return None
         turn = activation.turn(now, force)
@@ -380,7 +380,7 @@ class Rig:
         piles = [engine.deadlines, engine.finished, engine.open, engine.tasks, engine.fibers]
         piles += [engine.requests, engine.waits.readers, mailbox.channels]
         if groups := engine.groups:
-            piles += [groups.open, groups.types, groups._parked]
+            piles += [groups.open, groups.types, groups._lacking]
         return sum(map(len, piles))
 
 

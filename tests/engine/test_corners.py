@@ -188,4 +188,4 @@ def test_a_turn_can_wait_only_while_it_is_short(messages, held):
     if messages:
         rig.send("a", *range(messages))._hear(rig.stored.row.last)
     activation.step(lambda: rig.now, rig.now)
-    assert activation.can_wait(rig.now) is held
+    assert activation.can_defer(rig.now) is held

@@ -336,4 +336,4 @@ def test_groups_that_close_leave_nothing_beside_one_that_stays():
         assert groups.earliest() is None
         if number > 1:
             groups.remove(group, reader)
-    assert groups._parked == {"q:a": {1}}
+    assert groups._lacking == {"q:a": {1}}
