@@ -32,20 +32,8 @@ def schedule(ledger: Ledger, actor: Actor, effect: Schedule) -> None:
         ledger.note_due(ledger.now)
     actor.jobs += 1
     ledger.hold_job(job)
-    pending, state = ledger.pending, job_state_row(job)
-    # In a sequence of activities each takes over the row of the last, which halves their cost.
-    old = ledger.vacated.pop(actor.uid, None)
-    alike = (
-        old
-        and claimed
-        and old.address.incarnation == actor.incarnation
-        and job_state_row(old) == state
-        and old.address not in pending[changes.REUSE_JOB]  # One statement moves a row only once.
-    )
-    if old and alike and pending[changes.DROP_JOB].pop(old.address, None):
-        pending[changes.REUSE_JOB][address] = (effect.op, route, body, *old.address)
-    else:
-        pending[changes.ADD_JOB][address] = (*address, *state, route, actor.id, b"", body)
+    row = (*address, *job_state_row(job), route, actor.id, b"", body)
+    ledger.pending[changes.ADD_JOB][address] = row
 
 
 def held(ledger: Ledger, address: Address, claim: int) -> JobState | None:

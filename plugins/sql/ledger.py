@@ -95,7 +95,6 @@ class Ledger:
         self.late: list[ActorKey] = []  # Locked out of order. Another attempt takes them first.
         self.uids: list[int] = []  # For new actors, the next one last.
         self.no_jobs: set[Address] = set()
-        self.vacated: dict[int, JobState] = {}  # The job that each actor last lost.
         self.key_times: dict[tuple[int, str], int | None] = {}
         self.open_requests: dict[tuple[int, str], str] = {}  # With their `askers`.
 
@@ -271,7 +270,7 @@ class Ledger:
         self.no_jobs.discard(job.address)
 
     def drop_job(self, address: Address) -> None:
-        self.vacated[address.uid] = self.jobs.pop(address)
+        del self.jobs[address]
         self.no_jobs.add(address)
         self.pending[changes.DROP_JOB][address] = address
 
