@@ -26,7 +26,7 @@ class SharedStore(SqliteStore):
 
     def forget_cached_rows(self) -> None:
         """As when another process has written."""
-        self.cache.forget()
+        self.cache.clear_rows()
 
     @property
     def changes(self) -> int:

@@ -11,9 +11,9 @@ from perdure.journal.rows import LIVE
 from perdure.journal.writes import Launch, Post, Schedule, Turn
 from perdure.mailbox.envelope import CANCEL, Envelope
 from perdure.plugins.sql import mail
-from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.schema import PAUSED
+from perdure.plugins.sql.transaction import Transaction
 
 _BY_ANCESTOR: Final = 2**62  # In place of a cancel's position. No turn has ever seen that far.
 
@@ -21,17 +21,17 @@ _BY_ANCESTOR: Final = 2**62  # In place of a cancel's position. No turn has ever
 _LIVE_CHILDREN: Final = f"SELECT uid FROM @actors WHERE parent_uid = ? AND status || '' IN {LIVE}"
 
 
-def cancel(ledger: Ledger, actor: Actor, reason: bytes = b"") -> None:
+def cancel(tx: Transaction, actor: Actor, reason: bytes = b"") -> None:
     if not actor.cancelling:
-        for each in _with_descendants(ledger, actor, 0):
+        for each in _with_descendants(tx, actor, 0):
             each.cancelling = _BY_ANCESTOR
-            _pin_jobs(ledger, each, PAUSED)
+            _pin_jobs(tx, each, PAUSED)
     actor.cancelling = actor.last + 1
     actor.start = None
     if actor.status == "stalled":
-        mail.resume(ledger, actor)
-    time = mail.arrival_time(ledger, actor)
-    mail.deliver(ledger, actor, Envelope(CANCEL, actor.last + 1, 1, time, reason))
+        mail.resume(tx, actor)
+    time = mail.arrival_time(tx, actor)
+    mail.deliver(tx, actor, Envelope(CANCEL, actor.last + 1, 1, time, reason))
 
 
 def refuses(actor: Actor, turn: Turn) -> bool:
@@ -44,37 +44,37 @@ def refuses(actor: Actor, turn: Turn) -> bool:
     return True
 
 
-def unpause_after(ledger: Ledger, actor: Actor, turn: Turn) -> None:
+def unpause_after(tx: Transaction, actor: Actor, turn: Turn) -> None:
     if actor.cancelling <= turn.seen and not turn.cancel_waits:
-        for each in _with_descendants(ledger, actor, _BY_ANCESTOR):
+        for each in _with_descendants(tx, actor, _BY_ANCESTOR):
             each.cancelling = 0
-            _pin_jobs(ledger, each, "")
+            _pin_jobs(tx, each, "")
             if each is not actor:
-                mail.mark_runnable(ledger, each)
+                mail.mark_runnable(tx, each)
 
 
-def live_children(ledger: Ledger, actor: Actor) -> list[Actor]:
+def live_children(tx: Transaction, actor: Actor) -> list[Actor]:
     if not actor.children:
         return []
-    ledger.flush()
-    uids = sorted(uid for (uid,) in ledger.db.query(_LIVE_CHILDREN, actor.uid))
-    ledger.load_actors(uids)
-    return [child for child in map(ledger.actor, uids) if child and child.status in LIVE]
+    tx.flush()
+    uids = sorted(uid for (uid,) in tx.db.query(_LIVE_CHILDREN, actor.uid))
+    tx.load_actors(uids)
+    return [child for child in map(tx.actor, uids) if child and child.status in LIVE]
 
 
-def _with_descendants(ledger: Ledger, actor: Actor, cancelling: int) -> Iterator[Actor]:
+def _with_descendants(tx: Transaction, actor: Actor, cancelling: int) -> Iterator[Actor]:
     """The actor, and those that it reaches through children with this value of `cancelling`."""
     family = [actor]
     for each in family:
         yield each
-        family += (child for child in live_children(ledger, each) if child.cancelling == cancelling)
+        family += (child for child in live_children(tx, each) if child.cancelling == cancelling)
 
 
-def _pin_jobs(ledger: Ledger, actor: Actor, pin: str) -> None:
+def _pin_jobs(tx: Transaction, actor: Actor, pin: str) -> None:
     if not actor.jobs:
         return
-    for job in ledger.select_jobs("uid = ? {lock}", actor.uid):
+    for job in tx.select_jobs("uid = ? {lock}", actor.uid):
         if job.owner is None and job.due is not None:
             job.pin = pin
-            ledger.save_job(job)
-            ledger.note_due(job.due)
+            tx.save_job(job)
+            tx.note_due(job.due)

@@ -12,11 +12,11 @@ from perdure.journal.notices import Claimed, Lost
 from perdure.journal.rows import ALONE_AT, Address, Chunk, KvEntry
 from perdure.journal.writes import Poll, Polled
 from perdure.plugins.sql import jobs
-from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.limits import Allowances, holders
 from perdure.plugins.sql.records import JOB_COLUMNS, JOB_STATE_COLUMNS, JobState, read_job
 from perdure.plugins.sql.schema import BASE, CLAIMABLE, SUSPECT
 from perdure.plugins.sql.session import Row
+from perdure.plugins.sql.transaction import Transaction
 
 _RETRY_LOCKED: Final = 20_000  # When to look again at due work that another commit was holding.
 _PIN_ROUNDS: Final = 8  # How often one poll looks further, past jobs that belong to other workers.
@@ -60,27 +60,27 @@ _WHOLE_JOBS: Final = f"""
     ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op>>"""
 
 
-def poll(ledger: Ledger, write: Poll) -> Polled | None:
+def poll(tx: Transaction, write: Poll) -> Polled | None:
     """News of its actors is not collected here: they are loaded with the commit's first locks."""
-    if not write.search and not ledger.left_new_job:
+    if not write.search and not tx.left_new_job:
         return None
-    ledger.save()
-    lost = ledger.db.query(_LOST, ledger.me) if write.search else ()
-    actors, activities = _ActorLanes(ledger, write), _JobLanes(ledger, write)
-    places = min(write.actors, write.new_actors - ledger.new_actors if write.new_actors else _ALL)
+    tx.save()
+    lost = tx.db.query(_LOST, tx.worker_id) if write.search else ()
+    actors, activities = _ActorLanes(tx, write), _JobLanes(tx, write)
+    places = min(write.actors, write.new_actors - tx.new_actors if write.new_actors else _ALL)
     rooms: list[tuple[_ActorLanes | _JobLanes, bool, int]] = [
         (actors, True, write.search and write.suspect),
-        (activities, True, write.search and write.suspect and write.jobs > ledger.new_jobs),
+        (activities, True, write.search and write.suspect and write.jobs > tx.new_jobs),
         (actors, False, write.search and places),
-        (activities, False, write.jobs - ledger.new_jobs),
+        (activities, False, write.jobs - tx.new_jobs),
     ]
     looks = [
         (lanes, suspect, room, lanes.heads(suspect)) for lanes, suspect, room in rooms if room > 0
     ]
     if write.search:
-        _tell_of_endings(ledger, [*lost])
+        _tell_of_endings(tx, [*lost])
     else:
-        ledger.due = None  # The search finds when the next job is due.
+        tx.due = None  # The search finds when the next job is due.
 
     times: list[int] = []
     has_suspect = False
@@ -91,32 +91,32 @@ def poll(ledger: Ledger, write: Poll) -> Polled | None:
         if room and not (suspect and has_suspect):
             claimed = lanes.claim(heads, suspect, room)
         if claimed or lanes.moved:
-            ledger.save()
+            tx.save()
             heads = [head for head in lanes.heads(suspect) if head[-1] is not None]
         if suspect and claimed:
             has_suspect, suspect_of = True, lanes
         left_some = claimed == room or lanes.moved or (suspect and has_suspect)
         due = lanes.times(heads)
-        times += (t if t > ledger.now or left_some else ledger.now + _RETRY_LOCKED for t in due)
+        times += (t if t > tx.now or left_some else tx.now + _RETRY_LOCKED for t in due)
         if not suspect:
-            lanes.has_backlog = claimed == room and any(time <= ledger.now for time in due)
+            lanes.has_backlog = claimed == room and any(time <= tx.now for time in due)
     actors_wait = actors.has_backlog if write.search else None
     return Polled(min(times, default=None), actors_wait, activities.has_backlog)
 
 
-def _tell_of_endings(ledger: Ledger, lost: list[Row]) -> None:
+def _tell_of_endings(tx: Transaction, lost: list[Row]) -> None:
     """Tell the worker which of its jobs were stopped, and which of its actors terminated."""
-    for job in ledger.select_jobs("owner = ? AND due IS NOT NULL {skip}", ledger.me):
-        jobs.tell_stopped(ledger, job)
+    for job in tx.select_jobs("owner = ? AND due IS NOT NULL {skip}", tx.worker_id):
+        jobs.tell_stopped(tx, job)
     if lost:
-        ledger.notices += (Lost(uid) for (uid,) in lost)
+        tx.notices += (Lost(uid) for (uid,) in lost)
         drop = "DELETE FROM @lost WHERE worker = ? AND uid IN <<SELECT v.uid FROM [uid]>>"
-        ledger.db.execute(drop, ledger.me, rows=lost)
+        tx.db.execute(drop, tx.worker_id, rows=lost)
 
 
 @dataclass
 class _ActorLanes:
-    ledger: Ledger
+    tx: Transaction
     poll: Poll
     moved = False
     has_backlog = True  # Until a search shows that no due actor is left.
@@ -124,16 +124,16 @@ class _ActorLanes:
     def heads(self, suspect: bool) -> Iterable[Row]:
         """Each lane's route, and when its first actor is due."""
         routes = [(route,) for route in self.poll.actor_routes]
-        return self.ledger.db.query(_ACTOR_HEADS[suspect], rows=routes)
+        return self.tx.db.query(_ACTOR_HEADS[suspect], rows=routes)
 
     def times(self, heads: list[Row]) -> list[int]:
         return [due + self.poll.patience for _, due in heads]
 
     def claim(self, heads: list[Row], suspect: bool, room: int) -> int:
-        ledger = self.ledger
-        cutoff = ledger.now - self.poll.patience
+        tx = self.tx
+        cutoff = tx.now - self.poll.patience
         lanes = [
-            ledger.db.query(_DUE_ACTORS[suspect], route, cutoff, room)
+            tx.db.query(_DUE_ACTORS[suspect], route, cutoff, room)
             for route, due in heads
             if due <= cutoff
         ]
@@ -143,27 +143,27 @@ class _ActorLanes:
         return len(uids)
 
     def _take(self, uids: list[int]) -> None:
-        ledger = self.ledger
-        ledger.load_actors(uids)
-        actors = [ledger.cache[uid] for uid in uids]
+        tx = self.tx
+        tx.load_actors(uids)
+        actors = [tx.cache.actors[uid] for uid in uids]
         starts = [(actor.uid, actor.incarnation, actor.base) for actor in actors]
-        chunks = ledger.db.query(_REPLAY_CHUNKS, rows=starts)
-        entries = ledger.db.query(_BASE_KV, rows=[(uid,) for uid in uids])
-        channels = ledger.channels(actors)
+        chunks = tx.db.query(_REPLAY_CHUNKS, rows=starts)
+        entries = tx.db.query(_BASE_KV, rows=[(uid,) for uid in uids])
+        channels = tx.channels(actors)
         claims = {}
         for actor in actors:
-            actor.owner, actor.due = ledger.worker, None
+            actor.owner, actor.due = tx.worker, None
             claims[actor.uid] = Claimed(actor.public(), [], [], channels[actor.uid])
         for uid, *chunk in sorted(chunks):
             claims[uid].chunks.append(Chunk(*chunk))
         for uid, *entry in sorted(entries):
             claims[uid].kv.append(KvEntry(*entry))
-        ledger.notices += claims.values()
+        tx.notices += claims.values()
 
 
 @dataclass
 class _JobLanes:
-    ledger: Ledger
+    tx: Transaction
     poll: Poll
     moved = False  # Whether the last `claim` pinned jobs to other workers.
     has_backlog = True
@@ -171,12 +171,12 @@ class _JobLanes:
     allowances: Allowances = field(init=False)
 
     def __post_init__(self) -> None:
-        self.allowances = Allowances(self.ledger, self.poll.job_routes)
+        self.allowances = Allowances(self.tx, self.poll.job_routes)
 
     def heads(self, suspect: bool) -> Iterable[Row]:
         """Each lane's route and pin, and when its first job is due."""
-        lanes = [(route, pin) for route in self.poll.job_routes for pin in ("", self.ledger.me)]
-        return self.ledger.db.query(_JOB_HEADS[suspect], rows=lanes)
+        lanes = [(route, pin) for route in self.poll.job_routes for pin in ("", self.tx.worker_id)]
+        return self.tx.db.query(_JOB_HEADS[suspect], rows=lanes)
 
     def times(self, heads: list[Row]) -> list[int]:
         times = (self.allowances.earliest(route, due) for route, _, due in heads)
@@ -185,7 +185,7 @@ class _JobLanes:
     def claim(self, heads: list[Row], suspect: bool, room: int) -> int:
         if self.alone:
             return 0
-        lanes = [(route, pin) for route, pin, due in heads if due <= self.ledger.now]
+        lanes = [(route, pin) for route, pin, due in heads if due <= self.tx.now]
         self.allowances.load(route for route, _ in lanes)
         taken: list[Address] = []
         for _ in range(_PIN_ROUNDS):
@@ -194,37 +194,37 @@ class _JobLanes:
             if not self.moved or len(taken) == room:
                 break
         if taken:
-            self.ledger.flush()
-            whole = {row[:3]: row for row in self.ledger.db.query(_WHOLE_JOBS, rows=taken)}
-            self.ledger.notices += (read_job(whole[address]) for address in taken)
+            self.tx.flush()
+            whole = {row[:3]: row for row in self.tx.db.query(_WHOLE_JOBS, rows=taken)}
+            self.tx.notices += (read_job(whole[address]) for address in taken)
         return len(taken)
 
     def _claim_round(self, lanes: list[tuple[str, str]], suspect: bool, room: int) -> list[Address]:
-        ledger = self.ledger
-        ledger.flush()
+        tx = self.tx
+        tx.flush()
         answers = [
-            (route, ledger.db.query(_DUE_JOBS[suspect], route, pin, ledger.now, limit))
+            (route, tx.db.query(_DUE_JOBS[suspect], route, pin, tx.now, limit))
             for route, pin in lanes
             if (limit := self.allowances.room(route, room))
         ]
-        due = [(route, job) for route, rows in answers for job in ledger.accept_jobs(rows)]
+        due = [(route, job) for route, rows in answers for job in tx.accept_jobs(rows)]
         due.sort(key=lambda pair: (-pair[1].crashes * suspect, pair[1].due, pair[1].address))
         chosen: list[tuple[str, JobState]] = []
         for route, job in due:
             if len(chosen) < room and self.allowances.reserve(route):
                 chosen.append((route, job))
-        holder = holders(ledger, {job.affinity for _, job in chosen if job.affinity is not None})
+        holder = holders(tx, {job.affinity for _, job in chosen if job.affinity is not None})
         taken = []
         for route, job in chosen:
-            if job.affinity is None or holder[job.affinity] == ledger.me:
+            if job.affinity is None or holder[job.affinity] == tx.worker_id:
                 job.quota = self.allowances.spend(route)
-                job.owner, job.due, job.pin, job.claim = ledger.me, None, "", job.claim + 1
-                job.started = ledger.now
+                job.owner, job.due, job.pin, job.claim = tx.worker_id, None, "", job.claim + 1
+                job.started = tx.now
                 self.alone |= job.crashes >= ALONE_AT
-                jobs.use_affinity(ledger, job)
+                jobs.use_affinity(tx, job)
                 taken.append(job.address)
             else:
                 self.allowances.refund(route)
                 job.pin, self.moved = holder[job.affinity], True
-            ledger.save_job(job)
+            tx.save_job(job)
         return taken

@@ -25,9 +25,9 @@ from perdure.journal.writes import (
 )
 from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import cancelling, changes, endings, limits, mail
-from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.schema import MAIL
+from perdure.plugins.sql.transaction import Transaction
 
 _DEAD_PAGE: Final = """
     SELECT last, channel, count, body FROM @dead_letters WHERE uid = ? AND last > ?
@@ -38,57 +38,61 @@ _REDRIVE: Final = f"""
     FROM @dead_letters WHERE uid = ?"""
 
 
-def _live(ledger: Ledger, id: str) -> Actor | Outcome:
-    actor = ledger.actor(id)
+def _live(tx: Transaction, id: str) -> Actor | Outcome:
+    actor = tx.actor(id)
     if actor is None:
         return NOT_FOUND
     return actor if actor.status in LIVE else ENDED
 
 
-def send(ledger: Ledger, write: Send, asker: str = "") -> Answer:
-    actor = ledger.actor(write.id)
+def send(tx: Transaction, write: Send, asker: str = "") -> Answer:
+    actor = tx.actor(write.id)
     if actor is None:
-        return NOT_FOUND if write.create is None else _create(ledger, write.create, write, asker)
+        return NOT_FOUND if write.create is None else _create(tx, write.create, write, asker)
     if write.create is not None and actor.name != write.create.name:
         return TAKEN
-    return mail.send_to(ledger, actor, write, asker)
+    return mail.send_to(tx, actor, write, asker)
 
 
-def spawn(ledger: Ledger, write: Spawn, parent: Address | None = None) -> Answer:
-    if (holder := ledger.actor(write.id)) is None:
-        return _create(ledger, write, write.send, parent=parent)
+def spawn(tx: Transaction, write: Spawn, parent: Address | None = None) -> Answer:
+    if (holder := tx.actor(write.id)) is None:
+        return _create(tx, write, write.send, parent=parent)
     if write.exist_ok and holder.name != write.name:
         return TAKEN
     if write.exist_ok and write.send is not None:
-        sent = mail.send_to(ledger, holder, write.send, "")
+        sent = mail.send_to(tx, holder, write.send, "")
         return EXISTS if sent in (OK, DUPLICATE) else sent
     return EXISTS
 
 
 def _create(
-    ledger: Ledger, write: Spawn, first: Send | None, asker: str = "", parent: Address | None = None
+    tx: Transaction,
+    write: Spawn,
+    first: Send | None,
+    asker: str = "",
+    parent: Address | None = None,
 ) -> Answer:
-    actor = _new_actor(ledger, write, parent)
-    mailed = [] if first is None else mail.prepare_send(ledger, actor, first, asker)
+    actor = _new_actor(tx, write, parent)
+    mailed = [] if first is None else mail.prepare_send(tx, actor, first, asker)
     if not isinstance(mailed, list):
         return mailed
-    ledger.add_actor(actor)
-    ledger.pending[changes.ADD_CHUNK][actor.uid, 0] = (actor.uid, 1, 0, ledger.now, write.chunk)
-    if limits.claim_new_actor(ledger, actor):
-        actor.owner, actor.due = ledger.worker, None
+    tx.add_actor(actor)
+    tx.pending[changes.ADD_CHUNK][actor.uid, 0] = (actor.uid, 1, 0, tx.now, write.chunk)
+    if limits.claim_new_actor(tx, actor):
+        actor.owner, actor.due = tx.worker, None
         row = actor.public()
         row.unread = 0  # The worker hears of the first message next.
-        ledger.notices.append(Claimed(row, [Chunk(0, 1, write.chunk)], [], {}))
+        tx.notices.append(Claimed(row, [Chunk(0, 1, write.chunk)], [], {}))
     if first is not None:
-        mail.complete_send(ledger, actor, first, asker, mailed)
+        mail.complete_send(tx, actor, first, asker, mailed)
     return OK
 
 
-def _new_actor(ledger: Ledger, write: Spawn, parent: Address | None) -> Actor:
-    now = ledger.now
+def _new_actor(tx: Transaction, write: Spawn, parent: Address | None) -> Actor:
+    now = tx.now
     start = write.start if write.start is not None and write.start > now else None
     actor = Actor(
-        uid=ledger.new_uid(),
+        uid=tx.new_uid(),
         id=write.id,
         name=write.name,
         route=write.name,
@@ -117,73 +121,73 @@ def _new_actor(ledger: Ledger, write: Spawn, parent: Address | None) -> Actor:
     return actor
 
 
-def cancel(ledger: Ledger, write: Cancel) -> Outcome:
-    actor = _live(ledger, write.id)
+def cancel(tx: Transaction, write: Cancel) -> Outcome:
+    actor = _live(tx, write.id)
     if isinstance(actor, Outcome):
         return actor
-    cancelling.cancel(ledger, actor, write.reason)
+    cancelling.cancel(tx, actor, write.reason)
     return OK
 
 
-def terminate(ledger: Ledger, write: Terminate) -> Outcome:
-    actor = _live(ledger, write.id)
+def terminate(tx: Transaction, write: Terminate) -> Outcome:
+    actor = _live(tx, write.id)
     if isinstance(actor, Outcome):
         return actor
     if actor.owner is not None:
-        if actor.owner == ledger.worker:
-            ledger.notices.append(Lost(actor.uid))
+        if actor.owner == tx.worker:
+            tx.notices.append(Lost(actor.uid))
         else:
-            ledger.pending[changes.ADD_LOST][actor.uid] = (actor.owner, actor.uid)
-    ledger.add_chunk(actor, write.chunk)
-    endings.end(ledger, actor, "cancelled", write.reason)
+            tx.pending[changes.ADD_LOST][actor.uid] = (actor.owner, actor.uid)
+    tx.add_chunk(actor, write.chunk)
+    endings.end(tx, actor, "cancelled", write.reason)
     return OK
 
 
-def resume(ledger: Ledger, write: Resume) -> Outcome:
-    actor = _live(ledger, write.id)
+def resume(tx: Transaction, write: Resume) -> Outcome:
+    actor = _live(tx, write.id)
     if isinstance(actor, Outcome):
         return actor
     if actor.status != "stalled":
         return RUNNING
-    mail.resume(ledger, actor)
+    mail.resume(tx, actor)
     return OK
 
 
-def forget(ledger: Ledger, write: Forget) -> Outcome:
-    if (actor := ledger.actor(write.id)) is not None:
-        mail.drop_request(ledger, (actor.uid, write.ticket))
+def forget(tx: Transaction, write: Forget) -> Outcome:
+    if (actor := tx.actor(write.id)) is not None:
+        mail.drop_request(tx, (actor.uid, write.ticket))
     return OK
 
 
-def redrive(ledger: Ledger, write: Redrive) -> int | Answer:
-    source = ledger.actor(write.id)
+def redrive(tx: Transaction, write: Redrive) -> int | Answer:
+    source = tx.actor(write.id)
     if source is None:
         return NOT_FOUND
-    target = _live(ledger, write.id if write.to is None else write.to)
+    target = _live(tx, write.id if write.to is None else write.to)
     if isinstance(target, Outcome):
         return target
     if not (moved := source.dead):
         return 0
-    ledger.flush()
-    time = mail.arrival_time(ledger, target)
-    if refusal := mail.admit(ledger, target, _redriven(ledger, source.uid, target.last, time)):
+    tx.flush()
+    time = mail.arrival_time(tx, target)
+    if refusal := mail.admit(tx, target, _redriven(tx, source.uid, target.last, time)):
         return refusal
-    if target.owner is not None and target.owner == ledger.worker:
-        letters = _redriven(ledger, source.uid, target.last, time)
-        ledger.notices += (Delivered(target.uid, envelope) for envelope in letters)
-    ledger.db.execute(_REDRIVE, target.uid, target.last, time, source.uid)
-    ledger.db.execute("DELETE FROM @dead_letters WHERE uid = ?", source.uid)
+    if target.owner is not None and target.owner == tx.worker:
+        letters = _redriven(tx, source.uid, target.last, time)
+        tx.notices += (Delivered(target.uid, envelope) for envelope in letters)
+    tx.db.execute(_REDRIVE, target.uid, target.last, time, source.uid)
+    tx.db.execute("DELETE FROM @dead_letters WHERE uid = ?", source.uid)
     source.dead = 0
     target.last += moved
     target.clock = time
-    mail.mark_runnable(ledger, target)
+    mail.mark_runnable(tx, target)
     return moved
 
 
-def _redriven(ledger: Ledger, uid: int, position: int, time: int) -> Iterator[Envelope]:
+def _redriven(tx: Transaction, uid: int, position: int, time: int) -> Iterator[Envelope]:
     """The dead letters as they would arrive, a few in memory at a time."""
     after = 0
-    while page := list(ledger.db.query(_DEAD_PAGE, uid, after)):
+    while page := list(tx.db.query(_DEAD_PAGE, uid, after)):
         for _, channel, count, body in page:
             position += count
             yield Envelope(channel, position, count, time, body)

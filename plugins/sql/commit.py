@@ -8,10 +8,11 @@ from perdure.journal.notices import Receipt
 from perdure.journal.rows import Address
 from perdure.journal.time import CLOCK_STEP
 from perdure.plugins.sql import claims, clients, jobs, leases, mail, removal, turns
-from perdure.plugins.sql.ledger import ActorKey, Ledger
+from perdure.plugins.sql.cache import ActorKey
 from perdure.plugins.sql.session import Row, scalar
+from perdure.plugins.sql.transaction import Transaction
 
-_Handler = Callable[[Ledger, Any], object]
+_Handler = Callable[[Transaction, Any], object]
 
 _FOR_ANYONE: Final[dict[type, _Handler]] = {
     w.Send: clients.send,
@@ -41,34 +42,26 @@ _LEASE: Final = "SELECT 1 FROM @workers WHERE id = ? {share}"
 _WITH_NEWS: Final = "SELECT uid FROM @actors WHERE owner = ? AND due IS NOT NULL"
 
 
-def apply(
-    ledger: Ledger,
-    worker: str | None,
-    writes: Sequence[w.Write[Any]],
-    lock: Iterable[ActorKey] = (),
-) -> Receipt:
+def apply(tx: Transaction, writes: Sequence[w.Write[Any]], lock: Iterable[ActorKey]) -> Receipt:
     """`lock` names actors to take with the first locks, besides those that the writes name."""
-    ledger.begin(worker)
-    _load(ledger, _Needs(writes, lock))
+    _load(tx, _Needs(writes, lock))
     outcomes: list[object] = []
     fetches: dict[int, w.Fetch] = {}
     for write in writes:
-        handler = (_FOR_LEASEHOLDERS if ledger.leased else _FOR_ANYONE).get(type(write))
+        handler = (_FOR_LEASEHOLDERS if tx.leased else _FOR_ANYONE).get(type(write))
         if handler is not None:
-            outcomes.append(handler(ledger, write))
-        elif isinstance(write, w.Join) and worker is not None:
-            outcomes.append(leases.join(ledger, write))
+            outcomes.append(handler(tx, write))
+        elif isinstance(write, w.Join) and tx.worker is not None:
+            outcomes.append(leases.join(tx, write))
         else:
-            if isinstance(write, w.Fetch) and ledger.leased:
+            if isinstance(write, w.Fetch) and tx.leased:
                 fetches[len(outcomes)] = write
             outcomes.append(w.FENCED)
-    ledger.end()
+    tx.end()
     if fetches:
-        for index, envelopes in zip(fetches, mail.fetch(ledger, [*fetches.values()]), strict=True):
+        for index, envelopes in zip(fetches, mail.fetch(tx, [*fetches.values()]), strict=True):
             outcomes[index] = envelopes
-    receipt = Receipt(ledger.now, outcomes, ledger.notices, ledger.due)
-    ledger.begin(None)  # Lets go of the payloads.
-    return receipt
+    return Receipt(tx.now, outcomes, tx.notices, tx.due)
 
 
 class _Needs:
@@ -139,45 +132,45 @@ class _Needs:
                 self.actors.append(id)
 
 
-def _load(ledger: Ledger, needs: _Needs) -> None:
+def _load(tx: Transaction, needs: _Needs) -> None:
     """Ask for everything before reading any answer, so that it all takes one round trip."""
-    db, worker, ledger.poll = ledger.db, ledger.worker, needs.poll
+    db, worker, tx.poll = tx.db, tx.worker, needs.poll
     lease: Iterable[Row] = ()
     if worker is not None:
-        lease = [(1,)] if worker in ledger.members else db.query(_LEASE, worker)
+        lease = [(1,)] if worker in tx.cache.leaseholders else db.query(_LEASE, worker)
         if needs.poll is not None and needs.poll.search:
             needs.actors += sorted(uid for (uid,) in db.query(_WITH_NEWS, worker))
     named = dict.fromkeys(needs.actors)
-    actors = ledger.request_actors(named, late=False)
-    held = ledger.request_jobs(needs.jobs) if needs.jobs else ()
-    requests = mail.request_open(ledger, needs.requests) if needs.requests else ()
-    new = needs.spawned and sum(id not in ledger.cache for id in needs.spawned)
+    actors = tx.request_actors(named, late=False)
+    held = tx.request_jobs(needs.jobs) if needs.jobs else ()
+    requests = mail.request_open(tx, needs.requests) if needs.requests else ()
+    new = needs.spawned and sum(id not in tx.cache.actors for id in needs.spawned)
     uids = db.new_uids(new) if new else ()
-    ledger.now = db.now()
-    if ledger.promised > ledger.now + CLOCK_STEP:  # Made while the clock was wrong.
-        ledger.promised = ledger.now
+    tx.now = db.now()
+    if tx.cache.promised_time > tx.now + CLOCK_STEP:  # Made while the clock was wrong.
+        tx.cache.promised_time = tx.now
 
     if worker is not None and scalar(lease):
-        ledger.leased = True
-        ledger.members.add(worker)
-    ledger.accept_actors(named, actors)
+        tx.leased = True
+        tx.cache.leaseholders.add(worker)
+    tx.accept_actors(named, actors)
     if held:
-        ledger.accept_jobs(held)
+        tx.accept_jobs(held)
     if uids:
-        ledger.accept_uids(uids)
+        tx.accept_uids(uids)
     for uid, ticket, askers in requests:
-        ledger.open_requests[uid, ticket] = askers
+        tx.open_requests[uid, ticket] = askers
     if needs.ending or needs.keys or needs.stops:
-        _load_dependents(ledger, needs)
+        _load_dependents(tx, needs)
 
 
-def _load_dependents(ledger: Ledger, needs: _Needs) -> None:
+def _load_dependents(tx: Transaction, needs: _Needs) -> None:
     """The rows that only the actors' own rows can name."""
-    found = ledger.found
+    found = tx.found
     ending = [actor for key in needs.ending if (actor := found[key])]
     if parents := [actor.parent.uid for actor in ending if actor.parent]:
-        ledger.load_actors(parents)
+        tx.load_actors(parents)
     if keys := {(actor.uid, key) for id, key in needs.keys if (actor := found[id])}:
-        mail.load_keys(ledger, keys)
+        mail.load_keys(tx, keys)
     if stops := [Address(a.uid, a.incarnation, op) for uid, op in needs.stops if (a := found[uid])]:
-        ledger.accept_jobs(ledger.request_jobs(stops))
+        tx.accept_jobs(tx.request_jobs(stops))

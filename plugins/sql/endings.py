@@ -8,64 +8,64 @@ from perdure.journal.rows import Status
 from perdure.journal.writes import ENDED
 from perdure.mailbox.envelope import RESULTS
 from perdure.plugins.sql import cancelling, changes, jobs, kv, mail
-from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.transaction import Transaction
 
 _UNREAD: Final = b"the actor ended before reading it"
 
 _OPEN_TICKETS: Final = "SELECT ticket, askers FROM @requests WHERE uid = ? AND answered IS NULL"
 
 
-def continue_as_new(ledger: Ledger, actor: Actor, chunk: bytes) -> None:
-    _stop_jobs(ledger, actor)
-    kv.settle(ledger, actor)
+def continue_as_new(tx: Transaction, actor: Actor, chunk: bytes) -> None:
+    _stop_jobs(tx, actor)
+    kv.settle(tx, actor)
     if actor.last:
-        mail.take(ledger, actor.uid, RESULTS, actor.last, 0)
+        mail.take(tx, actor.uid, RESULTS, actor.last, 0)
     actor.incarnation += 1
-    ledger.add_chunk(actor, chunk)
+    tx.add_chunk(actor, chunk)
     actor.base, actor.route, actor.version, actor.waiting = actor.turn, actor.name, 0, b""
-    mail.mark_runnable(ledger, actor)
+    mail.mark_runnable(tx, actor)
 
 
-def end(ledger: Ledger, actor: Actor, status: Status, result: bytes) -> None:
-    actor.status, actor.result, actor.updated = status, result, ledger.now
+def end(tx: Transaction, actor: Actor, status: Status, result: bytes) -> None:
+    actor.status, actor.result, actor.updated = status, result, tx.now
     actor.owner = actor.due = None
-    ledger.notices.append(ActorStopped(actor.id, actor.name, status, result))
+    tx.notices.append(ActorStopped(actor.id, actor.name, status, result))
     if status == "stalled":
         return
     actor.wake, actor.waiting = None, b""
-    _stop_jobs(ledger, actor)
-    for child in cancelling.live_children(ledger, actor):
-        cancelling.cancel(ledger, child)
-    _close_requests(ledger, actor)
-    _clear_mailbox(ledger, actor)
-    if actor.parent is not None and (parent := ledger.actor(actor.parent.uid)) is not None:
+    _stop_jobs(tx, actor)
+    for child in cancelling.live_children(tx, actor):
+        cancelling.cancel(tx, child)
+    _close_requests(tx, actor)
+    _clear_mailbox(tx, actor)
+    if actor.parent is not None and (parent := tx.actor(actor.parent.uid)) is not None:
         parent.children -= 1
-        mail.post_result(ledger, actor.parent, ENDINGS[status], result)
+        mail.post_result(tx, actor.parent, ENDINGS[status], result)
 
 
-def _stop_jobs(ledger: Ledger, actor: Actor) -> None:
+def _stop_jobs(tx: Transaction, actor: Actor) -> None:
     if actor.jobs:
-        for job in ledger.select_jobs("uid = ? {lock}", actor.uid):
-            jobs.stop(ledger, job)
+        for job in tx.select_jobs("uid = ? {lock}", actor.uid):
+            jobs.stop(tx, job)
 
 
-def _close_requests(ledger: Ledger, actor: Actor) -> None:
+def _close_requests(tx: Transaction, actor: Actor) -> None:
     if not actor.asks:
         return
-    ledger.flush()
-    requests = sorted(ledger.db.query(_OPEN_TICKETS, actor.uid))
+    tx.flush()
+    requests = sorted(tx.db.query(_OPEN_TICKETS, actor.uid))
     tickets = (each for ticket, askers in requests for each in (ticket, *askers.split()))
-    ledger.load_actors([address.uid for address in map(mail.address_of, tickets) if address])
+    tx.load_actors([address.uid for address in map(mail.address_of, tickets) if address])
     for ticket, askers in requests:
-        ledger.open_requests[actor.uid, ticket] = askers
-        mail.answer(ledger, actor, ticket, ENDED)
+        tx.open_requests[actor.uid, ticket] = askers
+        mail.answer(tx, actor, ticket, ENDED)
 
 
-def _clear_mailbox(ledger: Ledger, actor: Actor) -> None:
+def _clear_mailbox(tx: Transaction, actor: Actor) -> None:
     if actor.unread:
-        ledger.pending[changes.BURY_UNREAD][actor.uid] = (actor.uid, ledger.now, _UNREAD)
+        tx.pending[changes.BURY_UNREAD][actor.uid] = (actor.uid, tx.now, _UNREAD)
         actor.dead += actor.unread
         actor.unread = 0
     if actor.last:
-        ledger.pending[changes.CLEAR_MAIL][actor.uid] = (actor.uid,)
+        tx.pending[changes.CLEAR_MAIL][actor.uid] = (actor.uid,)

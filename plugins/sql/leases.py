@@ -8,9 +8,9 @@ from perdure.journal.rows import Address, WorkerRow
 from perdure.journal.time import SECOND
 from perdure.journal.writes import KEY_LIFETIME, OK, Beat, Join, Outcome, Reset
 from perdure.plugins.sql import jobs, mail
-from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.schema import BY_STATUS, PINNED, WORKERS
 from perdure.plugins.sql.session import Insert, Presence, Row, Session, scalar
+from perdure.plugins.sql.transaction import Transaction
 
 AFFINITY_LIFETIME: Final = 300 * SECOND
 
@@ -52,112 +52,112 @@ def live_workers(db: Session, presence: Presence, now: int) -> list[WorkerRow]:
     ]
 
 
-def join(ledger: Ledger, write: Join) -> Outcome:
-    worker = ledger.me
-    ledger.presence.arrive(worker)
-    ledger.db.change(_PUT_WORKER, [(worker, 0, ledger.now + write.lease, json.dumps(write.routes))])
-    ledger.leased = True
-    _reap(ledger)
-    ledger.save()
+def join(tx: Transaction, write: Join) -> Outcome:
+    worker = tx.worker_id
+    tx.presence.arrive(worker)
+    tx.db.change(_PUT_WORKER, [(worker, 0, tx.now + write.lease, json.dumps(write.routes))])
+    tx.leased = True
+    _reap(tx)
+    tx.save()
     routes = set(write.routes)
-    uids = sorted(uid for uid, route in ledger.db.query(_STALLED) if route in routes)
-    ledger.load_actors(uids)
+    uids = sorted(uid for uid, route in tx.db.query(_STALLED) if route in routes)
+    tx.load_actors(uids)
     for uid in uids:
-        if (actor := ledger.actor(uid)) is not None and actor.status == "stalled":
-            mail.resume(ledger, actor)
+        if (actor := tx.actor(uid)) is not None and actor.status == "stalled":
+            mail.resume(tx, actor)
     return OK
 
 
-def beat(ledger: Ledger, write: Beat) -> list[WorkerRow]:
+def beat(tx: Transaction, write: Beat) -> list[WorkerRow]:
     renew = "UPDATE @workers SET load = ?, expires = ? WHERE id = ?"
-    ledger.db.execute(renew, write.load, ledger.now + write.lease, ledger.me)
-    _reap(ledger)
-    _sweep(ledger)
-    return live_workers(ledger.db, ledger.presence, ledger.now)
+    tx.db.execute(renew, write.load, tx.now + write.lease, tx.worker_id)
+    _reap(tx)
+    _sweep(tx)
+    return live_workers(tx.db, tx.presence, tx.now)
 
 
-def reset(ledger: Ledger, write: Reset) -> Outcome:
+def reset(tx: Transaction, write: Reset) -> Outcome:
     if write.leave:
-        _dismiss(ledger, ledger.me)
-        ledger.overdue.pop(ledger.me, None)
-        ledger.leased = False
+        _dismiss(tx, tx.worker_id)
+        tx.cache.expired_leases.pop(tx.worker_id, None)
+        tx.leased = False
     else:
-        _free_work(ledger, ledger.me, keep=set(write.keep))
+        _free_work(tx, tx.worker_id, keep=set(write.keep))
     return OK
 
 
-def _reap(ledger: Ledger) -> None:
+def _reap(tx: Transaction) -> None:
     """Dismiss workers that have vanished, or whose expired lease this worker sees a second time.
 
     After an outage every lease has expired. Waiting for the second look lets the living renew.
     """
-    seen, overdue = ledger.overdue.get(ledger.me, set()), set()
-    for lease in list(ledger.db.query("SELECT id, expires FROM @workers ORDER BY id")):
+    seen, overdue = tx.cache.expired_leases.get(tx.worker_id, set()), set()
+    for lease in list(tx.db.query("SELECT id, expires FROM @workers ORDER BY id")):
         worker, expires = lease
-        if worker == ledger.me:
+        if worker == tx.worker_id:
             continue
-        vanished = ledger.presence.vanished(worker)
-        if expires > ledger.now and not vanished:
+        vanished = tx.presence.vanished(worker)
+        if expires > tx.now and not vanished:
             continue
         # A worker in the middle of a commit holds its row, and is not dead.
         if scalar(
-            ledger.db.query("SELECT 1 FROM @workers WHERE id = ? AND expires = ? {skip}", *lease)
+            tx.db.query("SELECT 1 FROM @workers WHERE id = ? AND expires = ? {skip}", *lease)
         ):
             if vanished or lease in seen:
-                _dismiss(ledger, worker, died_by=min(expires, ledger.now))
+                _dismiss(tx, worker, died_by=min(expires, tx.now))
             overdue.add(lease)
-    ledger.overdue[ledger.me] = overdue
+    tx.cache.expired_leases[tx.worker_id] = overdue
 
 
-def _dismiss(ledger: Ledger, worker: str, died_by: int | None = None) -> None:
-    db = ledger.db
+def _dismiss(tx: Transaction, worker: str, died_by: int | None = None) -> None:
+    db = tx.db
     db.execute("DELETE FROM @workers WHERE id = ?", worker)
-    _free_work(ledger, worker, died_by)
-    ledger.save()
+    _free_work(tx, worker, died_by)
+    tx.save()
     held = "SELECT worker, affinity FROM @affinities WHERE worker = ? ORDER BY affinity {lock}"
-    _drop_affinities(ledger, list(db.query(held, worker)))
-    ledger.forget()
-    ledger.presence.depart(worker)
+    _drop_affinities(tx, list(db.query(held, worker)))
+    tx.clear_rows()
+    tx.presence.depart(worker)
 
 
 def _free_work(
-    ledger: Ledger, worker: str, died_by: int | None = None, keep: Collection[Address] = ()
+    tx: Transaction, worker: str, died_by: int | None = None, keep: Collection[Address] = ()
 ) -> None:
     """If the worker has died, the work that it held gains a crash."""
-    db, blame = ledger.db, died_by is not None
-    ledger.save()
-    ledger.forget()
+    db, blame = tx.db, died_by is not None
+    tx.save()
+    tx.clear_rows()
     wake = db.query("SELECT min(wake) FROM @actors WHERE owner = ?", worker)
-    db.execute(_FREE_ACTORS, ledger.now, int(blame), worker)
+    db.execute(_FREE_ACTORS, tx.now, int(blame), worker)
     db.execute("DELETE FROM @lost WHERE worker = ?", worker)
     if (due := scalar(wake)) is not None:
-        ledger.note_due(due)
-    owned = ledger.select_jobs("owner = ? {lock}", worker)
-    ledger.load_actors([job.address.uid for job in owned])
+        tx.note_due(due)
+    owned = tx.select_jobs("owner = ? {lock}", worker)
+    tx.load_actors([job.address.uid for job in owned])
     for job in owned:
         if job.address not in keep:
             if died_by is not None:
                 job.crashes += 1
                 job.survived = max(0, died_by - job.started) if job.started else 0
-            jobs.free(ledger, job, ledger.now)
+            jobs.free(tx, job, tx.now)
         elif job.stopped:
-            jobs.tell_stopped(ledger, job)
+            jobs.tell_stopped(tx, job)
 
 
-def _sweep(ledger: Ledger) -> None:
-    db = ledger.db
-    ledger.flush()
-    db.execute(_EXPIRE_KEYS, ledger.now - KEY_LIFETIME)
-    db.execute(_EXPIRE_REPLIES, ledger.now - KEY_LIFETIME)
-    _drop_affinities(ledger, list(db.query(_IDLE_AFFINITIES, ledger.now - AFFINITY_LIFETIME)))
+def _sweep(tx: Transaction) -> None:
+    db = tx.db
+    tx.flush()
+    db.execute(_EXPIRE_KEYS, tx.now - KEY_LIFETIME)
+    db.execute(_EXPIRE_REPLIES, tx.now - KEY_LIFETIME)
+    _drop_affinities(tx, list(db.query(_IDLE_AFFINITIES, tx.now - AFFINITY_LIFETIME)))
 
 
-def _drop_affinities(ledger: Ledger, held: list[Row]) -> None:
+def _drop_affinities(tx: Transaction, held: list[Row]) -> None:
     """Free these (worker, key) pairs, and the jobs that were waiting for those workers."""
     if not held:
         return
-    ledger.db.execute(_DROP_AFFINITIES, rows=held)
-    for pinned in list(ledger.db.query(_WITH_PINS, rows=held)):
-        ledger.db.execute(_UNPIN, *pinned)
-        ledger.jobs.clear()
-        ledger.note_due(ledger.now)
+    tx.db.execute(_DROP_AFFINITIES, rows=held)
+    for pinned in list(tx.db.query(_WITH_PINS, rows=held)):
+        tx.db.execute(_UNPIN, *pinned)
+        tx.cache.jobs.clear()
+        tx.note_due(tx.now)

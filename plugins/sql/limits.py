@@ -8,9 +8,9 @@ from typing import Final
 from perdure.journal.time import micros
 from perdure.journal.writes import Quota, Schedule
 from perdure.plugins.sql import changes
-from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.session import scalar
+from perdure.plugins.sql.transaction import Transaction
 
 # Claims that a rate would space more closely than this may come together, as polls cannot.
 _BURST: Final = 20_000
@@ -28,36 +28,36 @@ _TAKE_KEYS: Final = """
     WHERE true ON CONFLICT DO NOTHING"""
 
 
-def claim_new_actor(ledger: Ledger, actor: Actor) -> bool:
+def claim_new_actor(tx: Transaction, actor: Actor) -> bool:
     """Whether the committing worker gets the actor as it is created."""
-    poll = ledger.poll
-    if poll is None or not ledger.leased or actor.route not in poll.actor_routes:
+    poll = tx.poll
+    if poll is None or not tx.leased or actor.route not in poll.actor_routes:
         return False
     left_to_others = actor.uid * _GOLDEN_RATIO % 1 < poll.leave_share
-    claimed = ledger.new_actors < poll.new_actors and actor.start is None and not left_to_others
-    ledger.new_actors += claimed
+    claimed = tx.new_actors < poll.new_actors and actor.start is None and not left_to_others
+    tx.new_actors += claimed
     return claimed
 
 
-def claim_new_job(ledger: Ledger, job: Schedule) -> bool:
+def claim_new_job(tx: Transaction, job: Schedule) -> bool:
     """Whether the committing worker gets the job as it is created. If not, its poll may."""
-    poll = ledger.poll
+    poll = tx.poll
     if poll is None or job.route not in poll.job_routes:
         return False
     unlimited = poll.job_routes[job.route] is None and job.affinity is None
-    claimed = unlimited and ledger.new_jobs < poll.new_jobs
-    ledger.new_jobs += claimed
-    ledger.left_new_job |= not claimed
+    claimed = unlimited and tx.new_jobs < poll.new_jobs
+    tx.new_jobs += claimed
+    tx.left_new_job |= not claimed
     return claimed
 
 
-def holders(ledger: Ledger, keys: set[str]) -> dict[str, str]:
+def holders(tx: Transaction, keys: set[str]) -> dict[str, str]:
     """The worker that has each affinity key. This one gets those that were free."""
     held: dict[str, str] = {}
     while missing := [(key,) for key in sorted(keys - held.keys())]:
-        held.update(ledger.db.query(_HOLDERS, rows=missing))
+        held.update(tx.db.query(_HOLDERS, rows=missing))
         if free := [row for row in missing if row[0] not in held]:
-            ledger.db.execute(_TAKE_KEYS, ledger.me, ledger.now, rows=free)
+            tx.db.execute(_TAKE_KEYS, tx.worker_id, tx.now, rows=free)
     return held
 
 
@@ -73,18 +73,18 @@ class _Allowance:
 class Allowances:
     """What is left of the quotas of one poll's routes."""
 
-    def __init__(self, ledger: Ledger, quotas: Mapping[str, Quota | None]) -> None:
-        self._ledger = ledger
+    def __init__(self, tx: Transaction, quotas: Mapping[str, Quota | None]) -> None:
+        self._tx = tx
         self._quotas = quotas
         self._loaded: dict[str, _Allowance] = {}
 
     def load(self, routes: Iterable[str]) -> None:
         """Lock the routes' quotas, so that no other worker counts on the same places."""
-        ledger, db = self._ledger, self._ledger.db
+        tx, db = self._tx, self._tx.db
         quotas = {quota.name: quota for route in routes if (quota := self._quotas[route])}
         for name in sorted(quotas.keys() - self._loaded.keys()):
             quota = quotas[name]
-            ledger.flush()
+            tx.flush()
             while (next_claim := scalar(db.query(_QUOTA, name))) is None:
                 db.execute(_NEW_QUOTA, name)
             places = math.inf
@@ -92,10 +92,10 @@ class Allowances:
                 places = quota.concurrency - scalar(db.query(_RUNNING, name))
             interval = 0 if quota.rate is None else micros(1 / quota.rate)
             # No claim is further off than one interval, unless the clock or the rate has changed.
-            if next_claim > ledger.now + interval:
-                next_claim = ledger.now + interval
-                ledger.pending[changes.SAVE_QUOTA][name] = (next_claim, name)
-            next_claim = max(next_claim, ledger.now - max(0, _BURST - interval))
+            if next_claim > tx.now + interval:
+                next_claim = tx.now + interval
+                tx.pending[changes.SAVE_QUOTA][name] = (next_claim, name)
+            next_claim = max(next_claim, tx.now - max(0, _BURST - interval))
             self._loaded[name] = _Allowance(name, places, interval, next_claim)
 
     def room(self, route: str, most: int) -> int:
@@ -104,7 +104,7 @@ class Allowances:
             return most
         room = min(most + left.reserved, left.places)
         if left.interval:
-            room = min(room, (self._ledger.now - left.next_claim) // left.interval + 1)
+            room = min(room, (self._tx.now - left.next_claim) // left.interval + 1)
         return max(0, int(room) - left.reserved)
 
     def reserve(self, route: str) -> bool:
@@ -127,12 +127,12 @@ class Allowances:
         left.places -= 1
         if left.interval:
             left.next_claim += left.interval
-            self._ledger.pending[changes.SAVE_QUOTA][left.name] = (left.next_claim, left.name)
+            self._tx.pending[changes.SAVE_QUOTA][left.name] = (left.next_claim, left.name)
         return left.name
 
     def earliest(self, route: str, due: int) -> int | None:
         """When a job that is due then could be claimed; None if another must finish first."""
-        if (left := self._of(route)) is None or due > self._ledger.now:
+        if (left := self._of(route)) is None or due > self._tx.now:
             return due
         return max(due, left.next_claim) if left.places > 0 else None
 

@@ -22,9 +22,9 @@ from perdure.journal.writes import (
 )
 from perdure.mailbox.envelope import RESULTS, Envelope, counts_as_unread
 from perdure.plugins.sql import changes
-from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.session import Row
+from perdure.plugins.sql.transaction import Transaction
 
 ENVELOPE_COLUMNS: Final = "channel, last, count, time, body, ticket, outcome"
 
@@ -60,25 +60,25 @@ def address_of(ticket: str) -> Address | None:
 # Delivering
 
 
-def arrival_time(ledger: Ledger, actor: Actor) -> int:
-    return max(ledger.now, actor.clock, ledger.promised)
+def arrival_time(tx: Transaction, actor: Actor) -> int:
+    return max(tx.now, actor.clock, tx.cache.promised_time)
 
 
-def mark_runnable(ledger: Ledger, actor: Actor) -> None:
+def mark_runnable(tx: Transaction, actor: Actor) -> None:
     """The actor has something to do: see that its owner hears, or that it gets one."""
-    time = ledger.now if actor.start is None else max(ledger.now, actor.start)
+    time = tx.now if actor.start is None else max(tx.now, actor.start)
     if actor.wake is None or actor.wake > time:
         actor.wake = time
     if actor.owner is None:
         if actor.status == "running":
             actor.due = actor.wake
-    elif actor.owner != ledger.worker and actor.due is None:
+    elif actor.owner != tx.worker and actor.due is None:
         actor.due = time
 
 
-def deliver(ledger: Ledger, actor: Actor, envelope: Envelope) -> None:
+def deliver(tx: Transaction, actor: Actor, envelope: Envelope) -> None:
     actor.last, actor.clock = envelope.last, envelope.time
-    ledger.pending[changes.ADD_MAIL][actor.uid, envelope.last] = (
+    tx.pending[changes.ADD_MAIL][actor.uid, envelope.last] = (
         actor.uid,
         envelope.channel,
         envelope.last,
@@ -88,170 +88,170 @@ def deliver(ledger: Ledger, actor: Actor, envelope: Envelope) -> None:
         envelope.outcome,
         envelope.body,
     )
-    mark_runnable(ledger, actor)
-    if actor.owner is not None and actor.owner == ledger.worker:
-        ledger.notices.append(Delivered(actor.uid, envelope))
+    mark_runnable(tx, actor)
+    if actor.owner is not None and actor.owner == tx.worker:
+        tx.notices.append(Delivered(actor.uid, envelope))
 
 
-def post_result(ledger: Ledger, address: Address, outcome: Answer, body: bytes = b"") -> None:
+def post_result(tx: Transaction, address: Address, outcome: Answer, body: bytes = b"") -> None:
     if isinstance(outcome, Refusal):
-        return post_result(ledger, address, REFUSED, outcome.reason)
-    actor = ledger.actor(address.uid)
+        return post_result(tx, address, REFUSED, outcome.reason)
+    actor = tx.actor(address.uid)
     if actor is not None and actor.incarnation == address.incarnation and actor.status in LIVE:
-        time = arrival_time(ledger, actor)
+        time = arrival_time(tx, actor)
         result = Envelope(RESULTS, actor.last + 1, 1, time, body, address.ticket, outcome.value)
-        deliver(ledger, actor, result)
+        deliver(tx, actor, result)
 
 
-def resume(ledger: Ledger, actor: Actor) -> None:
-    actor.status, actor.result, actor.updated = "running", b"", ledger.now
-    mark_runnable(ledger, actor)
+def resume(tx: Transaction, actor: Actor) -> None:
+    actor.status, actor.result, actor.updated = "running", b"", tx.now
+    mark_runnable(tx, actor)
 
 
-def admit(ledger: Ledger, actor: Actor, envelopes: Iterable[Envelope]) -> Answer | None:
+def admit(tx: Transaction, actor: Actor, envelopes: Iterable[Envelope]) -> Answer | None:
     """Count the envelopes as unread, or change nothing and return the refusal."""
     unread = actor.unread
     for envelope in envelopes:
-        if ledger.admit is not None and (refusal := ledger.admit(actor, envelope)) is not None:
+        if tx.admit is not None and (refusal := tx.admit(actor, envelope)) is not None:
             actor.unread = unread
             return refusal
         actor.unread += envelope.count
     return None
 
 
-def prepare_send(ledger: Ledger, actor: Actor, send: Send, asker: str) -> list[Envelope] | Answer:
+def prepare_send(tx: Transaction, actor: Actor, send: Send, asker: str) -> list[Envelope] | Answer:
     """The admitted envelopes, which must go on to `complete_send`, or the outcome without them.
 
     `asker` is the ticket of the operation that awaits the reply, if an actor is asking.
     """
-    if send.key is not None and actor.last and _is_repeat(ledger, actor.uid, send.key):
+    if send.key is not None and actor.last and _is_repeat(tx, actor.uid, send.key):
         if send.ticket:
-            _share_reply(ledger, actor, send.ticket, asker)
+            _share_reply(tx, actor, send.ticket, asker)
         return DUPLICATE
     if actor.status not in LIVE:
         return ENDED
-    last, time = actor.last, arrival_time(ledger, actor)
+    last, time = actor.last, arrival_time(tx, actor)
     envelopes = []
     for count, body in send.parts:
         last += count
         envelopes.append(Envelope(send.channel, last, count, time, body, send.ticket or asker))
     if counts_as_unread(send.channel):
-        return admit(ledger, actor, envelopes) or envelopes
+        return admit(tx, actor, envelopes) or envelopes
     return envelopes
 
 
 def complete_send(
-    ledger: Ledger, actor: Actor, send: Send, asker: str, envelopes: list[Envelope]
+    tx: Transaction, actor: Actor, send: Send, asker: str, envelopes: list[Envelope]
 ) -> None:
     if not envelopes:
         return
     for envelope in envelopes:
-        deliver(ledger, actor, envelope)
+        deliver(tx, actor, envelope)
     if ticket := envelopes[0].ticket:
         actor.asks += 1
         askers = asker if send.ticket else ""
-        if send.key is not None and ledger.key_times.get((actor.uid, send.key)):
+        if send.key is not None and tx.key_times.get((actor.uid, send.key)):
             # The key has expired, but its first request may still be open.
-            askers += "".join(f" {row[0]}" for row in _request(ledger, actor, ticket) if not row[1])
-        _open_request(ledger, (actor.uid, ticket), askers)
+            askers += "".join(f" {row[0]}" for row in _request(tx, actor, ticket) if not row[1])
+        _open_request(tx, (actor.uid, ticket), askers)
     if send.key is not None:
-        ledger.key_times[actor.uid, send.key] = ledger.now
-        ledger.pending[changes.PUT_KEY][actor.uid, send.key] = (actor.uid, send.key, ledger.now)
+        tx.key_times[actor.uid, send.key] = tx.now
+        tx.pending[changes.PUT_KEY][actor.uid, send.key] = (actor.uid, send.key, tx.now)
 
 
-def send_to(ledger: Ledger, actor: Actor, send: Send, asker: str) -> Answer:
-    prepared = prepare_send(ledger, actor, send, asker)
+def send_to(tx: Transaction, actor: Actor, send: Send, asker: str) -> Answer:
+    prepared = prepare_send(tx, actor, send, asker)
     if not isinstance(prepared, list):
         return prepared
-    complete_send(ledger, actor, send, asker, prepared)
+    complete_send(tx, actor, send, asker, prepared)
     return OK
 
 
 # Send keys
 
 
-def load_keys(ledger: Ledger, keys: Collection[tuple[int, str]]) -> None:
-    ledger.key_times.update(dict.fromkeys(keys))
-    for uid, key, time in ledger.db.query(_KEYS, rows=keys):
-        ledger.key_times[uid, key] = time
+def load_keys(tx: Transaction, keys: Collection[tuple[int, str]]) -> None:
+    tx.key_times.update(dict.fromkeys(keys))
+    for uid, key, time in tx.db.query(_KEYS, rows=keys):
+        tx.key_times[uid, key] = time
 
 
-def _is_repeat(ledger: Ledger, uid: int, key: str) -> bool:
-    if (uid, key) not in ledger.key_times:
-        load_keys(ledger, [(uid, key)])
-    time = ledger.key_times[uid, key]
-    return time is not None and ledger.now - time < KEY_LIFETIME
+def _is_repeat(tx: Transaction, uid: int, key: str) -> bool:
+    if (uid, key) not in tx.key_times:
+        load_keys(tx, [(uid, key)])
+    time = tx.key_times[uid, key]
+    return time is not None and tx.now - time < KEY_LIFETIME
 
 
 # Requests
 
 
-def request_open(ledger: Ledger, requests: Collection[tuple[int, str]]) -> Iterable[Row]:
+def request_open(tx: Transaction, requests: Collection[tuple[int, str]]) -> Iterable[Row]:
     """Those that are open, with their askers. `answer` takes the others to be closed."""
-    return ledger.db.query(_OPEN_REQUESTS, rows=requests)
+    return tx.db.query(_OPEN_REQUESTS, rows=requests)
 
 
-def _request(ledger: Ledger, actor: Actor, ticket: str) -> list[Row]:
-    ledger.flush()
-    return list(ledger.db.query(_REQUEST, actor.uid, ticket))
+def _request(tx: Transaction, actor: Actor, ticket: str) -> list[Row]:
+    tx.flush()
+    return list(tx.db.query(_REQUEST, actor.uid, ticket))
 
 
-def _open_request(ledger: Ledger, request: tuple[int, str], askers: str) -> None:
-    ledger.open_requests[request] = askers
-    ledger.pending[changes.DROP_REQUEST].pop(request, None)
-    ledger.pending[changes.PUT_REQUEST][request] = (*request, None, "", b"", askers)
+def _open_request(tx: Transaction, request: tuple[int, str], askers: str) -> None:
+    tx.open_requests[request] = askers
+    tx.pending[changes.DROP_REQUEST].pop(request, None)
+    tx.pending[changes.PUT_REQUEST][request] = (*request, None, "", b"", askers)
 
 
-def _share_reply(ledger: Ledger, actor: Actor, ticket: str, asker: str) -> None:
+def _share_reply(tx: Transaction, actor: Actor, ticket: str, asker: str) -> None:
     """See that whoever repeats a keyed request gets the first one's reply, now or when it comes."""
     request = (actor.uid, ticket)
-    match _request(ledger, actor, ticket):
+    match _request(tx, actor, ticket):
         case []:
-            ledger.open_requests[request] = asker
-            answer(ledger, actor, ticket, NO_REPLY, _NOT_KEPT)
+            tx.open_requests[request] = asker
+            answer(tx, actor, ticket, NO_REPLY, _NOT_KEPT)
         case [(askers, None, _, _)] if asker:
-            _open_request(ledger, request, f"{askers} {asker}")
+            _open_request(tx, request, f"{askers} {asker}")
         case [(_, _, outcome, body)] if address := address_of(asker):
-            post_result(ledger, address, *read_outcome(outcome, body))
+            post_result(tx, address, *read_outcome(outcome, body))
 
 
-def answer(ledger: Ledger, actor: Actor, ticket: str, outcome: Outcome, body: bytes = b"") -> None:
+def answer(tx: Transaction, actor: Actor, ticket: str, outcome: Outcome, body: bytes = b"") -> None:
     request = (actor.uid, ticket)
-    if (askers := ledger.open_requests.pop(request, None)) is None:
+    if (askers := tx.open_requests.pop(request, None)) is None:
         return
     for address in filter(None, map(address_of, (ticket, *askers.split()))):
-        post_result(ledger, address, outcome, body)
+        post_result(tx, address, outcome, body)
     if address_of(ticket):
-        drop_request(ledger, request)
+        drop_request(tx, request)
     else:
-        ledger.pending[changes.PUT_REQUEST][request] = (*request, ledger.now, outcome, body, "")
-        ledger.notices.append(Answered(actor.id, ticket, outcome, body))
+        tx.pending[changes.PUT_REQUEST][request] = (*request, tx.now, outcome, body, "")
+        tx.notices.append(Answered(actor.id, ticket, outcome, body))
 
 
-def drop_request(ledger: Ledger, request: tuple[int, str]) -> None:
-    ledger.open_requests.pop(request, None)
-    ledger.pending[changes.DROP_REQUEST][request] = request
+def drop_request(tx: Transaction, request: tuple[int, str]) -> None:
+    tx.open_requests.pop(request, None)
+    tx.pending[changes.DROP_REQUEST][request] = request
 
 
 # Reading
 
 
-def take(ledger: Ledger, uid: int, channel: str, position: int, left: int) -> None:
+def take(tx: Transaction, uid: int, channel: str, position: int, left: int) -> None:
     """Remove the channel's messages up to `position`, whose envelope has `left` more."""
     key = (uid, channel)
-    takes = ledger.pending[changes.TAKE_MAIL]
+    takes = tx.pending[changes.TAKE_MAIL]
     # The lower bound spares PostgreSQL a walk over deleted rows that it has not yet vacuumed.
-    after = takes[key][2] if key in takes else ledger.drained.get(key, 0)
+    after = takes[key][2] if key in takes else tx.cache.taken_until.get(key, 0)
     takes[key] = (uid, channel, after, position)
-    ledger.drained[key] = position
+    tx.cache.taken_until[key] = position
     if left:
-        ledger.pending[changes.TRIM_MAIL][key] = (left, uid, channel, position + left)
+        tx.pending[changes.TRIM_MAIL][key] = (left, uid, channel, position + left)
 
 
-def fetch(ledger: Ledger, fetches: list[Fetch]) -> list[list[Envelope]]:
+def fetch(tx: Transaction, fetches: list[Fetch]) -> list[list[Envelope]]:
     def page(fetch: Fetch, after: int, size: int) -> Iterable[Row]:
         start = (fetch.uid, fetch.channel, after)
-        return ledger.db.query(_FETCH, *start, *start, fetch.until, int(fetch.needed), size)
+        return tx.db.query(_FETCH, *start, *start, fetch.until, int(fetch.needed), size)
 
     answers = []
     first_pages = [page(fetch, fetch.after, max(fetch.size, 1)) for fetch in fetches]

@@ -5,7 +5,7 @@ from typing import Final
 from perdure.journal.rows import LIVE
 from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Expire, Outcome, Prune
 from perdure.plugins.sql import schema, session
-from perdure.plugins.sql.ledger import Ledger
+from perdure.plugins.sql.transaction import Transaction
 
 _CHILDREN: Final = """
     SELECT t.uid, status FROM [uid] JOIN @actors AS t ON <<t.parent_uid = v.uid>> {lock}"""
@@ -27,13 +27,13 @@ _CHUNKS: Final = """
     ORDER BY incarnation, turn LIMIT ?"""
 
 
-def delete(ledger: Ledger, write: Delete) -> list[int] | Outcome:
-    root = ledger.actor(write.id)
+def delete(tx: Transaction, write: Delete) -> list[int] | Outcome:
+    root = tx.actor(write.id)
     if root is None or write.uid not in (None, root.uid):
         return NOT_FOUND
     if root.status in LIVE:
         return RUNNING
-    ledger.save()
+    tx.save()
     uids: list[tuple[int]] = []
     generation = [(root.uid, root.status)]
     while generation:
@@ -41,37 +41,37 @@ def delete(ledger: Ledger, write: Delete) -> list[int] | Outcome:
             return RUNNING
         parents = [(uid,) for uid, _ in generation]
         uids += parents
-        generation = list(ledger.db.query(_CHILDREN, rows=parents))
+        generation = list(tx.db.query(_CHILDREN, rows=parents))
     if not write.dry_run:
-        _erase(ledger, uids)
+        _erase(tx, uids)
     return [uid for (uid,) in uids]
 
 
-def expire(ledger: Ledger, write: Expire) -> int:
-    ledger.save()
-    actors = [ledger.actor(uid) for uid in dict.fromkeys(write.uids)]
+def expire(tx: Transaction, write: Expire) -> int:
+    tx.save()
+    actors = [tx.actor(uid) for uid in dict.fromkeys(write.uids)]
     ended = [(a.uid,) for a in actors if a is not None and a.status not in LIVE and not a.dead]
-    parents = set(ledger.db.query(_PARENTS, rows=ended)) if ended else ()
+    parents = set(tx.db.query(_PARENTS, rows=ended)) if ended else ()
     childless = [uid for uid in ended if uid not in parents]
-    return _erase(ledger, childless) if childless else 0
+    return _erase(tx, childless) if childless else 0
 
 
-def _erase(ledger: Ledger, uids: list[tuple[int]]) -> int:
+def _erase(tx: Transaction, uids: list[tuple[int]]) -> int:
     for erasure in _ERASURES:
-        ledger.db.change(erasure, uids)
-    ledger.db.execute(_RETIRE_UID, *max(uids))
+        tx.db.change(erasure, uids)
+    tx.db.execute(_RETIRE_UID, *max(uids))
     for (uid,) in uids:
-        ledger.drop_actor(uid)
+        tx.drop_actor(uid)
     return len(uids)
 
 
-def prune(ledger: Ledger, write: Prune) -> int:
-    actor = ledger.actor(write.uid)
+def prune(tx: Transaction, write: Prune) -> int:
+    actor = tx.actor(write.uid)
     if actor is None or actor.incarnation == 1:
         return 0
-    ledger.flush()
-    chunks = list(ledger.db.query(_CHUNKS, actor.uid, 0, write.limit + 1))
-    chunks += ledger.db.query(_CHUNKS, actor.uid, chunks[-1][0], 1)
+    tx.flush()
+    chunks = list(tx.db.query(_CHUNKS, actor.uid, 0, write.limit + 1))
+    chunks += tx.db.query(_CHUNKS, actor.uid, chunks[-1][0], 1)
     # An incarnation ends in the commit that writes its successor's first chunk.
     kept, oldest, _ = chunks[0]
     for incarnation, turn, time in chunks:
@@ -81,6 +81,6 @@ def prune(ledger: Ledger, write: Prune) -> int:
             kept, oldest = incarnation, turn
     removed: int = oldest - actor.oldest
     if removed and not write.dry_run:
-        ledger.db.execute("DELETE FROM @journal WHERE uid = ? AND incarnation < ?", actor.uid, kept)
+        tx.db.execute("DELETE FROM @journal WHERE uid = ? AND incarnation < ?", actor.uid, kept)
         actor.oldest = oldest
     return removed

@@ -24,14 +24,15 @@ from perdure.journal.store import StoreOptions, Table
 from perdure.journal.writes import Beat, Fetch, Poll, Write
 from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import audit, commit, transfer
+from perdure.plugins.sql.cache import ActorKey, RowCache
 from perdure.plugins.sql.database import Database
 from perdure.plugins.sql.leases import live_workers
-from perdure.plugins.sql.ledger import ActorKey, Ledger
 from perdure.plugins.sql.mail import ENVELOPE_COLUMNS
 from perdure.plugins.sql.migrations.runner import migrate
 from perdure.plugins.sql.records import ACTOR_COLUMNS, JOB_COLUMNS, read_actor, read_job
 from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
 from perdure.plugins.sql.session import Row, Session, scalar
+from perdure.plugins.sql.transaction import Transaction
 
 T = TypeVar("T")
 _Writer = Callable[[Callable[[Session], Receipt], bool], Receipt]
@@ -53,7 +54,8 @@ class SqlStore:
     def __init__(self, database: Database, options: StoreOptions) -> None:
         self.database = database
         self._options = options
-        self.cache = Ledger(None, options.admit, database.presence)  # type: ignore[arg-type]
+        self.cache = RowCache()
+        self._cached_from: Session | None = None
         self._unconfirmed: set[object] = set()  # Commits that may have left wrong rows cached.
         try:
             migrate(database, options)
@@ -69,20 +71,22 @@ class SqlStore:
         self, write: _Writer, worker: str | None, writes: Sequence[Write[Any]], durable: bool
     ) -> Receipt:
         """`commit`, with `write` in place of `Database.write`."""
-        ledger, lock, token = self.cache, list[ActorKey](), object()
+        lock: list[ActorKey] = []
+        token = object()
 
         def attempt(db: Session) -> Receipt:
             if self.database.others_wrote():
-                ledger.forget()
-            if self._unconfirmed or db is not ledger.db:
+                self.cache.clear_rows()
+            if self._unconfirmed or db is not self._cached_from:  # After a failure or a failover.
                 self._unconfirmed.clear()
-                ledger.abandon()
+                self.cache.clear()
             self._unconfirmed.add(token)
-            ledger.db = db
+            self._cached_from = db
+            tx = Transaction(db, self.cache, worker, self._options.admit, self.database.presence)
             try:
-                return commit.apply(ledger, worker, writes, lock)
+                return commit.apply(tx, writes, lock)
             finally:
-                lock.extend(ledger.late)
+                lock.extend(tx.locked_late)
 
         self._require_writable()
         receipt = write(attempt, durable)

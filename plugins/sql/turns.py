@@ -23,120 +23,120 @@ from perdure.journal.writes import (
     Turn,
 )
 from perdure.plugins.sql import cancelling, changes, clients, endings, jobs, kv, mail
-from perdure.plugins.sql.ledger import Ledger
 from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.transaction import Transaction
 
 
-def turn(ledger: Ledger, write: Turn) -> Outcome:
-    actor = ledger.actor(write.uid)
-    if actor is None or actor.owner != ledger.worker or actor.turn != write.after:
+def turn(tx: Transaction, write: Turn) -> Outcome:
+    actor = tx.actor(write.uid)
+    if actor is None or actor.owner != tx.worker or actor.turn != write.after:
         return FENCED
     if actor.cancelling and cancelling.refuses(actor, write):
         return FENCED
     if write.finished:
-        finished = [jobs.held(ledger, *token) for token in dict.fromkeys(write.finished)]
+        finished = [jobs.held(tx, *token) for token in dict.fromkeys(write.finished)]
         if not all(finished):
             return FENCED
         for job in filter(None, finished):
-            jobs.remove(ledger, job)
+            jobs.remove(tx, job)
 
-    _record(ledger, actor, write)
+    _record(tx, actor, write)
     ending = write.ending
     if write.effects:
         closing = isinstance(ending, Continue) or (ending is not None and ending.status not in LIVE)
-        _apply_effects(ledger, actor, write.effects, closing)
+        _apply_effects(tx, actor, write.effects, closing)
     if isinstance(ending, Continue):
-        endings.continue_as_new(ledger, actor, ending.chunk)
+        endings.continue_as_new(tx, actor, ending.chunk)
     elif ending is not None:
-        endings.end(ledger, actor, ending.status, ending.result)
+        endings.end(tx, actor, ending.status, ending.result)
     if actor.cancelling and actor.status in LIVE:
-        cancelling.unpause_after(ledger, actor, write)
+        cancelling.unpause_after(tx, actor, write)
     return OK
 
 
-def _record(ledger: Ledger, actor: Actor, write: Turn) -> None:
-    now, wake = ledger.now, write.wake
+def _record(tx: Transaction, actor: Actor, write: Turn) -> None:
+    now, wake = tx.now, write.wake
     if write.seen < actor.last and (wake is None or wake > now):
         wake = now if actor.wake is None else min(actor.wake, now)
     if write.chunk or wake != actor.wake:
         actor.clock = max(actor.clock, now)
     else:
-        ledger.promised = max(ledger.promised, now)  # Not worth an fsync of its own.
+        tx.cache.promised_time = max(tx.cache.promised_time, now)  # Not worth an fsync of its own.
     actor.wake, actor.start = wake, None
     if not write.probing:
         actor.crashes = 0
     if write.chunk:
-        ledger.add_chunk(actor, write.chunk)
+        tx.add_chunk(actor, write.chunk)
     if write.chunk or write.waiting:
         actor.waiting = write.waiting
     for channel, (position, left) in write.taken.items():
-        mail.take(ledger, actor.uid, channel, position, left)
+        mail.take(tx, actor.uid, channel, position, left)
     actor.unread -= write.read
     if write.new_base is not None:
-        kv.settle(ledger, actor, write.new_base)
+        kv.settle(tx, actor, write.new_base)
         if write.chunk:
             actor.base = actor.turn
     if write.changes:
-        kv.change(ledger, actor, write.changes)
+        kv.change(tx, actor, write.changes)
     if write.custom_status is not None:
         actor.custom_status = write.custom_status
     if write.stamp is not None:
         actor.route, actor.version = write.stamp
 
 
-def _apply_effects(ledger: Ledger, actor: Actor, effects: Sequence[Effect], closing: bool) -> None:
+def _apply_effects(tx: Transaction, actor: Actor, effects: Sequence[Effect], closing: bool) -> None:
     """A `closing` incarnation starts no job, and hears no outcome."""
     stopped = {e.op for e in effects if isinstance(e, StopJob)} if len(effects) > 1 else ()
     for effect in effects:
         if isinstance(effect, Schedule) and effect.op not in stopped:
             if not closing:
-                jobs.schedule(ledger, actor, effect)
+                jobs.schedule(tx, actor, effect)
         elif isinstance(effect, Reply):
-            mail.answer(ledger, actor, effect.ticket, effect.outcome, effect.body)
+            mail.answer(tx, actor, effect.ticket, effect.outcome, effect.body)
         elif isinstance(effect, Bury):
-            _bury(ledger, actor, effect)
+            _bury(tx, actor, effect)
         else:
             address = Address(actor.uid, actor.incarnation, effect.op)
-            outcome = _operate(ledger, actor, address, effect)
+            outcome = _operate(tx, actor, address, effect)
             if outcome is not None and not closing:
-                mail.post_result(ledger, address, outcome)
+                mail.post_result(tx, address, outcome)
 
 
-def _operate(ledger: Ledger, actor: Actor, address: Address, effect: Effect) -> Answer | None:
+def _operate(tx: Transaction, actor: Actor, address: Address, effect: Effect) -> Answer | None:
     """Returns the operation's outcome, if it has one already."""
     match effect:
         case Post(send=send, ask=ask):
-            outcome = clients.send(ledger, send, address.ticket if ask else "")
+            outcome = clients.send(tx, send, address.ticket if ask else "")
             return None if ask and outcome in (OK, DUPLICATE) else outcome
         case Launch(spawn=spawn, child=child):
-            outcome = clients.spawn(ledger, spawn, parent=address if child else None)
+            outcome = clients.spawn(tx, spawn, parent=address if child else None)
             if not child or outcome != OK:
                 return outcome
             actor.children += 1
         case Schedule():  # This turn stops it too.
             return CANCELLED
         case StopJob():
-            if (job := ledger.job(address)) is not None and jobs.stop(ledger, job):
+            if (job := tx.job(address)) is not None and jobs.stop(tx, job):
                 return CANCELLED
         case StopChild(id=id):
-            called = ledger.actor(id)
+            called = tx.actor(id)
             if called is not None and called.parent == address and called.status in LIVE:
-                cancelling.cancel(ledger, called)
+                cancelling.cancel(tx, called)
     return None
 
 
-def _bury(ledger: Ledger, actor: Actor, effect: Bury) -> None:
+def _bury(tx: Transaction, actor: Actor, effect: Bury) -> None:
     letter = effect.envelope
     actor.dead += letter.count
-    ledger.pending[changes.BURY][actor.uid, letter.last] = (
+    tx.pending[changes.BURY][actor.uid, letter.last] = (
         *(actor.uid, letter.last, letter.channel, letter.count, letter.time),
-        *(ledger.now, effect.reason, letter.ticket, letter.body),
+        *(tx.now, effect.reason, letter.ticket, letter.body),
     )
 
 
-def release(ledger: Ledger, write: Release) -> Outcome:
-    actor = ledger.actor(write.uid)
-    if actor is None or actor.owner != ledger.worker:
+def release(tx: Transaction, write: Release) -> Outcome:
+    actor = tx.actor(write.uid)
+    if actor is None or actor.owner != tx.worker:
         return FENCED
     actor.owner, actor.due = None, actor.wake
     actor.crashes += write.blame

@@ -35,10 +35,10 @@ def during_commits(monkeypatch):
     """A list of functions to call inside each transaction."""
     callbacks, apply = [], commit.apply
 
-    def spy(ledger, worker, batch, lock):
+    def spy(tx, batch, lock):
         for callback in callbacks:
-            callback(ledger.db, batch)
-        return apply(ledger, worker, batch, lock)
+            callback(tx.db, batch)
+        return apply(tx, batch, lock)
 
     monkeypatch.setattr(commit, "apply", spy)
     return callbacks

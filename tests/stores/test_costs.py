@@ -139,7 +139,7 @@ def use_everything(rig):
 
         def each(write, ids=ids):
             writes = [write(id) for id in ids]
-            store.cache.abandon()
+            store.cache.clear()
             assert w.FENCED not in worker.commit(*writes)
 
         def turn(*effects, each=each, **fields):

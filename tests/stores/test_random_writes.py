@@ -116,7 +116,7 @@ def compare(open_batched, seed, rounds):
         def both(worker, writes):
             done, outcomes = [], []
             for write in writes:
-                single.cache.abandon()  # So that it relies on nothing but its tables.
+                single.cache.clear()  # So that it relies on nothing but its tables.
                 outcomes += single.commit(worker, [write]).outcomes
                 done.append(write)
             assert batched.commit(worker, done).outcomes == outcomes, f"seed {seed}"

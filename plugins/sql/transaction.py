@@ -1,15 +1,16 @@
-"""The rows that a commit has in hand, and the changes that it has yet to store."""
+"""The rows that one commit has loaded, and the changes that it has yet to store."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from operator import attrgetter
-from typing import Any, Final, TypeAlias, cast
+from typing import Any, Final, cast
 
 from perdure.journal.notices import News, Notice
 from perdure.journal.rows import LIVE, Address
 from perdure.journal.store import Admit
 from perdure.journal.writes import Poll
 from perdure.plugins.sql import changes
+from perdure.plugins.sql.cache import ActorKey, RowCache
 from perdure.plugins.sql.records import (
     ACTOR_COLUMNS,
     JOB_STATE_COLUMNS,
@@ -24,10 +25,7 @@ from perdure.plugins.sql.records import (
 )
 from perdure.plugins.sql.session import Presence, Row, Session, Statement
 
-ActorKey: TypeAlias = int | str  # A uid or an id.
-
-_CACHE_ENTRIES: Final = 8192
-_CACHE_PAYLOAD: Final = 1024
+_MOST_CACHED_BYTES: Final = 1024  # Of one actor's payloads.
 
 # Taking locks in uid order keeps concurrent commits from deadlocking.
 _ACTORS = f"""
@@ -57,28 +55,22 @@ _CHANNELS: Final = """
 _rank: Final = attrgetter("rank")
 
 
-class Ledger:
-    """One to a store, used by one commit at a time.
+class Transaction:
+    """The rows in memory are the truth, and the database catches up at `flush` and `save`."""
 
-    The rows in hand are the truth, and the database catches up at `flush` and `save`. They stay
-    in hand after the commit, so the store must `forget` them if anyone else may have written.
-    """
-
-    def __init__(self, db: Session, admit: Admit | None, presence: Presence) -> None:
+    def __init__(
+        self,
+        db: Session,
+        cache: RowCache,
+        worker: str | None,
+        admit: Admit | None,
+        presence: Presence,
+    ) -> None:
         self.db = db
+        self.cache = cache
+        self.worker = worker
         self.admit = admit
         self.presence = presence
-        self.promised = 0  # The `now` of the newest turn that was accepted without a write.
-        self.overdue: dict[str, set[Row]] = {}  # The expired leases that each worker saw last.
-        self.drained: dict[tuple[int, str], int] = {}  # No mail of the channel lies at or before.
-
-        self.cache: dict[ActorKey, Actor] = {}
-        self.jobs: dict[Address, JobState] = {}
-        self.members: set[str] = set()  # Workers that are known to have a lease.
-        self.begin(None)
-
-    def begin(self, worker: str | None) -> None:
-        self.worker = worker
         self.leased = False
         self.poll: Poll | None = None
         self.new_actors = self.new_jobs = 0  # Claimed as they were created.
@@ -91,43 +83,35 @@ class Ledger:
         self.kv: dict[int, dict[str, Row]] = {}  # Unstored rows of each actor's layer of changes.
         self.found: dict[ActorKey, Actor | None] = {}
         self.touched: list[Actor] = []
-        self.born: list[Actor] = []
-        self.late: list[ActorKey] = []  # Locked out of order. Another attempt takes them first.
+        self.created: list[Actor] = []
+        self.locked_late: list[ActorKey] = []  # Out of uid order. A retry locks these first.
         self.uids: list[int] = []  # For new actors, the next one last.
         self.no_jobs: set[Address] = set()
         self.key_times: dict[tuple[int, str], int | None] = {}
         self.open_requests: dict[tuple[int, str], str] = {}  # With their `askers`.
 
     @property
-    def me(self) -> str:
+    def worker_id(self) -> str:
         """The committing worker, for writes that only a worker gets to apply."""
         return cast(str, self.worker)
 
     def end(self) -> None:
-        """Store what is left, and let go of what would make the cache large."""
+        """Store what is left, and keep ended or large actors out of the cache."""
         self.save()
+        cached = self.cache.actors
         for actor in self.touched:
             if actor.owner is None and actor.due is not None:
                 self.note_due(actor.due)
             size = len(actor.waiting) + len(actor.custom_status) + len(actor.result)
-            if (size > _CACHE_PAYLOAD or actor.status not in LIVE) and actor.uid in self.cache:
-                del self.cache[actor.uid], self.cache[actor.id]
-        for cache in (self.cache, self.jobs, self.drained):
-            if len(cache) > _CACHE_ENTRIES:
-                cache.clear()
+            if (size > _MOST_CACHED_BYTES or actor.status not in LIVE) and actor.uid in cached:
+                del cached[actor.uid], cached[actor.id]
+        self.cache.trim()
 
-    def forget(self) -> None:
-        """Drop the rows in hand, which must have been saved, because the database has moved on."""
-        self.cache.clear()
-        self.jobs.clear()
-        self.members.clear()
+    def clear_rows(self) -> None:
+        """Drop the loaded rows, which must have been saved, after SQL has changed the tables."""
+        self.cache.clear_rows()
         self.found.clear()
         self.touched.clear()
-
-    def abandon(self) -> None:
-        """Drop all that a failed commit may have changed."""
-        self.forget()
-        self.drained.clear()
 
     def note_due(self, time: int) -> None:
         if self.due is None or time < self.due:
@@ -138,11 +122,11 @@ class Ledger:
     def flush(self) -> None:
         """Bring the database up to date, but for changes to the rows of existing actors."""
         pending = self.pending
-        if self.born:
-            for actor in self.born:
+        if self.created:
+            for actor in self.created:
                 pending[changes.ADD_ACTOR][actor.uid] = whole_row(actor)
                 actor.stored_hot, actor.stored_cold = hot_row(actor), cold_row(actor)
-            self.born.clear()
+            self.created.clear()
         if self.kv:
             for entries in self.kv.values():
                 pending[changes.PUT_KV].update((row[:3], row) for row in entries.values())
@@ -179,17 +163,17 @@ class Ledger:
         self.accept_actors(keys, self.request_actors(keys, late=True))
 
     def request_actors(self, keys: Collection[ActorKey], *, late: bool) -> Iterable[Row]:
-        missing = [key for key in keys if key not in self.cache and key not in self.found]
+        missing = [key for key in keys if key not in self.cache.actors and key not in self.found]
         if not missing:
             return ()
         if late:
-            self.late += missing
+            self.locked_late += missing
         rows = [(None, key) if isinstance(key, str) else (key, None) for key in missing]
         return self.db.query(_LATE_ACTORS if late else _FIRST_ACTORS, rows=rows)
 
     def accept_actors(self, keys: Collection[ActorKey], rows: Iterable[Row]) -> None:
         """Take the answer to `request_actors`, and tell this worker what it has missed."""
-        cache, found = self.cache, self.found
+        cache, found = self.cache.actors, self.found
         for row in rows:
             if row[0] not in cache:
                 read = cache[row[0]] = cache[row[1]] = read_actor(row)
@@ -229,14 +213,14 @@ class Ledger:
         self.uids = [uid for (uid,) in rows][::-1]
 
     def add_actor(self, actor: Actor) -> None:
-        self.cache[actor.uid] = self.cache[actor.id] = actor
+        self.cache.actors[actor.uid] = self.cache.actors[actor.id] = actor
         self.found[actor.uid] = self.found[actor.id] = actor
         self.touched.append(actor)
-        self.born.append(actor)
+        self.created.append(actor)
 
     def drop_actor(self, uid: int) -> None:
-        if (actor := self.cache.pop(uid, None)) is not None:
-            del self.cache[actor.id]
+        if (actor := self.cache.actors.pop(uid, None)) is not None:
+            del self.cache.actors[actor.id]
             self.found[uid] = self.found[actor.id] = None
 
     def add_chunk(self, actor: Actor, body: bytes) -> None:
@@ -248,13 +232,13 @@ class Ledger:
     # Jobs
 
     def job(self, address: Address) -> JobState | None:
-        if address not in self.jobs and address not in self.no_jobs:
+        if address not in self.cache.jobs and address not in self.no_jobs:
             self.flush()
             self.accept_jobs(self.request_jobs([address]))
-        return self.jobs.get(address)
+        return self.cache.jobs.get(address)
 
     def request_jobs(self, addresses: Iterable[Address]) -> Iterable[Row]:
-        missing = [address for address in addresses if address not in self.jobs]
+        missing = [address for address in addresses if address not in self.cache.jobs]
         self.no_jobs.update(missing)  # Until the answer shows otherwise.
         return self.db.query(_JOBS, rows=missing) if missing else ()
 
@@ -262,15 +246,15 @@ class Ledger:
         """Take rows of JOB_STATE_COLUMNS, read since the last flush."""
         jobs = [JobState(Address(*row[:3]), *row[3:]) for row in rows]
         for job in jobs:
-            self.hold_job(job)
+            self.cache_job(job)
         return jobs
 
-    def hold_job(self, job: JobState) -> None:
-        self.jobs[job.address] = job
+    def cache_job(self, job: JobState) -> None:
+        self.cache.jobs[job.address] = job
         self.no_jobs.discard(job.address)
 
     def drop_job(self, address: Address) -> None:
-        del self.jobs[address]
+        del self.cache.jobs[address]
         self.no_jobs.add(address)
         self.pending[changes.DROP_JOB][address] = address
 
