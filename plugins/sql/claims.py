@@ -11,9 +11,10 @@ from typing import Final
 from perdure.journal.notices import Claimed, Lost
 from perdure.journal.rows import ALONE_AT, Address, Chunk, KvEntry
 from perdure.journal.writes import Poll, Polled
-from perdure.plugins.sql import jobs
-from perdure.plugins.sql.limits import Allowances, holders
 from perdure.plugins.sql.records import JOB_COLUMNS, JOB_STATE_COLUMNS, JobState, read_job
+from perdure.plugins.sql.rules import jobs
+from perdure.plugins.sql.rules.limits import Allowances, holders
+from perdure.plugins.sql.rules.registry import Needs, rule
 from perdure.plugins.sql.schema import BASE, CLAIMABLE, SUSPECT
 from perdure.plugins.sql.session import Row
 from perdure.plugins.sql.transaction import Transaction
@@ -60,6 +61,11 @@ _WHOLE_JOBS: Final = f"""
     ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op>>"""
 
 
+def _poll_needs(needs: Needs, write: Poll) -> None:
+    needs.poll = write
+
+
+@rule(Poll, _poll_needs)
 def poll(tx: Transaction, write: Poll) -> Polled | None:
     """News of its actors is not collected here: they are loaded with the commit's first locks."""
     if not write.search and not tx.left_new_job:

@@ -7,7 +7,8 @@ from typing import Final
 from perdure.journal.rows import Address, WorkerRow
 from perdure.journal.time import SECOND
 from perdure.journal.writes import KEY_LIFETIME, OK, Beat, Join, Outcome, Reset
-from perdure.plugins.sql import jobs, mail
+from perdure.plugins.sql.rules import jobs, mail
+from perdure.plugins.sql.rules.registry import rule
 from perdure.plugins.sql.schema import BY_STATUS, PINNED, WORKERS
 from perdure.plugins.sql.session import Insert, Presence, Row, Session, scalar
 from perdure.plugins.sql.transaction import Transaction
@@ -52,6 +53,7 @@ def live_workers(db: Session, presence: Presence, now: int) -> list[WorkerRow]:
     ]
 
 
+@rule(Join)
 def join(tx: Transaction, write: Join) -> Outcome:
     worker = tx.worker_id
     tx.presence.arrive(worker)
@@ -68,6 +70,7 @@ def join(tx: Transaction, write: Join) -> Outcome:
     return OK
 
 
+@rule(Beat)
 def beat(tx: Transaction, write: Beat) -> list[WorkerRow]:
     renew = "UPDATE @workers SET load = ?, expires = ? WHERE id = ?"
     tx.db.execute(renew, write.load, tx.now + write.lease, tx.worker_id)
@@ -76,6 +79,7 @@ def beat(tx: Transaction, write: Beat) -> list[WorkerRow]:
     return live_workers(tx.db, tx.presence, tx.now)
 
 
+@rule(Reset)
 def reset(tx: Transaction, write: Reset) -> Outcome:
     if write.leave:
         _dismiss(tx, tx.worker_id)

@@ -1,54 +1,28 @@
 """The store contract, on any `Database`."""
 
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
-from typing import Any, Final, TypeVar, get_args
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final
 
 from perdure.journal.errors import StoreError
-from perdure.journal.notices import Answered, Receipt
-from perdure.journal.rows import (
-    LIVE,
-    ActorRow,
-    Chunk,
-    DeadRow,
-    Filter,
-    Job,
-    KvEntry,
-    Stats,
-    Status,
-    WorkerRow,
-)
+from perdure.journal.notices import Receipt
 from perdure.journal.store import StoreOptions, Table
 from perdure.journal.writes import Beat, Fetch, Poll, Write
-from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import audit, commit, transfer
+from perdure.plugins.sql import commit, transfer
 from perdure.plugins.sql.cache import ActorKey, RowCache
 from perdure.plugins.sql.database import Database
-from perdure.plugins.sql.leases import live_workers
-from perdure.plugins.sql.mail import ENVELOPE_COLUMNS
-from perdure.plugins.sql.migrations.runner import migrate
-from perdure.plugins.sql.records import ACTOR_COLUMNS, JOB_COLUMNS, read_actor, read_job
-from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
-from perdure.plugins.sql.session import Row, Session, scalar
+from perdure.plugins.sql.migrator import migrate
+from perdure.plugins.sql.reads import Reads
+from perdure.plugins.sql.session import Session
 from perdure.plugins.sql.transaction import Transaction
 
-T = TypeVar("T")
 _Writer = Callable[[Callable[[Session], Receipt], bool], Receipt]
 
 # What these change is void once the machine has gone down, so it is not worth an fsync.
 _PASSING: Final = (Poll, Fetch, Beat)
-_ALL: Final = 2**31 - 1
-_KV: Final = "SELECT key, value, updated FROM @kv AS t WHERE uid = ? AND key >= ? AND layer = "
-_BASE_KV: Final = f"{_KV}{BASE} ORDER BY key LIMIT ?"
-_CHANGED_KV: Final = f"{_KV}{CHANGES} AND value IS NOT NULL ORDER BY key LIMIT ?"
-_UNCHANGED_KV: Final = f"""{_KV}{BASE}
-    AND (SELECT 1 FROM @kv WHERE uid = t.uid AND layer = {CHANGES} AND key = t.key) IS NULL
-    ORDER BY key LIMIT ?"""
 
 
-class SqlStore:
+class SqlStore(Reads):
     """Creates or upgrades the tables as it opens, and closes `database` if that fails."""
 
     def __init__(self, database: Database, options: StoreOptions) -> None:
@@ -109,131 +83,3 @@ class SqlStore:
         if self.database.pid == os.getpid():  # A forked child leaves its parent's connections be.
             self.database.closed.set()
             self.database.close()
-
-    def _read(self, read: Callable[[Session], T]) -> T:
-        self.database.require_open()
-        return self.database.read(read)
-
-    def _rows(self, sql: str, *params: Any, rows: Sequence[Row] | None = None) -> list[Row]:
-        return self._read(lambda db: list(db.query(sql, *params, rows=rows)))
-
-    def now(self) -> int:
-        return self.database.now()
-
-    def actors(self, filter: Filter) -> list[ActorRow]:
-        rows = self._read(lambda db: [row for part in _select_actors(db, filter) for row in part])
-        rows.sort(key=itemgetter(1))  # The order of code points is that of their UTF-8.
-        return [read_actor(row).public() for row in rows[: filter.limit]]
-
-    def journal(self, uid: int, incarnation: int, first: int = 0) -> list[Chunk]:
-        sql = """SELECT turn, incarnation, body FROM @journal
-            WHERE uid = ? AND incarnation = ? AND turn >= ? ORDER BY turn"""
-        return [Chunk(*row) for row in self._rows(sql, uid, incarnation, first)]
-
-    def kv(
-        self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False
-    ) -> list[KvEntry]:
-        def read(db: Session) -> list[Row]:
-            parts = [_BASE_KV] if base else [_UNCHANGED_KV, _CHANGED_KV]
-            pages = [db.query(sql, uid, start, _ALL if limit is None else limit) for sql in parts]
-            return sorted(row for page in pages for row in page)
-
-        return [KvEntry(*row) for row in self._read(read)[:limit]]
-
-    def unread(self, uid: int) -> dict[str, int]:
-        sql = f"""SELECT channel, CAST(sum(count) AS bigint) FROM @mail
-            WHERE uid = ? AND {IS_MESSAGE} GROUP BY channel ORDER BY channel"""
-        return dict(self._rows(sql, uid))
-
-    def mail(self, uid: int, channel: str, limit: int) -> list[Envelope]:
-        sql = f"""SELECT {ENVELOPE_COLUMNS} FROM @mail WHERE uid = ? AND channel = ?
-            ORDER BY last LIMIT ?"""
-        return [Envelope(*row) for row in self._rows(sql, uid, channel, limit)]
-
-    def dead_letters(self, uid: int, after: int, limit: int) -> list[DeadRow]:
-        sql = """SELECT channel, last, count, time, body, ticket, reason, buried FROM @dead_letters
-            WHERE uid = ? AND last > ? ORDER BY last LIMIT ?"""
-        rows = self._rows(sql, uid, after, limit)
-        return [DeadRow(Envelope(*row[:-2]), *row[-2:]) for row in rows]
-
-    def jobs(self, uid: int, limit: int) -> list[Job]:
-        sql = f"SELECT {JOB_COLUMNS} FROM @jobs AS t WHERE uid = ? ORDER BY incarnation, op LIMIT ?"
-        return [read_job(row) for row in self._rows(sql, uid, limit)]
-
-    def replies(self, requests: Sequence[tuple[str, str]]) -> list[Answered]:
-        # "+ 0" keeps a planner off the index of all answered requests.
-        sql = """SELECT v.id, v.ticket, outcome, body FROM [id, ticket] JOIN @requests AS t
-            ON <<t.uid = (SELECT uid FROM @actors WHERE id = v.id) AND t.ticket = v.ticket>>
-            WHERE answered + 0 IS NOT NULL"""
-        return [Answered(*row) for row in self._rows(sql, rows=requests)]
-
-    def workers(self) -> list[WorkerRow]:
-        return self._read(lambda db: live_workers(db, self.database.presence, db.now()))
-
-    def stats(self) -> Stats:
-        return self._read(self._stats)
-
-    def _stats(self, db: Session) -> Stats:
-        count = f"SELECT count(*) FROM @actors WHERE status = ? AND {BY_STATUS}"
-        total = "SELECT CAST(coalesce(sum(count), 0) AS bigint) FROM"
-        return Stats(
-            actors={status: scalar(db.query(count, status)) for status in get_args(Status)},
-            unread=scalar(db.query(f"{total} @mail WHERE {IS_MESSAGE}")),
-            dead_letters=scalar(db.query(f"{total} @dead_letters")),
-            activities=scalar(db.query("SELECT count(*) FROM @jobs")),
-            workers=len(live_workers(db, self.database.presence, db.now())),
-        )
-
-    def check(self) -> list[str]:
-        self.database.require_open()
-        if damage := self.database.damage():
-            return damage
-        with self.database.snapshot() as db:
-            return audit.broken_invariants(db)
-
-    def dump(self) -> Iterator[Table]:
-        self.database.require_open()
-        with self.database.snapshot() as db:
-            if workers := live_workers(db, self.database.presence, db.now()):
-                names = ", ".join(worker.id for worker in workers)
-                raise StoreError(f"The store has live workers ({names}). Stop them first.")
-            yield from transfer.dump(db)
-
-
-def _select_actors(db: Session, filter: Filter) -> list[Iterable[Row]]:
-    """Parts that between them hold the filter's first page. Each walks one index in id order."""
-    prefix = filter.prefix or ""
-    tests: dict[str, Any] = {
-        # One lower bound, because a planner given two may seek to the lesser.
-        "t.id >= ?" if prefix > filter.after else "t.id > ?": max(prefix, filter.after),
-        "t.id < ?": _successor(prefix),
-        "name = ?": filter.name,
-        "version = ?": filter.version,
-        "updated < ?": filter.updated_before,
-        "parent_uid = ?": filter.parent,
-    }
-    params = [value for value in tests.values() if value is not None]
-    where = " AND ".join(test for test, value in tests.items() if value is not None)
-    if filter.prunable:
-        where += f" AND (status NOT IN {LIVE} OR oldest < base)"
-    statuses: list[tuple[str, ...]] = [()]
-    if filter.statuses is not None:
-        statuses = [(status,) for status in set(filter.statuses)]
-        narrow = filter.ids is not None or filter.parent is not None
-        where += " AND status = ?" if narrow else f" AND status = ? AND {BY_STATUS}"
-    if filter.ids is not None:
-        sql = f"""SELECT {ACTOR_COLUMNS} FROM [id] JOIN @actors AS t ON <<t.id = v.id>>
-            WHERE {where.replace("t.id", "v.id")}"""
-        ids = [(id,) for id in set(filter.ids)]
-        return [db.query(sql, *params, *status, rows=ids) for status in statuses]
-    sql = f"SELECT {ACTOR_COLUMNS} FROM @actors AS t WHERE {where} ORDER BY t.id LIMIT ?"
-    return [db.query(sql, *params, *status, filter.limit) for status in statuses]
-
-
-def _successor(prefix: str) -> str | None:
-    """The least text that sorts after everything that starts with `prefix`."""
-    stem = prefix.rstrip(chr(sys.maxunicode))
-    if not stem:
-        return None
-    code = ord(stem[-1]) + 1
-    return stem[:-1] + chr(0xE000 if code == 0xD800 else code)  # Text has no surrogates.

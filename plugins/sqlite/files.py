@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 from perdure.journal.errors import StoreError, WriteRejected
 from perdure.plugins.address import MEMORY as MEMORY
-from perdure.plugins.sql.migrations.runner import require_readable
 from perdure.plugins.sql.migrations.steps import OnPostgres, Step, ToBytes
+from perdure.plugins.sql.migrator import require_readable
 from perdure.plugins.sqlite import forks
 from perdure.plugins.sqlite.session import STATEMENT_CACHE, SqliteSession
 

@@ -10,7 +10,7 @@ from store_tools import open_store
 
 from perdure.journal.writes import Join
 from perdure.plugins.postgres.database import PostgresSession
-from perdure.plugins.sql.migrations import runner
+from perdure.plugins.sql import migrator
 from perdure.plugins.sqlite.database import files
 
 
@@ -47,7 +47,7 @@ def die(store):
 def join(store):
     """On a line of input, open the store and stay as a worker. Prints whether it migrated."""
     migrated = []
-    runner.MIGRATIONS = (*runner.MIGRATIONS, [migrated.append])
+    migrator.MIGRATIONS = (*migrator.MIGRATIONS, [migrated.append])
     print("ready", flush=True)
     input()
     with open_store(store) as opened:

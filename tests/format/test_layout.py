@@ -7,8 +7,7 @@ import pytest
 from postgres_server import schema_of
 from store_tools import open_store
 
-from perdure.plugins.sql import schema
-from perdure.plugins.sql.migrations import runner
+from perdure.plugins.sql import migrator, schema
 
 KINDS = {"INTEGER": "integer", "TEXT": "text", "BLOB": "bytes"}
 KINDS |= {"bigint": "integer", "text C": "text", "bytea": "bytes"}
@@ -59,7 +58,7 @@ def new(store_url, request, tmp_path):
 
 
 def test_a_migrated_store_has_the_tables_of_the_schema_and_equals_a_new_one(old, new, describe):
-    assert len(runner.MIGRATIONS) == schema.FORMAT
+    assert len(migrator.MIGRATIONS) == schema.FORMAT
     for url in (old, new):
         open_store(url).thing.close()
     columns = describe(old, SQLITE_COLUMNS, POSTGRES_COLUMNS)
@@ -75,7 +74,7 @@ def test_a_migrated_store_has_the_tables_of_the_schema_and_equals_a_new_one(old,
 
 
 def test_the_first_migration_makes_the_released_format_1(old, new, describe, monkeypatch):
-    monkeypatch.setattr(runner, "MIGRATIONS", runner.MIGRATIONS[:1])
+    monkeypatch.setattr(migrator, "MIGRATIONS", migrator.MIGRATIONS[:1])
     open_store(new).thing.close()
-    assert len(describe(old)) > len(runner.MIGRATIONS[0]) / 2
+    assert len(describe(old)) > len(migrator.MIGRATIONS[0]) / 2
     assert describe(new) == describe(old)

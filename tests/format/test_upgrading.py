@@ -20,7 +20,8 @@ from store_tools import in_thread, open_store
 
 import perdure
 from perdure.journal.outcomes import scoped_key
-from perdure.plugins.sql.migrations import runner, steps
+from perdure.plugins.sql import migrator
+from perdure.plugins.sql.migrations import steps
 
 HERE = Path(__file__).parent
 RELEASE = "927d0e7"
@@ -133,7 +134,7 @@ def test_a_kill_before_any_statement_leaves_the_store_whole(old, start, contents
     while (status := ask(opener)) == str(-signal.SIGKILL) and (found := contents())[0] == 1:
         assert found == before
         kills += 1
-    assert status in ("0", str(-signal.SIGKILL)) and kills > len(runner.MIGRATIONS[1])
+    assert status in ("0", str(-signal.SIGKILL)) and kills > len(migrator.MIGRATIONS[1])
     with perdure.connect_sync(old, read_only=True) as client:
         assert client.check() == []
         assert len(list(client.list())) == len(before[2]["actors"])
@@ -189,7 +190,7 @@ async def test_it_is_refused_beside_an_old_worker_until_that_has_died(
     worker.wait()
     [(expires,)] = sql("SELECT expires FROM workers")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "LEAST_WAIT_SECONDS", 0)
+        patch.setattr(migrator, "LEAST_WAIT_SECONDS", 0)
         open_store(store_url).thing.close()
     assert "://" not in store_url or time.time_ns() // 1000 >= expires
     await finish(store_url, tmp_path)
@@ -200,7 +201,7 @@ async def test_it_is_refused_beside_an_old_worker_until_that_has_died(
 async def test_an_old_worker_that_wakes_after_its_lease_changes_nothing(
     store_url, old_worker, contents, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(runner, "LEAST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(migrator, "LEAST_WAIT_SECONDS", 0)
     worker = old_worker(lease=0.5)
     with open(tmp_path / "store.db-lock", "a") as lock:  # Or it might stop with SQLite locked.
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -255,7 +256,7 @@ def test_a_deadlock_with_a_reader_is_tried_again(old, sql):
 @on_postgres
 def test_a_role_that_may_not_change_the_schema(old, sql, contents, postgres_server, monkeypatch):
     added = [steps.table("added", "id"), "CREATE INDEX added_id ON @added (id)"]
-    monkeypatch.setattr(runner, "MIGRATIONS", (*runner.MIGRATIONS, added))
+    monkeypatch.setattr(migrator, "MIGRATIONS", (*migrator.MIGRATIONS, added))
     role, schema, before = f"worker@{uuid.uuid4().hex}", schema_of(old), contents()
     sql(f"""CREATE ROLE "{role}" LOGIN;
         GRANT USAGE ON SCHEMA {schema} TO "{role}";

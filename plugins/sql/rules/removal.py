@@ -5,6 +5,7 @@ from typing import Final
 from perdure.journal.rows import LIVE
 from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Expire, Outcome, Prune
 from perdure.plugins.sql import schema, session
+from perdure.plugins.sql.rules.registry import actor_by_id, actor_by_uid, rule
 from perdure.plugins.sql.transaction import Transaction
 
 _CHILDREN: Final = """
@@ -27,6 +28,7 @@ _CHUNKS: Final = """
     ORDER BY incarnation, turn LIMIT ?"""
 
 
+@rule(Delete, actor_by_id)
 def delete(tx: Transaction, write: Delete) -> list[int] | Outcome:
     root = tx.actor(write.id)
     if root is None or write.uid not in (None, root.uid):
@@ -47,6 +49,7 @@ def delete(tx: Transaction, write: Delete) -> list[int] | Outcome:
     return [uid for (uid,) in uids]
 
 
+@rule(Expire, lambda needs, write: needs.actors.extend(write.uids))
 def expire(tx: Transaction, write: Expire) -> int:
     tx.save()
     actors = [tx.actor(uid) for uid in dict.fromkeys(write.uids)]
@@ -65,6 +68,7 @@ def _erase(tx: Transaction, uids: list[tuple[int]]) -> int:
     return len(uids)
 
 
+@rule(Prune, actor_by_uid)
 def prune(tx: Transaction, write: Prune) -> int:
     actor = tx.actor(write.uid)
     if actor is None or actor.incarnation == 1:

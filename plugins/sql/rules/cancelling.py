@@ -10,8 +10,8 @@ from typing import Final
 from perdure.journal.rows import LIVE
 from perdure.journal.writes import Launch, Post, Schedule, Turn
 from perdure.mailbox.envelope import CANCEL, Envelope
-from perdure.plugins.sql import mail
 from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.rules import mail
 from perdure.plugins.sql.schema import PAUSED
 from perdure.plugins.sql.transaction import Transaction
 

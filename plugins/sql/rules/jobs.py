@@ -12,9 +12,11 @@ from perdure.journal.writes import (
     Reschedule,
     Schedule,
 )
-from perdure.plugins.sql import changes, limits
-from perdure.plugins.sql.mail import post_result
+from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor, JobState, job_state_row
+from perdure.plugins.sql.rules import limits
+from perdure.plugins.sql.rules.mail import post_result
+from perdure.plugins.sql.rules.registry import Needs, rule
 from perdure.plugins.sql.schema import PAUSED
 from perdure.plugins.sql.transaction import Transaction
 
@@ -96,6 +98,12 @@ def use_affinity(tx: Transaction, job: JobState) -> None:
         tx.pending[changes.USE_AFFINITY][job.affinity] = (tx.now, job.affinity)
 
 
+def _job_and_actor(needs: Needs, write: Finish | Reschedule | ClearCrashes) -> None:
+    needs.actors.append(write.address.uid)
+    needs.jobs.append(write.address)
+
+
+@rule(Finish, _job_and_actor)
 def finish(tx: Transaction, write: Finish) -> Outcome:
     job = held(tx, write.address, write.claim)
     if job is None:
@@ -105,6 +113,7 @@ def finish(tx: Transaction, write: Finish) -> Outcome:
     return OK
 
 
+@rule(Reschedule, _job_and_actor)
 def reschedule(tx: Transaction, write: Reschedule) -> Outcome:
     job = held(tx, write.address, write.claim)
     if job is None:
@@ -116,6 +125,7 @@ def reschedule(tx: Transaction, write: Reschedule) -> Outcome:
     return OK
 
 
+@rule(ClearCrashes, _job_and_actor)
 def clear_crashes(tx: Transaction, write: ClearCrashes) -> Outcome:
     job = held(tx, write.address, write.claim)
     if job is None:

@@ -24,8 +24,10 @@ from perdure.journal.writes import (
     Terminate,
 )
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import cancelling, changes, endings, limits, mail
+from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.rules import cancelling, endings, limits, mail
+from perdure.plugins.sql.rules.registry import Needs, actor_by_id, rule
 from perdure.plugins.sql.schema import MAIL
 from perdure.plugins.sql.transaction import Transaction
 
@@ -45,6 +47,15 @@ def _live(tx: Transaction, id: str) -> Actor | Outcome:
     return actor if actor.status in LIVE else ENDED
 
 
+def send_needs(needs: Needs, write: Send) -> None:
+    needs.actors.append(write.id)
+    if write.create is not None:
+        needs.spawned.append(write.id)
+    if write.key is not None:
+        needs.keys.append((write.id, write.key))
+
+
+@rule(Send, send_needs)
 def send(tx: Transaction, write: Send, asker: str = "") -> Answer:
     actor = tx.actor(write.id)
     if actor is None:
@@ -54,6 +65,14 @@ def send(tx: Transaction, write: Send, asker: str = "") -> Answer:
     return mail.send_to(tx, actor, write, asker)
 
 
+def spawn_needs(needs: Needs, write: Spawn) -> None:
+    needs.actors.append(write.id)
+    needs.spawned.append(write.id)
+    if write.send is not None and write.send.key is not None:
+        needs.keys.append((write.id, write.send.key))
+
+
+@rule(Spawn, spawn_needs)
 def spawn(tx: Transaction, write: Spawn, parent: Address | None = None) -> Answer:
     if (holder := tx.actor(write.id)) is None:
         return _create(tx, write, write.send, parent=parent)
@@ -121,6 +140,7 @@ def _new_actor(tx: Transaction, write: Spawn, parent: Address | None) -> Actor:
     return actor
 
 
+@rule(Cancel, actor_by_id)
 def cancel(tx: Transaction, write: Cancel) -> Outcome:
     actor = _live(tx, write.id)
     if isinstance(actor, Outcome):
@@ -129,6 +149,12 @@ def cancel(tx: Transaction, write: Cancel) -> Outcome:
     return OK
 
 
+def _terminate_needs(needs: Needs, write: Terminate) -> None:
+    needs.actors.append(write.id)
+    needs.ending.append(write.id)
+
+
+@rule(Terminate, _terminate_needs)
 def terminate(tx: Transaction, write: Terminate) -> Outcome:
     actor = _live(tx, write.id)
     if isinstance(actor, Outcome):
@@ -143,6 +169,7 @@ def terminate(tx: Transaction, write: Terminate) -> Outcome:
     return OK
 
 
+@rule(Resume, actor_by_id)
 def resume(tx: Transaction, write: Resume) -> Outcome:
     actor = _live(tx, write.id)
     if isinstance(actor, Outcome):
@@ -153,12 +180,14 @@ def resume(tx: Transaction, write: Resume) -> Outcome:
     return OK
 
 
+@rule(Forget, actor_by_id)
 def forget(tx: Transaction, write: Forget) -> Outcome:
     if (actor := tx.actor(write.id)) is not None:
         mail.drop_request(tx, (actor.uid, write.ticket))
     return OK
 
 
+@rule(Redrive, lambda needs, write: needs.actors.extend((write.id, write.to or write.id)))
 def redrive(tx: Transaction, write: Redrive) -> int | Answer:
     source = tx.actor(write.id)
     if source is None:

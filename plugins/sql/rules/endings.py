@@ -7,8 +7,9 @@ from perdure.journal.outcomes import ENDINGS
 from perdure.journal.rows import Status
 from perdure.journal.writes import ENDED
 from perdure.mailbox.envelope import RESULTS
-from perdure.plugins.sql import cancelling, changes, jobs, kv, mail
+from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.rules import cancelling, jobs, kv, mail
 from perdure.plugins.sql.transaction import Transaction
 
 _UNREAD: Final = b"the actor ended before reading it"

@@ -12,6 +12,7 @@ from perdure.journal.writes import (
     Bury,
     Continue,
     Effect,
+    End,
     Launch,
     Outcome,
     Post,
@@ -22,11 +23,41 @@ from perdure.journal.writes import (
     StopJob,
     Turn,
 )
-from perdure.plugins.sql import cancelling, changes, clients, endings, jobs, kv, mail
+from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.rules import cancelling, clients, endings, jobs, kv, mail
+from perdure.plugins.sql.rules.registry import Needs, actor_by_uid, rule
 from perdure.plugins.sql.transaction import Transaction
 
 
+def _turn_needs(needs: Needs, write: Turn) -> None:
+    needs.actors.append(write.uid)
+    for address, _ in write.finished:
+        needs.jobs.append(address)
+    for effect in write.effects:
+        if not isinstance(effect, Schedule):
+            _effect_needs(needs, write.uid, effect)
+    if isinstance(write.ending, End):
+        needs.ending.append(write.uid)
+
+
+def _effect_needs(needs: Needs, uid: int, effect: Effect) -> None:
+    match effect:
+        case Post(send=send):
+            clients.send_needs(needs, send)
+        case Launch(spawn=spawn):
+            clients.spawn_needs(needs, spawn)
+        case Reply(ticket=ticket):
+            needs.requests.append((uid, ticket))
+            if (address := mail.address_of(ticket)) is not None:
+                needs.actors.append(address.uid)
+        case StopJob(op=op):
+            needs.stops.append((uid, op))
+        case StopChild(id=id):
+            needs.actors.append(id)
+
+
+@rule(Turn, _turn_needs)
 def turn(tx: Transaction, write: Turn) -> Outcome:
     actor = tx.actor(write.uid)
     if actor is None or actor.owner != tx.worker or actor.turn != write.after:
@@ -134,6 +165,7 @@ def _bury(tx: Transaction, actor: Actor, effect: Bury) -> None:
     )
 
 
+@rule(Release, actor_by_uid)
 def release(tx: Transaction, write: Release) -> Outcome:
     actor = tx.actor(write.uid)
     if actor is None or actor.owner != tx.worker:

@@ -1,0 +1,1 @@
+"""What each write does to a transaction's rows, and which rows to load for it beforehand."""
