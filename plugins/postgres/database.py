@@ -47,7 +47,7 @@ _DURABILITY: Final = {
 }
 _SKIP_UIDS: Final = f"""
     SELECT setval('@actor_uids', greatest(({NEWEST_UID}), nextval('@actor_uids')))"""
-_UNHURRIED: Final = "SET LOCAL idle_in_transaction_session_timeout = 0"
+_NO_IDLE_TIMEOUT: Final = "SET LOCAL idle_in_transaction_session_timeout = 0"
 
 # Each commit records its number, unless `_VOID` got there first: then the null makes it fail.
 _RECORD: Final = """
@@ -143,7 +143,7 @@ class PostgresDatabase(Database):
     def write(self, action: Callable[[Session], T], durable: bool = True) -> T:
         with self._writing:
             try:
-                return self._persistently(lambda: self._commit(action))
+                return self._with_reconnection(lambda: self._commit(action))
             except StoreError as error:
                 error.uncertain = bool(self._in_doubt)
                 raise
@@ -201,7 +201,7 @@ class PostgresDatabase(Database):
         def attempt() -> None:
             with closing(self._connect()) as db:
                 db.query(_WRITE)
-                db.query(_UNHURRIED)
+                db.query(_NO_IDLE_TIMEOUT)
                 db.query("LOCK TABLE @actors, @workers IN EXCLUSIVE MODE")
                 fill(db)
                 db.query(_SKIP_UIDS)
@@ -235,13 +235,13 @@ class PostgresDatabase(Database):
             return result
 
         with self._reading:
-            return self._persistently(attempt)
+            return self._with_reconnection(attempt)
 
     @contextmanager
     def snapshot(self) -> Iterator[Session]:
-        with closing(self._persistently(self._connect)) as db:
+        with closing(self._with_reconnection(self._connect)) as db:
             db.query(_READ)
-            db.query(_UNHURRIED)
+            db.query(_NO_IDLE_TIMEOUT)
             try:
                 yield db
                 db.end("ROLLBACK")
@@ -250,7 +250,7 @@ class PostgresDatabase(Database):
 
     # Both
 
-    def _persistently(self, action: Callable[[], T]) -> T:
+    def _with_reconnection(self, action: Callable[[], T]) -> T:
         """Try again for a while if the connection fails.
 
         Once one call has given up on a hung server, the calls queued behind it give up sooner.

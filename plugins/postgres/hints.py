@@ -34,23 +34,23 @@ class Hints:
         self._client = client
         self._closed = closed
         self._heard = False
-        self._deaf = False  # LISTEN hears nothing behind a pooler, and fails on a standby.
+        self._cannot_listen = False  # As behind a pooler, or on a standby.
         self._guessed = 0.0
-        self._owed = False
-        self._bell, self._ear = socket.socketpair()
+        self._must_notify = False
+        self._wake_sender, self._wake_receiver = socket.socketpair()
         self._thread = threading.Thread(
             target=self._run, args=[self._listen()], name="perdure-hints", daemon=True
         )
         self._thread.start()
 
     def announce(self) -> None:
-        if not self._owed:
-            self._owed = True
+        if not self._must_notify:
+            self._must_notify = True
             with suppress(OSError):  # Closed meanwhile.
-                self._bell.send(b"!")
+                self._wake_sender.send(b"!")
 
     def heard(self) -> bool:
-        if self._deaf and (now := time.monotonic()) > self._guessed + _GUESS_SECONDS:
+        if self._cannot_listen and (now := time.monotonic()) > self._guessed + _GUESS_SECONDS:
             self._guessed, self._heard = now, True
         if not self._heard:
             return False
@@ -60,16 +60,16 @@ class Hints:
     def close(self) -> None:
         """After `closed` is set. It waits only briefly for the last hint to go out."""
         with suppress(OSError):
-            self._bell.shutdown(socket.SHUT_WR)
+            self._wake_sender.shutdown(socket.SHUT_WR)
         self._thread.join(0.25)
-        self._bell.close()
+        self._wake_sender.close()
 
     def _listen(self) -> PostgresSession | None:
         db = None
         try:
             db = self._connect()
-            self._deaf = db.standby or not db.direct
-            if not self._deaf:
+            self._cannot_listen = db.standby or not db.direct
+            if not self._cannot_listen:
                 db.query(f'LISTEN "{self._channel}"')
                 db.sync()
             return db
@@ -79,7 +79,7 @@ class Hints:
             return None
 
     def _run(self, db: PostgresSession | None) -> None:
-        with self._ear:
+        with self._wake_receiver:
             while True:
                 if db is not None:
                     with closing(db), suppress(psycopg.Error):
@@ -92,12 +92,12 @@ class Hints:
     def _relay(self, db: PostgresSession) -> None:
         pgconn = db.connection.pgconn
         poller = select.poll()
-        poller.register(self._ear, select.POLLIN)
+        poller.register(self._wake_receiver, select.POLLIN)
         poller.register(pgconn.socket, select.POLLIN)
         while True:
             closing_down = self._closed.is_set()
-            if announced := self._owed:
-                self._owed = False
+            if announced := self._must_notify:
+                self._must_notify = False
                 db.query("SELECT 1 FROM pg_notify(?, ?)", self._channel, self._client)
                 db.sync()
             pgconn.consume_input()
@@ -108,5 +108,5 @@ class Hints:
                 return
             if announced:
                 self._closed.wait(_GAP_SECONDS)
-            if self._ear.fileno() in dict(poller.poll(0 if self._owed else None)):
-                self._ear.recv(4096)
+            if self._wake_receiver.fileno() in dict(poller.poll(0 if self._must_notify else None)):
+                self._wake_receiver.recv(4096)

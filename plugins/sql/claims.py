@@ -67,7 +67,7 @@ def _poll_needs(needs: Needs, write: Poll) -> None:
 
 @rule(Poll, _poll_needs)
 def poll(tx: Transaction, write: Poll) -> Polled | None:
-    """News of its actors is not collected here: they are loaded with the commit's first locks."""
+    """News of the worker's actors is collected earlier, as the commit loads its first rows."""
     if not write.search and not tx.left_new_job:
         return None
     tx.save()
@@ -173,7 +173,7 @@ class _JobLanes:
     poll: Poll
     moved = False  # Whether the last `claim` pinned jobs to other workers.
     has_backlog = True
-    alone = False  # Whether it has claimed a job that must start without others.
+    alone = False  # Whether a claimed job must start without others.
     allowances: Allowances = field(init=False)
 
     def __post_init__(self) -> None:

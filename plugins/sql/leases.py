@@ -1,4 +1,4 @@
-"""Workers: joining, renewing, leaving, and being reaped."""
+"""Workers: joining, renewing, leaving, and being dismissed."""
 
 import json
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from perdure.plugins.sql.transaction import Transaction
 
 AFFINITY_LIFETIME: Final = 300 * SECOND
 
-_SWEEP: Final = 5000  # Expired rows of each kind that one beat drops.
+_MOST_EXPIRED: Final = 5000  # Expired rows of each kind that one beat drops.
 _PUT_WORKER: Final = Insert(WORKERS, replace=True)
 _STALLED: Final = f"SELECT uid, route FROM @actors WHERE status = 'stalled' AND {BY_STATUS}"
 # "+ 0" keeps a planner from walking every actor to save a sort.
@@ -25,15 +25,15 @@ _FREE_ACTORS: Final = """
     WHERE uid IN <<SELECT uid FROM @actors WHERE owner = ? ORDER BY uid + 0 {lock}>>"""
 _EXPIRE_KEYS: Final = f"""
     DELETE FROM @send_keys WHERE rowid IN <<
-        SELECT rowid FROM @send_keys WHERE time <= ? ORDER BY time LIMIT {_SWEEP} {{skip}}>>"""
+        SELECT rowid FROM @send_keys WHERE time <= ? ORDER BY time LIMIT {_MOST_EXPIRED} {{skip}}>>"""
 _EXPIRE_REPLIES: Final = f"""
     DELETE FROM @requests WHERE rowid IN <<
         SELECT rowid FROM @requests WHERE answered <= ?
-        ORDER BY answered LIMIT {_SWEEP} {{skip}}>>"""
+        ORDER BY answered LIMIT {_MOST_EXPIRED} {{skip}}>>"""
 _IDLE_AFFINITIES: Final = f"""
     SELECT worker, affinity FROM @affinities AS t WHERE used <= ? AND (
         SELECT 1 FROM @jobs WHERE owner = t.worker AND affinity = t.affinity LIMIT 1
-    ) IS NULL ORDER BY used LIMIT {_SWEEP} {{skip}}"""
+    ) IS NULL ORDER BY used LIMIT {_MOST_EXPIRED} {{skip}}"""
 _DROP_AFFINITIES: Final = """
     DELETE FROM @affinities WHERE affinity IN <<SELECT v.affinity FROM [worker, affinity]>>"""
 _WITH_PINS: Final = f"""
@@ -59,7 +59,7 @@ def join(tx: Transaction, write: Join) -> Outcome:
     tx.presence.arrive(worker)
     tx.db.change(_PUT_WORKER, [(worker, 0, tx.now + write.lease, json.dumps(write.routes))])
     tx.leased = True
-    _reap(tx)
+    _dismiss_dead_workers(tx)
     tx.save()
     routes = set(write.routes)
     uids = sorted(uid for uid, route in tx.db.query(_STALLED) if route in routes)
@@ -74,8 +74,8 @@ def join(tx: Transaction, write: Join) -> Outcome:
 def beat(tx: Transaction, write: Beat) -> list[WorkerRow]:
     renew = "UPDATE @workers SET load = ?, expires = ? WHERE id = ?"
     tx.db.execute(renew, write.load, tx.now + write.lease, tx.worker_id)
-    _reap(tx)
-    _sweep(tx)
+    _dismiss_dead_workers(tx)
+    _drop_expired_rows(tx)
     return live_workers(tx.db, tx.presence, tx.now)
 
 
@@ -90,12 +90,12 @@ def reset(tx: Transaction, write: Reset) -> Outcome:
     return OK
 
 
-def _reap(tx: Transaction) -> None:
+def _dismiss_dead_workers(tx: Transaction) -> None:
     """Dismiss workers that have vanished, or whose expired lease this worker sees a second time.
 
     After an outage every lease has expired. Waiting for the second look lets the living renew.
     """
-    seen, overdue = tx.cache.expired_leases.get(tx.worker_id, set()), set()
+    seen, expired = tx.cache.expired_leases.get(tx.worker_id, set()), set()
     for lease in list(tx.db.query("SELECT id, expires FROM @workers ORDER BY id")):
         worker, expires = lease
         if worker == tx.worker_id:
@@ -109,8 +109,8 @@ def _reap(tx: Transaction) -> None:
         ):
             if vanished or lease in seen:
                 _dismiss(tx, worker, died_by=min(expires, tx.now))
-            overdue.add(lease)
-    tx.cache.expired_leases[tx.worker_id] = overdue
+            expired.add(lease)
+    tx.cache.expired_leases[tx.worker_id] = expired
 
 
 def _dismiss(tx: Transaction, worker: str, died_by: int | None = None) -> None:
@@ -118,8 +118,10 @@ def _dismiss(tx: Transaction, worker: str, died_by: int | None = None) -> None:
     db.execute("DELETE FROM @workers WHERE id = ?", worker)
     _free_work(tx, worker, died_by)
     tx.save()
-    held = "SELECT worker, affinity FROM @affinities WHERE worker = ? ORDER BY affinity {lock}"
-    _drop_affinities(tx, list(db.query(held, worker)))
+    owned_keys = (
+        "SELECT worker, affinity FROM @affinities WHERE worker = ? ORDER BY affinity {lock}"
+    )
+    _drop_affinities(tx, list(db.query(owned_keys, worker)))
     tx.clear_rows()
     tx.presence.depart(worker)
 
@@ -127,7 +129,7 @@ def _dismiss(tx: Transaction, worker: str, died_by: int | None = None) -> None:
 def _free_work(
     tx: Transaction, worker: str, died_by: int | None = None, keep: Collection[Address] = ()
 ) -> None:
-    """If the worker has died, the work that it held gains a crash."""
+    """If the worker has died, the work that it owned gains a crash."""
     db, blame = tx.db, died_by is not None
     tx.save()
     tx.clear_rows()
@@ -148,7 +150,7 @@ def _free_work(
             jobs.tell_stopped(tx, job)
 
 
-def _sweep(tx: Transaction) -> None:
+def _drop_expired_rows(tx: Transaction) -> None:
     db = tx.db
     tx.flush()
     db.execute(_EXPIRE_KEYS, tx.now - KEY_LIFETIME)
@@ -156,12 +158,12 @@ def _sweep(tx: Transaction) -> None:
     _drop_affinities(tx, list(db.query(_IDLE_AFFINITIES, tx.now - AFFINITY_LIFETIME)))
 
 
-def _drop_affinities(tx: Transaction, held: list[Row]) -> None:
+def _drop_affinities(tx: Transaction, pairs: list[Row]) -> None:
     """Free these (worker, key) pairs, and the jobs that were waiting for those workers."""
-    if not held:
+    if not pairs:
         return
-    tx.db.execute(_DROP_AFFINITIES, rows=held)
-    for pinned in list(tx.db.query(_WITH_PINS, rows=held)):
+    tx.db.execute(_DROP_AFFINITIES, rows=pairs)
+    for pinned in list(tx.db.query(_WITH_PINS, rows=pairs)):
         tx.db.execute(_UNPIN, *pinned)
         tx.cache.jobs.clear()
         tx.note_due(tx.now)

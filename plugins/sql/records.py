@@ -11,16 +11,16 @@ from perdure.plugins.sql.session import Row
 
 @dataclass(slots=True)
 class Actor(ActorRow):
-    oldest: int = 0  # Its first chunk that has not been pruned.
+    oldest: int = 0  # The first chunk that has not been pruned.
     # Unowned, when it may be claimed. Owned, set while its owner has not heard of some mail.
     due: int | None = None
-    start: int | None = None  # Mail does not wake it before this time.
+    start: int | None = None  # Mail does not wake the actor before this time.
     clock: int = 0  # No later envelope has an earlier time.
     # These four let an ending skip the tables where it has nothing to clear up.
     jobs: int = 0
     children: int = 0  # Called, and still live.
     asks: int = 0  # Requests ever opened.
-    kv_changes: int = 0  # 1 if its KV has a layer of changes.
+    kv_changes: int = 0  # 1 if the KV has a layer of changes.
     cancelling: int = 0  # The position of a cancel that no turn has dealt with yet, or 0.
     parent_uid: int | None = None
     parent_incarnation: int | None = None
@@ -72,12 +72,12 @@ class JobState:
     owner: str | None
     # Unowned, when it may be claimed. Owned, set while its owner has not heard that it is stopped.
     due: int | None
-    pin: str  # The worker that held its affinity key when another came upon it, or "".
-    quota: str | None  # What its claim counts against.
+    pin: str  # The worker that has the job's affinity key, once another worker has seen that.
+    quota: str | None  # What the claim counts against.
     stopped: int
     affinity: str | None
-    started: int = 0  # When a poll last claimed it.
-    survived: int = 0  # The longest that it can have run before its worker last died.
+    started: int = 0  # When a poll last claimed the job.
+    survived: int = 0  # The longest that the job can have run before its worker last died.
 
 
 JOB_STATE: Final = tuple(f.name for f in fields(JobState)[1:])

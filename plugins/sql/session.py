@@ -106,13 +106,13 @@ class Session(Protocol):
 
 
 class Presence:
-    """Tells that a worker's process is gone sooner than its lease would. This one cannot."""
+    """Tells that a worker's process is gone sooner than its lease would. The default never can."""
 
     def arrive(self, worker: str) -> None:
         """The worker is joining, from this process."""
 
     def depart(self, worker: str) -> None:
-        """The worker has left or was reaped."""
+        """The worker has left or was dismissed."""
 
     def vanished(self, worker: str) -> bool:
         return False

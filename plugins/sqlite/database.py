@@ -42,7 +42,7 @@ class SqliteStore(SqlStore, LocalStore):
     """A `SqlStore` that also commits on the event loop."""
 
     def __init__(self, database: "SqliteDatabase", options: StoreOptions) -> None:
-        super().__init__(database, replace(options, create=True))  # `database` has checked that.
+        super().__init__(database, replace(options, create=True))  # `database` enforces `create`.
         self._write_now = partial(database.write, wait=False)
 
     def commit_now(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt | None:
@@ -76,7 +76,7 @@ class SqliteDatabase(Database):
                 self.writer = self.reader = self._connect(resources, "memory")
             else:
                 self._open_file(resources)
-            self._patiently(self._notice_others)
+            self._retry_while_busy(self._check_data_version)
             self._changed = False
             self._resources = resources.pop_all()
 
@@ -85,7 +85,7 @@ class SqliteDatabase(Database):
         is_protected = os.path.exists(path) and not os.access(path, os.W_OK, effective_ids=True)
         if is_protected and not options.read_only:
             raise StoreError(f"SQLite store {path} is read-only. Check its permissions.")
-        found = self._patiently(lambda: files.inspect(path))
+        found = self._retry_while_busy(lambda: files.inspect(path))
         if not found and (options.read_only or not options.create):
             raise StoreError(f"There is no perdure store at {path}. Check the path.")
         if not options.read_only:
@@ -93,11 +93,11 @@ class SqliteDatabase(Database):
         self.presence = resources.enter_context(closing(WorkerLocks(path)))
         self.writer = self._connect(resources, "ro" if options.read_only else "rwc")
         if not options.read_only:
-            self._patiently(self._configure)
+            self._retry_while_busy(self._configure)
         # Opened last, so closed first: only the writer can tidy away the WAL.
         self.reader = self._connect(resources, "ro")
         # A connection joins the WAL at its first read, and `forks` relies on the reader's having.
-        self._patiently(lambda: files.stored_format(self.reader.connection, path))
+        self._retry_while_busy(lambda: files.stored_format(self.reader.connection, path))
 
     def _connect(self, resources: ExitStack, mode: str) -> SqliteSession:
         connection = files.connect(self.location, mode)
@@ -112,7 +112,7 @@ class SqliteDatabase(Database):
             f"wal_autocheckpoint = {_WAL_BYTES // _PAGE_BYTES}",
             "fullfsync = ON",
             f"journal_size_limit = {_WAL_BYTES_KEPT}",
-            "busy_timeout = 0",  # `_patiently` does the waiting, when there may be any.
+            "busy_timeout = 0",  # `_retry_while_busy` does any waiting.
             f"cache_size = -{_CACHE_KIB}",
             "secure_delete = FAST",  # Some builds would otherwise rewrite every page that is freed.
         ):
@@ -124,7 +124,7 @@ class SqliteDatabase(Database):
 
     def stored_format(self) -> int:
         with self._writing, self._explained():
-            return self._patiently(
+            return self._retry_while_busy(
                 lambda: files.stored_format(self.writer.connection, self.location)
             )
 
@@ -144,9 +144,9 @@ class SqliteDatabase(Database):
                 raise _Busy
             try:
                 self._set_durable(durable and self._options.durability == "full")
-                self._patiently(self._begin, wait)
+                self._retry_while_busy(self._begin, wait)
                 if file_lock is not None:
-                    self._notice_others()
+                    self._check_data_version()
                 result = action(self.writer)
                 self._end()
                 return result
@@ -176,7 +176,7 @@ class SqliteDatabase(Database):
             uncertain = files.error_code(error) not in _NOT_WRITTEN
             raise files.explain(self.location, error, uncertain=uncertain) from error
 
-    def _notice_others(self) -> None:
+    def _check_data_version(self) -> None:
         """The writer's `data_version` moves with every commit but its own."""
         [(version,)] = self.writer.run("PRAGMA data_version").fetchall()
         if version != self._version:
@@ -192,9 +192,9 @@ class SqliteDatabase(Database):
             self.require_open()
         if self._writing.acquire(blocking=False):  # Otherwise the commit under way will look.
             try:
-                self._notice_others()
+                self._check_data_version()
             except sqlite3.Error:
-                self._changed = True  # The read that this prompts will report it.
+                self._changed = True  # The next read will report the error.
             finally:
                 self._writing.release()
         if not self._changed:
@@ -217,7 +217,7 @@ class SqliteDatabase(Database):
 
         with self._reading, self._explained():
             self.require_open()
-            return self._patiently(attempt)
+            return self._retry_while_busy(attempt)
 
     @contextmanager
     def snapshot(self) -> Iterator[Session]:
@@ -229,7 +229,7 @@ class SqliteDatabase(Database):
                 with self._writing:
                     self.writer.connection.backup(db.connection)
             db.run("BEGIN")
-            self._patiently(lambda: db.query("SELECT count(*) FROM sqlite_master"))
+            self._retry_while_busy(lambda: db.query("SELECT count(*) FROM sqlite_master"))
             yield db
 
     def damage(self) -> list[str]:
@@ -239,7 +239,7 @@ class SqliteDatabase(Database):
 
     # Both
 
-    def _patiently(self, action: Callable[[], T], wait: bool = True) -> T:
+    def _retry_while_busy(self, action: Callable[[], T], wait: bool = True) -> T:
         """Wait for as long as another program holds the database, or until `close`."""
         while True:
             try:

@@ -28,7 +28,7 @@ L = TypeVar("L", bound=_Lock)
 
 no_fork: Final = threading.Lock()  # Held during a fork. Never wait for anything while holding it.
 _guards: Final[WeakKeyDictionary[_Lock, str]] = WeakKeyDictionary()
-_held: Final[list[_Lock]] = []
+_acquired: Final[list[_Lock]] = []
 # Each connection's path, and whether it is read-only.
 _own: Final[dict[sqlite3.Connection, tuple[str, bool]]] = {}
 _inherited: Final[dict[sqlite3.Connection, tuple[str, bool]]] = {}
@@ -71,23 +71,23 @@ def _before_fork() -> None:
     deadline = time.monotonic() + WAIT_SECONDS
     for lock in list(_guards):
         if lock.acquire(timeout=max(0, deadline - time.monotonic())):
-            _held.append(lock)
+            _acquired.append(lock)
 
 
 def _after_fork() -> None:
-    while _held:
-        _held.pop().release()
+    while _acquired:
+        _acquired.pop().release()
     no_fork.release()
 
 
 def _in_child() -> None:
-    _unusable.update(path for lock, path in _guards.items() if lock not in _held)
+    _unusable.update(path for lock, path in _guards.items() if lock not in _acquired)
     for connection, (path, _) in _own.items():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))  # Or exiting would close it.
         if connection.in_transaction:
             _unusable.add(path)
     _inherited.update(_own)
-    for collection in (_own, _guards, _held):
+    for collection in (_own, _guards, _acquired):
         collection.clear()
     no_fork.release()
 

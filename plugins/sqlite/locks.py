@@ -73,15 +73,15 @@ class WriteLock:
             if self._interrupted or not wait:
                 return False
             # Nothing can interrupt flock, so a thread that can be left behind does the waiting.
-            twin = _track(os.dup(self._file.fileno()))
-            threading.Thread(target=self._wait, args=[twin], daemon=True).start()
+            duplicate = _track(os.dup(self._file.fileno()))
+            threading.Thread(target=self._wait, args=[duplicate], daemon=True).start()
             self._woken.wait()
         return True
 
-    def _wait(self, twin: FileIO) -> None:
+    def _wait(self, duplicate: FileIO) -> None:
         try:
-            with twin:
-                fcntl.flock(twin, fcntl.LOCK_EX)
+            with duplicate:
+                fcntl.flock(duplicate, fcntl.LOCK_EX)
         finally:
             self._woken.set()
 
@@ -101,20 +101,20 @@ class WorkerLocks(Presence):
 
     def __init__(self, database: str) -> None:
         self._database = database
-        self._held: dict[str, FileIO] = {}
+        self._worker_files: dict[str, FileIO] = {}
 
     def _path(self, worker: str) -> str:
         return f"{self._database}-worker-{hashlib.sha256(worker.encode()).hexdigest()[:16]}"
 
     def arrive(self, worker: str) -> None:
         self.depart(worker)
-        file = self._held[worker] = _create(self._path(worker), self._database)
+        file = self._worker_files[worker] = _create(self._path(worker), self._database)
         fcntl.flock(file, fcntl.LOCK_EX)
 
     def depart(self, worker: str) -> None:
         with suppress(FileNotFoundError, PermissionError):
             os.unlink(self._path(worker))
-        if (file := self._held.pop(worker, None)) is not None:
+        if (file := self._worker_files.pop(worker, None)) is not None:
             file.close()
 
     def vanished(self, worker: str) -> bool:
@@ -127,5 +127,5 @@ class WorkerLocks(Presence):
             return False
 
     def close(self) -> None:
-        for worker in list(self._held):
+        for worker in list(self._worker_files):
             self.depart(worker)

@@ -40,7 +40,7 @@ def refuses(actor: Actor, turn: Turn) -> bool:
     if not starts or actor.cancelling <= turn.seen:
         return False
     if actor.cancelling == _BY_ANCESTOR:
-        actor.wake = None  # Running it again would change nothing.
+        actor.wake = None  # Let the actor sleep until the ancestor deals with the cancel.
     return True
 
 

@@ -19,7 +19,7 @@ _OPEN_TICKETS: Final = "SELECT ticket, askers FROM @requests WHERE uid = ? AND a
 
 def continue_as_new(tx: Transaction, actor: Actor, chunk: bytes) -> None:
     _stop_jobs(tx, actor)
-    kv.settle(tx, actor)
+    kv.merge_into_base(tx, actor)
     if actor.last:
         mail.take(tx, actor.uid, RESULTS, actor.last, 0)
     actor.incarnation += 1

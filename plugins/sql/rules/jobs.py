@@ -38,7 +38,7 @@ def schedule(tx: Transaction, actor: Actor, effect: Schedule) -> None:
     tx.pending[changes.ADD_JOB][address] = row
 
 
-def held(tx: Transaction, address: Address, claim: int) -> JobState | None:
+def claimed_job(tx: Transaction, address: Address, claim: int) -> JobState | None:
     """The job, if this is the token of its current claim."""
     job = tx.job(address)
     return job if job is not None and job.claim == claim and job.owner == tx.worker else None
@@ -105,7 +105,7 @@ def _job_and_actor(needs: Needs, write: Finish | Reschedule | ClearCrashes) -> N
 
 @rule(Finish, _job_and_actor)
 def finish(tx: Transaction, write: Finish) -> Outcome:
-    job = held(tx, write.address, write.claim)
+    job = claimed_job(tx, write.address, write.claim)
     if job is None:
         return FENCED
     remove(tx, job)
@@ -115,7 +115,7 @@ def finish(tx: Transaction, write: Finish) -> Outcome:
 
 @rule(Reschedule, _job_and_actor)
 def reschedule(tx: Transaction, write: Reschedule) -> Outcome:
-    job = held(tx, write.address, write.claim)
+    job = claimed_job(tx, write.address, write.claim)
     if job is None:
         return FENCED
     job.attempt += 1
@@ -127,7 +127,7 @@ def reschedule(tx: Transaction, write: Reschedule) -> Outcome:
 
 @rule(ClearCrashes, _job_and_actor)
 def clear_crashes(tx: Transaction, write: ClearCrashes) -> Outcome:
-    job = held(tx, write.address, write.claim)
+    job = claimed_job(tx, write.address, write.claim)
     if job is None:
         return FENCED
     job.crashes = 0

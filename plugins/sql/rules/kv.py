@@ -16,7 +16,7 @@ def change(tx: Transaction, actor: Actor, entries: Iterable[KvEntry]) -> None:
         unstored[key] = (actor.uid, CHANGES, key, updated, value)
 
 
-def settle(tx: Transaction, actor: Actor, entries: Iterable[KvEntry] = ()) -> None:
+def merge_into_base(tx: Transaction, actor: Actor, entries: Iterable[KvEntry] = ()) -> None:
     """Merge the layer of changes, and then `entries`, into the base."""
     uid, pending = actor.uid, tx.pending
     if actor.kv_changes:

@@ -40,7 +40,7 @@ def claim_new_actor(tx: Transaction, actor: Actor) -> bool:
 
 
 def claim_new_job(tx: Transaction, job: Schedule) -> bool:
-    """Whether the committing worker gets the job as it is created. If not, its poll may."""
+    """Whether the committing worker gets the job as it is created. If not, a search may."""
     poll = tx.poll
     if poll is None or job.route not in poll.job_routes:
         return False
@@ -52,13 +52,13 @@ def claim_new_job(tx: Transaction, job: Schedule) -> bool:
 
 
 def holders(tx: Transaction, keys: set[str]) -> dict[str, str]:
-    """The worker that has each affinity key. This one gets those that were free."""
-    held: dict[str, str] = {}
-    while missing := [(key,) for key in sorted(keys - held.keys())]:
-        held.update(tx.db.query(_HOLDERS, rows=missing))
-        if free := [row for row in missing if row[0] not in held]:
+    """The worker that has each affinity key. The committing worker takes the free keys."""
+    workers: dict[str, str] = {}
+    while missing := [(key,) for key in sorted(keys - workers.keys())]:
+        workers.update(tx.db.query(_HOLDERS, rows=missing))
+        if free := [row for row in missing if row[0] not in workers]:
             tx.db.execute(_TAKE_KEYS, tx.worker_id, tx.now, rows=free)
-    return held
+    return workers
 
 
 @dataclass

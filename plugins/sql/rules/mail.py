@@ -65,7 +65,7 @@ def arrival_time(tx: Transaction, actor: Actor) -> int:
 
 
 def mark_runnable(tx: Transaction, actor: Actor) -> None:
-    """The actor has something to do: see that its owner hears, or that it gets one."""
+    """Make the actor due, so that its owner hears of the work or some worker claims it."""
     time = tx.now if actor.start is None else max(tx.now, actor.start)
     if actor.wake is None or actor.wake > time:
         actor.wake = time
@@ -187,7 +187,7 @@ def _is_repeat(tx: Transaction, uid: int, key: str) -> bool:
 
 
 def request_open(tx: Transaction, requests: Collection[tuple[int, str]]) -> Iterable[Row]:
-    """Those that are open, with their askers. `answer` takes the others to be closed."""
+    """Which of `requests` are open, with their askers. `answer` takes the rest to be closed."""
     return tx.db.query(_OPEN_REQUESTS, rows=requests)
 
 
@@ -203,7 +203,7 @@ def _open_request(tx: Transaction, request: tuple[int, str], askers: str) -> Non
 
 
 def _share_reply(tx: Transaction, actor: Actor, ticket: str, asker: str) -> None:
-    """See that whoever repeats a keyed request gets the first one's reply, now or when it comes."""
+    """Give whoever repeats a keyed request the first request's reply, now or when it comes."""
     request = (actor.uid, ticket)
     match _request(tx, actor, ticket):
         case []:

@@ -65,7 +65,7 @@ def turn(tx: Transaction, write: Turn) -> Outcome:
     if actor.cancelling and cancelling.refuses(actor, write):
         return FENCED
     if write.finished:
-        finished = [jobs.held(tx, *token) for token in dict.fromkeys(write.finished)]
+        finished = [jobs.claimed_job(tx, *token) for token in dict.fromkeys(write.finished)]
         if not all(finished):
             return FENCED
         for job in filter(None, finished):
@@ -92,7 +92,7 @@ def _record(tx: Transaction, actor: Actor, write: Turn) -> None:
     if write.chunk or wake != actor.wake:
         actor.clock = max(actor.clock, now)
     else:
-        tx.cache.promised_time = max(tx.cache.promised_time, now)  # Not worth an fsync of its own.
+        tx.cache.promised_time = max(tx.cache.promised_time, now)  # Spares the fsync.
     actor.wake, actor.start = wake, None
     if not write.probing:
         actor.crashes = 0
@@ -104,7 +104,7 @@ def _record(tx: Transaction, actor: Actor, write: Turn) -> None:
         mail.take(tx, actor.uid, channel, position, left)
     actor.unread -= write.read
     if write.new_base is not None:
-        kv.settle(tx, actor, write.new_base)
+        kv.merge_into_base(tx, actor, write.new_base)
         if write.chunk:
             actor.base = actor.turn
     if write.changes:
@@ -144,7 +144,7 @@ def _operate(tx: Transaction, actor: Actor, address: Address, effect: Effect) ->
             if not child or outcome != OK:
                 return outcome
             actor.children += 1
-        case Schedule():  # This turn stops it too.
+        case Schedule():  # The same turn stops the job.
             return CANCELLED
         case StopJob():
             if (job := tx.job(address)) is not None and jobs.stop(tx, job):
