@@ -6,7 +6,8 @@
     async with app.open("sqlcipher:///var/lib/shop.db", plugins=plugins) as rt:
         ...
 
-It supplies only a `Database`. The rules, the tables and the migrations are perdure's.
+It supplies only a `Database`. The rules, the tables and the migrations are perdure's. Unlike
+the built-in store it takes no care over forks, so do not fork while a store is open.
 """
 
 import threading

@@ -25,11 +25,11 @@ def apply(tx: Transaction, writes: Sequence[w.Write[Any]], lock: Iterable[ActorK
         if type(write) is not w.Fetch:
             RULES[type(write)].needs(needs, write)
     _load(tx, needs)
+    without_lease = w.ClientWrite if tx.worker is None else (w.ClientWrite, w.Join)
     outcomes: list[object] = []
     fetches: dict[int, w.Fetch] = {}  # Answered last, so that they see every write.
     for write in writes:
-        joins = type(write) is w.Join and tx.worker is not None
-        if not (tx.leased or joins or isinstance(write, w.ClientWrite)):
+        if not (tx.leased or isinstance(write, without_lease)):
             outcomes.append(w.FENCED)
         elif type(write) is w.Fetch:
             fetches[len(outcomes)] = write

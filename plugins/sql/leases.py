@@ -25,7 +25,8 @@ _FREE_ACTORS: Final = """
     WHERE uid IN <<SELECT uid FROM @actors WHERE owner = ? ORDER BY uid + 0 {lock}>>"""
 _EXPIRE_KEYS: Final = f"""
     DELETE FROM @send_keys WHERE rowid IN <<
-        SELECT rowid FROM @send_keys WHERE time <= ? ORDER BY time LIMIT {_MOST_EXPIRED} {{skip}}>>"""
+        SELECT rowid FROM @send_keys WHERE time <= ?
+        ORDER BY time LIMIT {_MOST_EXPIRED} {{skip}}>>"""
 _EXPIRE_REPLIES: Final = f"""
     DELETE FROM @requests WHERE rowid IN <<
         SELECT rowid FROM @requests WHERE answered <= ?

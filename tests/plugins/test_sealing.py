@@ -74,6 +74,13 @@ def test_without_payload_plugins_the_store_is_not_wrapped(opened):
         assert not isinstance(store, SealedStore)
 
 
+def test_the_wrapper_offers_no_way_around_the_sealing(opened):
+    with opened(Scramble()) as store:
+        assert not any(
+            hasattr(store, name) for name in ("commit_now", "commit_through", "database")
+        )
+
+
 def test_no_users_bytes_reach_the_file_and_all_come_back(opened, tmp_path):
     with opened(Scramble()) as store:
         send = writes.Send("a", "q:in", [(2, b"secret1\nsecret2")], ticket="t")

@@ -24,7 +24,7 @@ from perdure.plugins.sql.transaction import Transaction
 def schedule(tx: Transaction, actor: Actor, effect: Schedule) -> None:
     address = Address(actor.uid, actor.incarnation, effect.op)
     route, affinity, body = effect.route, effect.affinity, effect.body
-    if claimed := limits.claim_new_job(tx, effect):
+    if limits.claim_new_job(tx, effect):
         job = JobState(address, 1, 1, 0, tx.worker, None, "", None, 0, affinity)
         tx.notices.append(
             Job(address, actor.id, route, affinity, body, 1, 1, 0, tx.worker, None, b"")
