@@ -232,7 +232,7 @@ def fork_on_request():
     for module in ("asyncio", "trio"):
         anyio.run(anyio.lowlevel.checkpoint, backend=module)
     for module in ("sqlite", "postgres"):
-        importlib.import_module(f"perdure.plugins.{module}.store")
+        importlib.import_module(f"perdure.plugins.{module}.database")
     gc.freeze()  # Or each child would copy every page in order to collect nothing.
     for request in map(json.loads, sys.stdin):
         if request[0] == "poll":

@@ -330,7 +330,7 @@ def test_a_commit_whose_answer_is_lost_happens_once(link, postgres_url):
     with open_store(link.url(postgres_url)) as store:
         link.fault = "answer"
         spawn = w.Spawn("x", "actor", b"", send=message("x"), exist_ok=True)
-        assert store.commit(None, [spawn]).outcomes == [(w.OK, w.OK)]
+        assert store.commit(None, [spawn]).outcomes == [w.OK]
         assert (link.fault, store.stats().unread) == (None, 1)
 
 
