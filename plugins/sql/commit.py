@@ -10,7 +10,7 @@ from perdure.journal.time import CLOCK_STEP
 from perdure.plugins.sql import claims, leases  # noqa: F401 (they register rules)
 from perdure.plugins.sql.cache import ActorKey
 from perdure.plugins.sql.rules import mail, removal, turns  # noqa: F401
-from perdure.plugins.sql.rules.registry import RULES, Needs
+from perdure.plugins.sql.rules.registry import NEEDS, RULES, Needs
 from perdure.plugins.sql.session import Row, scalar
 from perdure.plugins.sql.transaction import Transaction
 
@@ -22,24 +22,16 @@ def apply(tx: Transaction, writes: Sequence[w.Write[Any]], lock: Iterable[ActorK
     """`lock` names actors to take with the first locks, besides those that the writes name."""
     needs = Needs([*lock])
     for write in writes:
-        if type(write) is not w.Fetch:
-            RULES[type(write)].needs(needs, write)
+        NEEDS[type(write)](needs, write)
     _load(tx, needs)
     without_lease = w.ClientWrite if tx.worker is None else (w.ClientWrite, w.Join)
-    outcomes: list[object] = []
-    fetches: dict[int, w.Fetch] = {}  # Answered last, so that they see every write.
-    for write in writes:
-        if not (tx.leased or isinstance(write, without_lease)):
-            outcomes.append(w.FENCED)
-        elif type(write) is w.Fetch:
-            fetches[len(outcomes)] = write
-            outcomes.append(None)
-        else:
-            outcomes.append(RULES[type(write)].apply(tx, write))
+    outcomes = [
+        RULES[type(write)](tx, write) if tx.leased or isinstance(write, without_lease) else w.FENCED
+        for write in writes
+    ]
     tx.end()
-    if fetches:
-        for index, envelopes in zip(fetches, mail.fetch(tx, [*fetches.values()]), strict=True):
-            outcomes[index] = envelopes
+    if tx.fetches:
+        mail.fill_fetches(tx)
     return Receipt(tx.now, outcomes, tx.notices, tx.due)
 
 

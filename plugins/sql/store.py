@@ -19,7 +19,7 @@ from perdure.plugins.sql.transaction import Transaction
 _Writer = Callable[[Callable[[Session], Receipt], bool], Receipt]
 
 # Claims and leases are void after a power cut, so these writes are not worth an fsync.
-_NEED_NO_FSYNC: Final = (Poll, Fetch, Beat)
+_NEED_NO_FSYNC: Final = frozenset({Poll, Fetch, Beat})
 
 
 class SqlStore(Reads):
@@ -38,7 +38,7 @@ class SqlStore(Reads):
             raise
 
     def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
-        durable = not all(type(write) in _NEED_NO_FSYNC for write in writes)
+        durable = not _NEED_NO_FSYNC.issuperset(map(type, writes))
         return self.commit_through(self.database.write, worker, writes, durable)
 
     def commit_through(

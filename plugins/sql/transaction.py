@@ -8,7 +8,8 @@ from typing import Any, Final, cast
 from perdure.journal.notices import News, Notice
 from perdure.journal.rows import LIVE, Address
 from perdure.journal.store import Admit
-from perdure.journal.writes import Poll
+from perdure.journal.writes import Fetch, Poll
+from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.cache import ActorKey, RowCache
 from perdure.plugins.sql.records import (
@@ -86,6 +87,7 @@ class Transaction:
         self.created: list[Actor] = []
         self.locked_late: list[ActorKey] = []  # Out of uid order. A retry locks these first.
         self.uids: list[int] = []  # For new actors, the next one last.
+        self.fetches: list[tuple[Fetch, list[Envelope]]] = []  # With their answers.
         self.no_jobs: set[Address] = set()
         self.key_times: dict[tuple[int, str], int | None] = {}
         self.open_requests: dict[tuple[int, str], str] = {}  # With their `askers`.

@@ -23,6 +23,7 @@ from perdure.journal.writes import (
 from perdure.mailbox.envelope import RESULTS, Envelope, counts_as_unread
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.rules.registry import rule
 from perdure.plugins.sql.session import Row
 from perdure.plugins.sql.transaction import Transaction
 
@@ -248,15 +249,21 @@ def take(tx: Transaction, uid: int, channel: str, position: int, left: int) -> N
         tx.pending[changes.TRIM_MAIL][key] = (left, uid, channel, position + left)
 
 
-def fetch(tx: Transaction, fetches: list[Fetch]) -> list[list[Envelope]]:
+@rule(Fetch)
+def defer_fetch(tx: Transaction, write: Fetch) -> list[Envelope]:
+    """The answer is filled as the commit ends, so that it reflects every write."""
+    envelopes: list[Envelope] = []
+    tx.fetches.append((write, envelopes))
+    return envelopes
+
+
+def fill_fetches(tx: Transaction) -> None:
     def page(fetch: Fetch, after: int, size: int) -> Iterable[Row]:
         start = (fetch.uid, fetch.channel, after)
         return tx.db.query(_FETCH, *start, *start, fetch.until, int(fetch.needed), size)
 
-    answers = []
-    first_pages = [page(fetch, fetch.after, max(fetch.size, 1)) for fetch in fetches]
-    for fetch, rows in zip(fetches, first_pages, strict=True):
-        envelopes: list[Envelope] = []
+    first_pages = [page(fetch, fetch.after, max(fetch.size, 1)) for fetch, _ in tx.fetches]
+    for (fetch, envelopes), rows in zip(tx.fetches, first_pages, strict=True):
         size = fetch.size
         while True:
             more = [Envelope(*row) for row in rows]
@@ -265,5 +272,3 @@ def fetch(tx: Transaction, fetches: list[Fetch]) -> list[list[Envelope]]:
             if len(more) < _FETCH_PAGE or size <= 0:
                 break
             rows = page(fetch, more[-1].last, size)
-        answers.append(envelopes)
-    return answers

@@ -1,7 +1,7 @@
 """The rule for each type of write."""
 
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, TypeVar
 
 from perdure.journal.rows import Address
 from perdure.journal.writes import Poll
@@ -25,19 +25,15 @@ class Needs:
         self.poll: Poll | None = None
 
 
-class Rule(NamedTuple):
-    needs: Callable[[Needs, Any], None]
-    apply: Callable[..., object]
-
-
-RULES: Final[dict[type, Rule]] = {}
+NEEDS: Final[dict[type, Callable[[Needs, Any], None]]] = {}
+RULES: Final[dict[type, Callable[..., object]]] = {}
 
 
 def rule(kind: type[W], needs: Callable[[Needs, W], None] = lambda *_: None) -> Callable[[F], F]:
     """Register the function that applies a kind of write. `needs` notes the rows that it uses."""
 
     def register(apply: F) -> F:
-        RULES[kind] = Rule(needs, apply)
+        NEEDS[kind], RULES[kind] = needs, apply
         return apply
 
     return register
