@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Coroutine, Iterable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any, Concatenate, Protocol, overload
 
 from perdure.blocking.bridge import Bridge
 from perdure.blocking.client import SyncClient
@@ -18,26 +19,21 @@ from perdure.definitions.definition import Raises, require_label
 from perdure.definitions.entity import declare
 from perdure.engine.context import Context
 from perdure.journal.errors import UsageError
+from perdure.journal.generics import Async, E, P, R
 from perdure.journal.limits import Limits
 from perdure.journal.time import Duration, micros, seconds
 from perdure.plugins.retry import Retry
 from perdure.runtime.host import Durability, Host, Location, Options
 from perdure.runtime.worker import Settings
 
-P = ParamSpec("P")
-R = TypeVar("R")
-E = TypeVar("E")
-
 
 class ActorDecorator(Protocol):
-    def __call__(
-        self, function: Callable[Concatenate[Context, P], Coroutine[Any, Any, R]], /
-    ) -> Actor[P, R]: ...
+    def __call__(self, function: Callable[Concatenate[Context, P], Async[R]], /) -> Actor[P, R]: ...
 
 
 class ActivityDecorator(Protocol):
     @overload
-    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+    def __call__(self, function: Callable[P, Async[R]], /) -> Activity[P, R]: ...
     @overload
     def __call__(self, function: Callable[P, R], /) -> Activity[P, R]: ...
 
@@ -71,36 +67,20 @@ class App:
         self._catalog = Catalog(BUILT_IN)
 
     @overload
-    def actor(
-        self, function: Callable[Concatenate[Context, P], Coroutine[Any, Any, R]], /
-    ) -> Actor[P, R]: ...
+    def actor(self, function: Callable[Concatenate[Context, P], Async[R]], /) -> Actor[P, R]: ...
     @overload
     def actor(
         self, /, *, name: str | None = None, version: int = 1, raises: Raises = ()
     ) -> ActorDecorator: ...
-    def actor(
-        self,
-        function: Any = None,
-        /,
-        *,
-        name: str | None = None,
-        version: int = 1,
-        raises: Raises = (),
-    ) -> Any:
+    def actor(self, function: Any = None, /, **settings: Any) -> Any:
         """Register an `async def` whose first parameter is a `Context`.
 
         An exception of a class in `raises` fails the actor. Most others stall it, as bugs.
         """
-
-        def register(function: Any) -> Actor[..., Any]:
-            actor: Actor[..., Any] = Actor(function, name, version, raises)
-            self._catalog.register(actor)
-            return actor
-
-        return register if function is None else register(function)
+        return self._register(lambda each: Actor(each, **settings), function)
 
     @overload
-    def activity(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+    def activity(self, function: Callable[P, Async[R]], /) -> Activity[P, R]: ...
     @overload
     def activity(self, function: Callable[P, R], /) -> Activity[P, R]: ...
     @overload
@@ -118,13 +98,7 @@ class App:
     ) -> ActivityDecorator: ...
     def activity(self, function: Any = None, /, **settings: Any) -> Any:
         """Register a function that may do I/O. A plain `def` runs in a thread."""
-
-        def register(function: Any) -> Activity[..., Any]:
-            activity: Activity[..., Any] = Activity(function, **settings)
-            self._catalog.register(activity)
-            return activity
-
-        return register if function is None else register(function)
+        return self._register(lambda each: Activity(each, **settings), function)
 
     @overload
     def entity(self, cls: type[E], /) -> type[E]: ...
@@ -143,6 +117,12 @@ class App:
             return cls
 
         return register if cls is None else register(cls)
+
+    def _register(self, define: Callable[[Any], Any], function: Any) -> Any:
+        if function is None:
+            return partial(self._register, define)
+        self._catalog.register(definition := define(function))
+        return definition
 
     def include(self, other: App) -> None:
         """Register everything that another app has so far."""

@@ -1,5 +1,6 @@
 """The limits that can be set when opening, and the checks that enforce them."""
 
+import math
 from dataclasses import dataclass, fields
 from itertools import accumulate
 from typing import Final
@@ -27,11 +28,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            limit = getattr(self, field.name)
-            if type(limit) is not int or limit < 1:
-                raise UsageError(
-                    f"the {field.name} limit must be a whole number from 1, not {limit!r}"
-                )
+            require_whole(getattr(self, field.name), f"the {field.name} limit")
         if self.depth > MAX_DEPTH:
             raise UsageError(f"the depth limit can be at most {MAX_DEPTH}, as deep as orjson goes")
         if self.name > MAX_NAME:
@@ -63,6 +60,12 @@ class Limits:
             raise LimitError(
                 f"{what} {brief(name)} takes {size:,} bytes, and the limit is {self.name:,}"
             )
+
+
+def require_whole(number: int, what: str, least: int = 1, most: float = math.inf) -> int:
+    if type(number) is not int or not least <= number <= most:
+        raise UsageError(f"{what} is a whole number from {least}, not {number!r}")
+    return number
 
 
 def require_name(name: object, what: str) -> str:

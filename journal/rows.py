@@ -36,23 +36,23 @@ class ActorRow:
     id: str
     name: str
     route: str  # What a worker must have to run it: `name` until a turn says otherwise.
-    version: int  # 0 until the incarnation starts.
-    status: Status
-    incarnation: int
-    turn: int  # The number of its newest chunk. Chunks count from 0 across incarnations.
-    base: int  # The chunk at which replay begins.
-    last: int  # The newest mailbox position, read or not.
-    unread: int  # Queue messages and signals.
-    dead: int  # Dead letters.
-    owner: str | None
-    crashes: int  # Workers that died while running the actor, since it last made progress.
-    wake: int | None  # When it next has something to do; None while it only waits for input.
-    parent: Address | None  # The `call` that awaits it.
-    created: int
-    updated: int  # Its newest chunk or change of status.
-    waiting: bytes
-    custom_status: bytes
-    result: bytes  # The value, error or reason that goes with `status`.
+    version: int = 0  # 0 until the incarnation starts.
+    status: Status = "running"
+    incarnation: int = 1
+    turn: int = 0  # The number of its newest chunk. Chunks count from 0 across incarnations.
+    base: int = 0  # The chunk at which replay begins.
+    last: int = 0  # The newest mailbox position, read or not.
+    unread: int = 0  # Queue messages and signals.
+    dead: int = 0  # Dead letters.
+    owner: str | None = None
+    crashes: int = 0  # Workers that died while running the actor, since it last made progress.
+    wake: int | None = None  # When it next has something to do; None while it only waits for input.
+    parent: Address | None = None  # The `call` that awaits it.
+    created: int = 0
+    updated: int = 0  # Its newest chunk or change of status.
+    waiting: bytes = b""
+    custom_status: bytes = b""
+    result: bytes = b""  # The value, error or reason that goes with `status`.
 
 
 @dataclass(slots=True)

@@ -7,13 +7,11 @@ Each is a `Write[R]`, where `R` is the type of its result.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Final, Generic, Literal, TypeAlias, TypeVar, dataclass_transform
+from typing import Final, Generic, Literal, TypeAlias, dataclass_transform
 
+from perdure.journal.generics import R_co, T
 from perdure.journal.rows import Address, KvEntry, WorkerRow
 from perdure.mailbox.envelope import Envelope
-
-T = TypeVar("T")
-R_co = TypeVar("R_co", covariant=True)
 
 
 class Outcome(StrEnum):

@@ -2,11 +2,11 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, Self, cast
+from typing import Any, cast
 
 import pluggy
 
@@ -44,9 +44,8 @@ class Plugins:
         self.traces = self._is_implemented(self._hook.perdure_trace)
         self.observes = bool(self._observers)
         self.wraps_activities = self._is_implemented(self._hook.perdure_around_activity)
-        self.retains = defaults.retention is not None or self._is_implemented(
-            self._hook.perdure_retention
-        )
+        self.retains = self._is_implemented(self._hook.perdure_retention)
+        self.retains |= defaults.retention is not None
 
     def _is_implemented(self, hook: pluggy.HookCaller) -> bool:
         return any(each.plugin is not self._defaults for each in hook.get_hookimpls())
@@ -72,24 +71,11 @@ class Plugins:
             [partial(_call, each) for each in sorted(decoders, key=place, reverse=True)],
         )
 
-    def open_store(
-        self,
-        url: str,
-        *,
-        durability: Literal["full", "process"] = "full",
-        create: bool = True,
-        read_only: bool = False,
-        clock: Callable[[], int] | None = None,
-    ) -> Store:
-        if durability not in ("full", "process"):
-            raise UsageError(f'durability must be "full" or "process", not {durability!r}')
-        options = StoreOptions(
-            durability=durability,
-            create=create,
-            read_only=read_only,
-            admit=self._admit,
-            clock=clock,
-        )
+    def open_store(self, url: str, **settings: Any) -> Store:
+        """`settings` are fields of `StoreOptions`."""
+        options = StoreOptions(admit=self._admit, **settings)
+        if options.durability not in ("full", "process"):
+            raise UsageError(f'durability must be "full" or "process", not {options.durability!r}')
         # The rest of a URL may hold a password.
         kind = f"{url.partition(':')[0]}:// URLs" if "://" in url else "this store"
         try:
@@ -156,9 +142,13 @@ class Plugins:
             log.exception("perdure_retention failed, so the history of %r is kept", row.id)
             return None
 
-    def around_activity(self, attempt: Attempt) -> AbstractContextManager[Any]:
-        """An error from a plugin's context manager is the attempt's own."""
-        return _Around(partial(self._hook.perdure_around_activity, activity=attempt))
+    @contextmanager
+    def around_activity(self, attempt: Attempt) -> Iterator[None]:
+        """Asks the plugins on entry, so that they run in the attempt's own task or thread."""
+        with ExitStack() as entered:
+            for manager in self._hook.perdure_around_activity(activity=attempt):
+                entered.push(_unsuppressing(manager))
+            yield
 
     def trace(self, action: str, actor_id: str) -> str:
         try:
@@ -189,21 +179,6 @@ def _seconds(answer: float | timedelta) -> float:
     if duration < 0:
         raise ValueError(f"a duration cannot be negative, as {answer!r} is")
     return duration
-
-
-class _Around(ExitStack):
-    """Asks the plugins on entry, so that they run in the attempt's own task or thread."""
-
-    def __init__(self, ask: Callable[[], list[AbstractContextManager[Any]]]) -> None:
-        super().__init__()
-        self._ask = ask
-
-    def __enter__(self) -> Self:
-        with ExitStack() as entered:
-            for manager in self._ask():
-                entered.push(_unsuppressing(manager))
-            self.push(entered.pop_all())
-        return self
 
 
 def _unsuppressing(manager: AbstractContextManager[Any]) -> Callable[..., None]:

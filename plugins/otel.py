@@ -11,17 +11,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import Final
 
+from opentelemetry import trace as otel
 from opentelemetry.context import Context
 from opentelemetry.metrics import MeterProvider, get_meter
-from opentelemetry.trace import (
-    Link,
-    SpanKind,
-    StatusCode,
-    TracerProvider,
-    get_current_span,
-    get_tracer,
-    set_span_in_context,
-)
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from perdure.journal import codec, events
@@ -43,10 +35,10 @@ class OpenTelemetry:
     def __init__(
         self,
         *,
-        tracer_provider: TracerProvider | None = None,
+        tracer_provider: otel.TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
-        self._tracer = get_tracer("perdure", tracer_provider=tracer_provider)
+        self._tracer = otel.get_tracer("perdure", tracer_provider=tracer_provider)
         meter = get_meter("perdure", meter_provider=meter_provider)
         self._depth, self._turn, self._commit, self._attempt = (
             meter.create_histogram(name, unit, text, explicit_bucket_boundaries_advisory=buckets)
@@ -63,10 +55,10 @@ class OpenTelemetry:
     @hookimpl
     def perdure_trace(self, action: str, actor_id: str) -> str | None:
         attributes = {"perdure.actor.id": actor_id}
-        span = self._tracer.start_span(action, kind=SpanKind.PRODUCER, attributes=attributes)
+        span = self._tracer.start_span(action, kind=otel.SpanKind.PRODUCER, attributes=attributes)
         span.end()
         headers: dict[str, str] = {}
-        _W3C.inject(headers, set_span_in_context(span))
+        _W3C.inject(headers, otel.set_span_in_context(span))
         return " ".join(headers[name] for name in _HEADERS if name in headers) or None
 
     @hookimpl
@@ -80,7 +72,10 @@ class OpenTelemetry:
         }
         outcome, began = "cancelled", time.perf_counter()
         with self._tracer.start_as_current_span(
-            f"activity {activity.name}", _context_of(activity.trace), SpanKind.CONSUMER, attributes
+            f"activity {activity.name}",
+            _context_of(activity.trace),
+            otel.SpanKind.CONSUMER,
+            attributes,
         ) as span:
             try:
                 yield
@@ -112,7 +107,7 @@ class OpenTelemetry:
         span = self._tracer.start_span(
             f"turn {turn.name}",
             _context_of(turn.trace),
-            SpanKind.CONSUMER,
+            otel.SpanKind.CONSUMER,
             attributes={
                 "perdure.actor.id": turn.actor_id,
                 "perdure.actor.name": turn.name,
@@ -124,11 +119,11 @@ class OpenTelemetry:
             start_time=now - int((turn.step_seconds + turn.commit_seconds) * 1e9),
         )
         if turn.status in ("stalled", "failed"):
-            span.set_status(StatusCode.ERROR, f"the actor {turn.status}")
+            span.set_status(otel.StatusCode.ERROR, f"the actor {turn.status}")
         span.end(now)
 
 
-def _other_senders(turn: CommittedTurn) -> Iterator[Link]:
+def _other_senders(turn: CommittedTurn) -> Iterator[otel.Link]:
     """A turn may read many messages, and a span has only one parent."""
     seen = {"", turn.trace}
     for event in turn.events:
@@ -136,7 +131,7 @@ def _other_senders(turn: CommittedTurn) -> Iterator[Link]:
             for trace in map(codec.trace_of, event.payload.split(codec.SEPARATOR)):
                 if trace not in seen:
                     seen.add(trace)
-                    yield Link(get_current_span(_context_of(trace)).get_span_context())
+                    yield otel.Link(otel.get_current_span(_context_of(trace)).get_span_context())
 
 
 @lru_cache(1024)

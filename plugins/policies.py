@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Final, Literal
 
 from perdure.journal.errors import MailboxFull, RetryAfter, UsageError
@@ -17,13 +18,11 @@ CONTINUE_AT_BYTES: Final = 16 * MIB
 log = logging.getLogger("perdure")
 
 
+@dataclass(eq=False)
 class Defaults:
-    def __init__(
-        self, limits: Limits, retention: float | None, random: Callable[[], float]
-    ) -> None:
-        self.limits = limits
-        self.retention = retention
-        self._random = random
+    limits: Limits
+    retention: float | None
+    _random: Callable[[], float]
 
     @hookimpl(trylast=True)
     def perdure_admit(self, actor: ActorRow, envelope: Envelope) -> None:

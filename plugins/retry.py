@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from perdure.journal.errors import UsageError
+from perdure.journal.limits import require_whole
 from perdure.journal.time import seconds
 
 
@@ -17,8 +18,7 @@ class Retry:
     max_delay: float | timedelta = 60
 
     def __post_init__(self) -> None:
-        if type(self.attempts) is not int or self.attempts < 1:
-            raise UsageError(f"attempts must be a whole number from 1, not {self.attempts!r}")
+        require_whole(self.attempts, "attempts")
         if not isinstance(self.factor, int | float) or not self.factor >= 1:
             raise UsageError(f"factor must be at least 1, not {self.factor!r}")
         if min(seconds(self.delay), seconds(self.max_delay)) < 0:

@@ -4,15 +4,15 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from perdure.journal.codec import SEALED
 from perdure.journal.errors import WriteRejected
+from perdure.journal.generics import T
 from perdure.journal.notices import Receipt
 from perdure.journal.store import Store
 from perdure.journal.writes import Write
 
-T = TypeVar("T")
 Step: TypeAlias = Callable[[bytes], object]
 
 log = logging.getLogger("perdure")

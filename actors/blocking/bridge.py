@@ -9,16 +9,16 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any, Final, Generic, TypeAlias, TypeVar
+from typing import Any, Final, Generic, TypeAlias
 
 import anyio
 
 from perdure.client.client import Client, host_of
 from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import RuntimeClosed, UsageError
+from perdure.journal.generics import T
 from perdure.journal.time import Duration, seconds
 
-T = TypeVar("T")
 Timeout: TypeAlias = Duration | None
 
 _CLOSED: Final = "the client or runtime has been closed"

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import AbstractAsyncContextManager
 from functools import cache
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakSet
 
 # Register SQLite's fork hook before ours, so that stores are locked after idle clients close.
@@ -19,11 +19,11 @@ import perdure.plugins.sqlite.forks  # noqa: F401
 from perdure.blocking.bridge import Bridge, Link, Timeout
 from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import PerdureError, RuntimeClosed
+from perdure.journal.generics import T
 
 if TYPE_CHECKING:
     from perdure.client.client import Client
 
-T = TypeVar("T")
 Connect: TypeAlias = Callable[[], AbstractAsyncContextManager["Client"]]
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from perdure.builtin.schedules import FIND_TICK, SCHEDULE
 from perdure.definitions.activity import Activity
-from perdure.definitions.actor import Actor
+from perdure.definitions.catalog import Runnable
 from perdure.journal.errors import ActorNotFound, RetryAfter, StoreError
 from perdure.runtime.activities import current_activity
 
@@ -17,7 +17,7 @@ async def kv_of(id: str) -> dict[str, Any]:
     return kv
 
 
-BUILT_IN: list[Actor[..., Any] | Activity[..., Any]] = [
+BUILT_IN: list[Runnable] = [
     Activity(kv_of, "perdure.kv_of", raises=ActorNotFound),
     FIND_TICK,
     SCHEDULE,

@@ -3,8 +3,6 @@
 The state and alarms are the actor's arguments, so replay covers only the method in progress.
 """
 
-from __future__ import annotations
-
 import inspect
 from typing import Any, NoReturn
 

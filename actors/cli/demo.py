@@ -46,16 +46,9 @@ class Tally:
 
 
 def tally(kills: int, sent: Sequence[int], read: Sequence[int], carries: Sequence[int]) -> Tally:
-    return Tally(
-        kills=kills,
-        acknowledged=len(sent),
-        read=len(read),
-        lost=len(set(sent) - set(read)),
-        duplicated=len(read) - len(set(read)),
-        out_of_order=sum(earlier > later for earlier, later in pairwise(read)),
-        continued=len(carries),
-        carried=sum(carries),
-    )
+    lost, duplicated = len(set(sent) - set(read)), len(read) - len(set(read))
+    swapped = sum(earlier > later for earlier, later in pairwise(read))
+    return Tally(kills, len(sent), len(read), lost, duplicated, swapped, len(carries), sum(carries))
 
 
 @click.command()

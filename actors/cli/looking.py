@@ -8,16 +8,8 @@ from typing import Any, TypeAlias
 import click
 
 import perdure
+from perdure.cli import output
 from perdure.cli.arguments import AGE, STATUSES, filter_options
-from perdure.cli.output import (
-    Cell,
-    print_json,
-    print_table,
-    status_cell,
-    stream_json,
-    stream_table,
-    warn,
-)
 from perdure.cli.program import Store, store_command
 from perdure.describe.text import clip, clock, dumps, headline, label, relative
 
@@ -41,10 +33,10 @@ width_option = click.option(
 async def list_actors(store: Store, as_json: bool, width: int | None, **filters: Any) -> None:
     """List actors, in order of id."""
 
-    def row(info: perdure.Info) -> list[Cell]:
+    def row(info: perdure.Info) -> list[output.Cell]:
         error = info.error and headline(info.error)
         return [
-            *(label(info.id), label(info.name), status_cell(info.status)),
+            *(label(info.id), label(info.name), output.status_cell(info.status)),
             *(f"{info.unread:,}", f"{info.dead_letters:,}", relative(info.updated)),
             clip(error or ", ".join(map(str, info.waiting_for)), width),
         ]
@@ -52,9 +44,9 @@ async def list_actors(store: Store, as_json: bool, width: int | None, **filters:
     async with store.connect(read_only=True) as client:
         actors = client.list(**filters)
         if as_json:
-            return await stream_json(actors)
+            return await output.stream_json(actors)
         headings = "ID NAME STATUS UNREAD DEAD UPDATED WAITING/ERROR"
-        await stream_table(headings, (row(info) async for info in actors))
+        await output.stream_table(headings, (row(info) async for info in actors))
 
 
 @store_command()
@@ -75,9 +67,9 @@ async def history(
         first = await _oldest_kept(ref, last) if every else last
         events = _events(ref, range(first, last + 1))
         if as_json:
-            return await stream_json(_event_json(*each) async for each in events)
+            return await output.stream_json(_event_json(*each) async for each in events)
         rows = (_event_row(*each, width) async for each in events)
-        await stream_table("# TIME EVENT OP NAME VALUE", rows)
+        await output.stream_table("# TIME EVENT OP NAME VALUE", rows)
 
 
 async def _oldest_kept(ref: perdure.Ref[Any], newest: int) -> int:
@@ -85,31 +77,27 @@ async def _oldest_kept(ref: perdure.Ref[Any], newest: int) -> int:
     low, high = 1, newest
     while low < high:
         middle = (low + high) // 2
-        low, high = (
-            (low, middle) if await ref.history(middle, with_kv=False) else (middle + 1, high)
-        )
+        kept = await ref.history(middle, with_kv=False)
+        low, high = (low, middle) if kept else (middle + 1, high)
     return low
 
 
 async def _events(ref: perdure.Ref[Any], incarnations: range) -> AsyncIterator[_Numbered]:
     for incarnation in incarnations:
         if not (events := await ref.history(incarnation, with_kv=False)):
-            warn(f"Incarnation {incarnation} has been pruned.")
+            output.warn(f"Incarnation {incarnation} has been pruned.")
         for number, event in enumerate(events, 1):
             yield incarnation, number, event
 
 
 def _event_row(
     incarnation: int, number: int, event: perdure.Event, width: int | None
-) -> list[Cell]:
+) -> list[output.Cell]:
     from perdure.journal.wording import other_actor, particulars
 
     other = other_actor(event)
-    parts = [
-        dumps(event.value) if event.payload else "",
-        other and label(other),
-        particulars(event),
-    ]
+    value = dumps(event.value) if event.payload else ""
+    parts = [value, other and label(other), particulars(event)]
     return [
         *(f"{incarnation}.{number}", clock(event.time, "milliseconds"), event.kind),
         *(str(event.op or ""), label(event.name), clip("  ".join(filter(None, parts)), width)),
@@ -128,13 +116,13 @@ async def stats(store: Store, as_json: bool) -> None:
     async with store.connect(read_only=True) as client:
         totals = await client.stats()
     if as_json:
-        return print_json(totals)
-    rows: list[tuple[Cell, int]] = [
-        *((status_cell(status), totals.actors[status]) for status in STATUSES),
+        return output.print_json(totals)
+    rows: list[tuple[output.Cell, int]] = [
+        *((output.status_cell(status), totals.actors[status]) for status in STATUSES),
         ("unread messages", totals.unread),
         ("dead letters", totals.dead_letters),
         ("pending activities", totals.activities),
         ("workers", totals.workers),
     ]
     width = max(len(f"{number:,}") for _, number in rows)
-    print_table((name, f"{number:>{width},}") for name, number in rows)
+    output.print_table((name, f"{number:>{width},}") for name, number in rows)

@@ -28,15 +28,10 @@ class Store:
     limits: perdure.Limits
 
     def connect(
-        self, *, create: bool = False, read_only: bool = False
+        self, create: bool = False, read_only: bool = False
     ) -> AbstractAsyncContextManager[perdure.Client]:
-        return perdure.connect(
-            self.location,
-            plugins=self.plugins,
-            limits=self.limits,
-            create=create,
-            read_only=read_only,
-        )
+        own: dict[str, Any] = {"plugins": self.plugins, "limits": self.limits}
+        return perdure.connect(self.location, create=create, read_only=read_only, **own)
 
 
 class Program(click.Group):

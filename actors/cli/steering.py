@@ -69,15 +69,13 @@ async def send(
 @click.argument("name")
 @click.argument("value", type=JSON, metavar="[JSON]", default="null")
 @_key
-async def signal(
-    store: Store, id: str, name: str, value: Any, key: str | None, as_json: bool
-) -> None:
+async def signal(store: Store, id: str, name: str, as_json: bool, **options: Any) -> None:
     """Answer an actor's wait for a signal.
 
     JSON is JSON text, @FILE, or - for standard input. By default it is null.
     """
     async with store.connect() as client:
-        sent = await client.ref(id).signal(name, value, key=key)
+        sent = await client.ref(id).signal(name, **options)
     _report_sent(as_json, id, sent, f"the signal {label(name)}")
 
 
@@ -92,22 +90,14 @@ def _report_sent(as_json: bool, id: str, sent: bool, what: str) -> None:
 @click.argument("value", type=JSON, metavar="JSON")
 @_key
 @_timeout
-async def ask(
-    store: Store,
-    id: str,
-    queue: str,
-    value: Any,
-    key: str | None,
-    timeout: float | None,
-    as_json: bool,
-) -> None:
+async def ask(store: Store, id: str, timeout: float | None, as_json: bool, **request: Any) -> None:
     """Send a request, and print the reply as JSON.
 
     JSON is JSON text, @FILE, or - for standard input.
     """
     async with store.connect() as client:
         late = f"actor {id!r} has not replied, though it may yet read the request"
-        await _print_within(timeout, client.ref(id).ask(queue, value, key=key), late)
+        await _print_within(timeout, client.ref(id).ask(**request), late)
 
 
 @store_command()
@@ -136,33 +126,31 @@ async def _print_within(timeout: float | None, answer: Awaitable[Any], late: str
 @store_command()
 @_id
 @_reason
-async def cancel(store: Store, id: str, reason: str, as_json: bool) -> None:
+async def cancel(store: Store, **options: Any) -> None:
     """Ask an actor to stop, and let it clean up."""
-    async with store.connect() as client:
-        changed = await client.ref(id).cancel(reason)
-    _report_change(as_json, id, changed, "has been asked to stop", "had already ended")
+    await _steer(store, "cancel", "has been asked to stop", "had already ended", **options)
 
 
 @store_command()
 @_id
 @_reason
-async def terminate(store: Store, id: str, reason: str, as_json: bool) -> None:
+async def terminate(store: Store, **options: Any) -> None:
     """End an actor at once, running none of its code."""
-    async with store.connect() as client:
-        changed = await client.ref(id).terminate(reason)
-    _report_change(as_json, id, changed, "has been terminated", "had already ended")
+    await _steer(store, "terminate", "has been terminated", "had already ended", **options)
 
 
 @store_command()
 @_id
-async def resume(store: Store, id: str, as_json: bool) -> None:
+async def resume(store: Store, **options: Any) -> None:
     """Have a stalled actor try again."""
+    await _steer(store, "resume", "will try again", "is not stalled", **options)
+
+
+async def _steer(
+    store: Store, method: str, yes: str, no: str, id: str, as_json: bool, **arguments: str
+) -> None:
     async with store.connect() as client:
-        changed = await client.ref(id).resume()
-    _report_change(as_json, id, changed, "will try again", "is not stalled")
-
-
-def _report_change(as_json: bool, id: str, changed: bool, yes: str, no: str) -> None:
+        changed = await getattr(client.ref(id), method)(**arguments)
     outcome = yes if changed else f"{no}, so nothing changed"
     report(as_json, f"{label(id)} {outcome}.", id=id, changed=changed)
 

@@ -170,17 +170,15 @@ def prune(store: Store, **options: Any) -> None:
 @click.option("--older-than", type=AGE, help="Only actors that ended this long ago.")
 @_dry_run
 @_yes
-def delete(
-    store: Store, id: str | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any
-) -> None:
+def delete(store: Store, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
     """Remove ended actors, and free their ids.
 
     The children that they called go with them. An actor that has not ended is never removed.
     """
-    if (id is None) == all(value is None for value in filters.values()):
+    if (filters["id"] is None) == all(filters[name] is None for name in filters.keys() - {"id"}):
         raise click.UsageError("give either an ID, or filters such as --older-than 30d")
     what = "actor", "with any history, KV and dead letters"
-    _remove(store, perdure.Client.delete, *what, dry_run, yes, as_json, id=id, **filters)
+    _remove(store, perdure.Client.delete, *what, dry_run, yes, as_json, **filters)
 
 
 def _remove(

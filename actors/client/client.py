@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import tzinfo
 from functools import partial
-from typing import Any, Final, TypeVar, TypeVarTuple, get_args, overload
+from typing import Any, Final, TypedDict, Unpack, get_args
 
 from perdure.client import reading, schedules, sending
 from perdure.client.entity import EntityRef
@@ -23,58 +23,42 @@ from perdure.definitions.spawning import automatic_id, spawn_request
 from perdure.engine.messaging import first_message
 from perdure.journal import writes
 from perdure.journal.errors import UsageError
-from perdure.journal.limits import Limits
+from perdure.journal.generics import Ts, V
+from perdure.journal.limits import Limits, require_whole
 from perdure.journal.outcomes import accepted
 from perdure.journal.rows import Filter, Stats, Status
 from perdure.journal.time import Duration, micros
 from perdure.mailbox.envelope import QUEUE
 from perdure.runtime.host import Durability, Host, Location, Options
 
-E = TypeVar("E")
-R = TypeVar("R")
-Ts = TypeVarTuple("Ts")
 Statuses = Status | Iterable[Status] | None
 Zone = str | tzinfo
 
 _ENDED: Final[tuple[Status, ...]] = ("completed", "failed", "cancelled")
 
 
+class Filters(TypedDict, total=False):
+    name: str | None
+    version: int | None
+    status: Statuses
+    prefix: str | None
+    older_than: Duration | None
+
+
 class Client:
     def __init__(self, host: Host) -> None:
         self._host = host
 
-    @overload
     async def spawn(
         self,
-        actor: Spawnable[*Ts, R],
+        actor: Spawnable[*Ts, V] | str,
         /,
         *args: *Ts,
         id: str | None = None,
         exist_ok: bool = False,
         send: tuple[str, Any] | None = None,
         delay: Duration | None = None,
-    ) -> Ref[R]: ...
-    @overload
-    async def spawn(
-        self,
-        actor: str,
-        /,
-        *args: Any,
-        id: str | None = None,
-        exist_ok: bool = False,
-        send: tuple[str, Any] | None = None,
-        delay: Duration | None = None,
-    ) -> Ref[Any]: ...
-    async def spawn(  # type: ignore[misc]
-        self,
-        actor: Any,
-        /,
-        *args: Any,
-        id: str | None = None,
-        exist_ok: bool = False,
-        send: tuple[str, Any] | None = None,
-        delay: Duration | None = None,
-    ) -> Ref[Any]:
+    ) -> Ref[V]:
         """Create an actor, or run an activity as a one-step job.
 
         A taken id raises `ActorExists`, unless `exist_ok`. `send=(queue, value)` is stored in the
@@ -103,35 +87,19 @@ class Client:
         ref.created = not (exist_ok and outcome is writes.EXISTS) and accepted(id, outcome)
         return ref
 
-    @overload
-    def ref(self, id: str) -> Ref[Any]: ...
-    @overload
-    def ref(self, id: str, actor: Actor[..., R] | Activity[..., R]) -> Ref[R]: ...
-    def ref(self, id: str, actor: Actor[..., Any] | Activity[..., Any] | None = None) -> Ref[Any]:
+    def ref(self, id: str, actor: Actor[..., V] | Activity[..., V] | None = None) -> Ref[V]:
         """A handle on the actor with this id. Naming its function types its result."""
         self._host.limits.check_name(id, "an id")
         return Ref(self._host, id, None if actor is None else (actor.name, actor.signature))
 
-    @overload
-    def entity(self, cls: type[E], key: str) -> EntityRef[E]: ...
-    @overload
-    def entity(self, cls: str, key: str) -> EntityRef[Any]: ...
-    def entity(self, cls: type[Any] | str, key: str) -> EntityRef[Any]:
+    def entity(self, cls: type[V] | str, key: str) -> EntityRef[V]:
         """A handle on the entity of this class, or name, and key."""
         interface = interface_of(cls)
         self._host.catalog.require_no_namesake(interface)
         return EntityRef(self._host, interface, key)
 
-    @overload
     async def schedule(
-        self, id: str, actor: Spawnable[*Ts, Any], /, *args: *Ts, cron: str, tz: Zone = "UTC"
-    ) -> bool: ...
-    @overload
-    async def schedule(
-        self, id: str, actor: str, /, *args: Any, cron: str, tz: Zone = "UTC"
-    ) -> bool: ...
-    async def schedule(  # type: ignore[misc]
-        self, id: str, actor: Any, /, *args: Any, cron: str, tz: Zone = "UTC"
+        self, id: str, actor: Spawnable[*Ts, Any] | str, /, *args: *Ts, cron: str, tz: Zone = "UTC"
     ) -> bool:
         """Spawn an actor or activity at each tick of `cron`, but never while its last run lasts.
 
@@ -149,21 +117,13 @@ class Client:
         return schedules.every(self._host)
 
     async def list(
-        self,
-        *,
-        name: str | None = None,
-        version: int | None = None,
-        status: Statuses = None,
-        prefix: str | None = None,
-        older_than: Duration | None = None,
-        after: str = "",
-        limit: int | None = None,
+        self, *, after: str = "", limit: int | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[Info]:
         """The actors that match, in order of id. `older_than` is the time since their last turn."""
         host = self._host
         if after:
             host.limits.check_name(after, "after")
-        filter = replace(self._filter(name, version, status, prefix, older_than), after=after)
+        filter = replace(self._filter(**filters), after=after)
         served = await host.read(partial(reading.served_routes, host.store))
         async for page in reading.pages(self._host, filter, limit):
             for row in page:
@@ -189,22 +149,14 @@ class Client:
             return await self._host.read(copy)
 
     async def delete(
-        self,
-        id: str | None = None,
-        *,
-        name: str | None = None,
-        version: int | None = None,
-        status: Statuses = None,
-        prefix: str | None = None,
-        older_than: Duration | None = None,
-        dry_run: bool = False,
+        self, id: str | None = None, *, dry_run: bool = False, **filters: Unpack[Filters]
     ) -> int:
         """Remove ended actors, with the children they called, and count them. Their ids come free.
 
         One that has not ended raises `ActorRunning` if named by `id`, and is otherwise skipped.
         """
-        _refuse_empty(prefix)
-        filter = self._filter(name, version, status, prefix, older_than)
+        _refuse_empty(filters.get("prefix"))
+        filter = self._filter(**filters)
         if id is not None:
             return await self._delete_one(id, filter, dry_run)
         if filter == Filter():
@@ -229,22 +181,15 @@ class Client:
         return len(removed) if isinstance(removed, list) else accepted(id, removed)
 
     async def prune(
-        self,
-        id: str | None = None,
-        *,
-        name: str | None = None,
-        version: int | None = None,
-        status: Statuses = None,
-        prefix: str | None = None,
-        older_than: Duration = 0,
-        dry_run: bool = False,
+        self, id: str | None = None, *, dry_run: bool = False, **filters: Unpack[Filters]
     ) -> int:
         """Remove the journals of incarnations that continued as new at least `older_than` ago.
 
         Returns the number of journal rows. No actor's newest incarnation or mailbox is touched.
         """
-        _refuse_empty(prefix)
-        filter = replace(self._filter(name, version, status, prefix, None), prunable=True)
+        _refuse_empty(filters.get("prefix"))
+        older_than = filters.pop("older_than", None) or 0
+        filter = replace(self._filter(**filters), prunable=True)
         if id is not None:
             filter.ids = [(await self.ref(id).info()).id]
         before = self._host.env.now() - micros(older_than) + 1
@@ -260,11 +205,11 @@ class Client:
 
     def _filter(
         self,
-        name: str | None,
-        version: int | None,
-        status: Statuses,
-        prefix: str | None,
-        older_than: Duration | None,
+        name: str | None = None,
+        version: int | None = None,
+        status: Statuses = None,
+        prefix: str | None = None,
+        older_than: Duration | None = None,
     ) -> Filter:
         statuses = None if status is None else (status,) if isinstance(status, str) else (*status,)
         for each in statuses or ():
@@ -272,8 +217,8 @@ class Client:
                 raise UsageError(f"a status is one of {', '.join(get_args(Status))}, not {each!r}")
         if name is not None:
             self._host.limits.check_name(name, "a name")
-        if version is not None and (type(version) is not int or not 1 <= version < 2**63):
-            raise UsageError(f"a version is a whole number from 1, not {version!r}")
+        if version is not None:
+            require_whole(version, "a version", most=2**63 - 1)
         if prefix not in (None, ""):
             self._host.limits.check_name(prefix, "a prefix")
         before = None if older_than is None else self._host.env.now() - micros(older_than) + 1

@@ -1,24 +1,18 @@
 """A client's handle on an entity."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, Generic, TypeVar, TypeVarTuple, overload
+from typing import Any, Generic, cast, overload
 
 from perdure.client import reading, sending
 from perdure.client.ref import Ref
 from perdure.definitions.entity import CALLS, Interface
-from perdure.engine.context import Context
 from perdure.engine.effects import NO_ARGUMENTS
+from perdure.engine.entity_handle import Key, Method
 from perdure.journal import codec
 from perdure.journal.errors import ActorNotFound
+from perdure.journal.generics import Async, E, R, Ts, V
 from perdure.mailbox.envelope import QUEUE
 from perdure.runtime.host import Host
-
-E = TypeVar("E")
-R = TypeVar("R")
-Ts = TypeVarTuple("Ts")
 
 
 class EntityRef(Generic[E]):
@@ -45,31 +39,17 @@ class EntityRef(Generic[E]):
 
     @overload
     async def ask(
-        self,
-        method: Callable[[E, Context, *Ts], Coroutine[Any, Any, R]],
-        /,
-        *args: *Ts,
-        key: str | None = None,
-    ) -> R: ...
+        self, method: Method[E, *Ts, Async[V]] | str, /, *args: *Ts, key: Key = None
+    ) -> V: ...
     @overload
-    async def ask(
-        self, method: Callable[[E, Context, *Ts], R], /, *args: *Ts, key: str | None = None
-    ) -> R: ...
-    @overload
-    async def ask(self, method: str, /, *args: Any, key: str | None = None) -> Any: ...
-    async def ask(self, method: Any, /, *args: Any, key: str | None = None) -> Any:  # type: ignore[misc]
+    async def ask(self, method: Method[E, *Ts, R], /, *args: *Ts, key: Key = None) -> R: ...
+    async def ask(self, method: Any, /, *args: Any, key: Key = None) -> Any:  # type: ignore[misc]
         """Call the method and wait for its result. A repeat of `key` gets the same result."""
         message, decode = self._interface.message(method, args)
         host, raises = self._host, self._interface.raises
         return decode(await sending.ask(host, self.id, CALLS, message, key, raises, self._creator))
 
-    @overload
-    async def tell(
-        self, method: Callable[[E, Context, *Ts], object], /, *args: *Ts, key: str | None = None
-    ) -> bool: ...
-    @overload
-    async def tell(self, method: str, /, *args: Any, key: str | None = None) -> bool: ...
-    async def tell(self, method: Any, /, *args: Any, key: str | None = None) -> bool:  # type: ignore[misc]
+    async def tell(self, method: Method[E, *Ts, Any] | str, /, *args: *Ts, key: Key = None) -> bool:
         """Store a call of the method durably. Returns False if `key` was already accepted."""
         message, _ = self._interface.message(method, args)
         payload = sending.encode_message(self._host, self.id, "send", CALLS, message)
@@ -84,8 +64,4 @@ class EntityRef(Generic[E]):
             )
         except ActorNotFound:
             payloads = []
-        if payloads:
-            state: E = codec.decode(payloads[0], cls or Any)
-        else:
-            state = cls and cls()
-        return state
+        return cast(E, codec.decode(payloads[0], cls or Any) if payloads else cls and cls())

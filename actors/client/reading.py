@@ -1,9 +1,9 @@
 """Reading actors' rows and journals. The plain functions block, so they run inside `host.read`."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
-from typing import Final, TypeVar
+from typing import Final
 
 from perdure.engine.recording import latest_run, read_chunks
 from perdure.journal import codec
@@ -15,17 +15,11 @@ from perdure.journal.rows import ActorRow, Filter
 from perdure.journal.store import Store
 from perdure.runtime.host import Host
 
-T = TypeVar("T")
-
 _PAGE: Final = 500
 
 
 async def row(host: Host, id: str) -> ActorRow:
     return await host.read(partial(find, host.store, id))
-
-
-async def of_row(host: Host, id: str, read: Callable[[ActorRow], T]) -> T:
-    return await host.read(lambda: read(find(host.store, id)))
 
 
 async def pages(

@@ -1,10 +1,10 @@
 """A client's handle on one actor."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeForm
 
 from perdure.client import reading, sending, views
 from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity
@@ -13,6 +13,7 @@ from perdure.journal import codec, writes
 from perdure.journal.errors import ActorEnded, ActorStalled, UsageError
 from perdure.journal.events import Event
 from perdure.journal.failures import read_error
+from perdure.journal.generics import ANY, R_co, T, V
 from perdure.journal.notices import ActorStopped
 from perdure.journal.outcomes import ENDINGS, accepted, error_of, not_found
 from perdure.journal.rows import LIVE, ActorRow
@@ -20,12 +21,6 @@ from perdure.journal.signature import Signature
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 from perdure.runtime.host import Host
 from perdure.runtime.waiters import CHANGE, RESULT
-
-if TYPE_CHECKING:
-    from typing_extensions import TypeForm
-
-T = TypeVar("T")
-R_co = TypeVar("R_co", covariant=True)
 
 
 class Ref(Generic[R_co]):
@@ -70,32 +65,18 @@ class Ref(Generic[R_co]):
         payload = sending.encode_message(self._host, self.id, "signal", name, value)
         return await sending.send(self._host, self.id, SIGNAL + name, [payload], key)
 
-    @overload
-    async def ask(
-        self, queue: str, value: Any, *, key: str | None = None, raises: Raises = ()
-    ) -> Any: ...
-    @overload
     async def ask(
         self,
         queue: str,
         value: Any,
-        type: TypeForm[T],
+        type: TypeForm[V] = ANY,
         *,
         key: str | None = None,
         raises: Raises = (),
-    ) -> T: ...
-    async def ask(
-        self,
-        queue: str,
-        value: Any,
-        type: Any = Any,
-        *,
-        key: str | None = None,
-        raises: Raises = (),
-    ) -> Any:
+    ) -> V:
         """Send a message and wait for its reply. A repeat of `key` gets the first one's reply."""
         decode, declared = codec.decoder(type), exception_classes(raises)
-        return decode(await sending.ask(self._host, self.id, queue, value, key, declared))
+        return cast(V, decode(await sending.ask(self._host, self.id, queue, value, key, declared)))
 
     # Waiting
 
@@ -118,11 +99,9 @@ class Ref(Generic[R_co]):
 
     async def _result_decoder(self, name: str) -> Callable[[bytes], Any]:
         versions = self._host.catalog.actors.get(name, {})
-        version = (
-            (await reading.row(self._host, self.id)).version
-            if len(versions) > 1
-            else next(iter(versions), 0)
-        )
+        version = next(iter(versions), 0)
+        if len(versions) > 1:
+            version = (await reading.row(self._host, self.id)).version
         if version in versions:
             return versions[version].signature.decode_result
         if self._definition is not None and self._definition[0] == name:
@@ -137,18 +116,14 @@ class Ref(Generic[R_co]):
             if info != latest:
                 yield (latest := info)
 
-    @overload
-    async def wait_for_kv(self, key: str) -> Any: ...
-    @overload
-    async def wait_for_kv(self, key: str, type: TypeForm[T]) -> T: ...
-    async def wait_for_kv(self, key: str, type: Any = Any) -> Any:
+    async def wait_for_kv(self, key: str, type: TypeForm[V] = ANY) -> V:
         """Wait for the key's value. Raises `ActorEnded` or `ActorStalled` if the actor stops."""
         host = self._host
         host.limits.check_name(key, "a KV key")
         async for row in self._rows():
             for entry in await host.read(partial(host.store.kv, row.uid, start=key, limit=1)):
                 if entry.key == key:
-                    return codec.decode(entry.value or b"", type)
+                    return cast(V, codec.decode(entry.value or b"", type))
             if row.status == "stalled":
                 raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(row.result))
         raise ActorEnded(f"actor {self.id!r} ended without setting {key!r}")
@@ -201,9 +176,8 @@ class Ref(Generic[R_co]):
 
     async def kv(self, *, start: str = "", limit: int | None = None) -> dict[str, Any]:
         """The actor's KV as plain JSON, in key order: up to `limit` entries from `start` on."""
-        entries = await self._read(
-            lambda row: self._host.store.kv(row.uid, start=start, limit=limit)
-        )
+        kv = self._host.store.kv
+        entries = await self._read(lambda row: kv(row.uid, start=start, limit=limit))
         return {entry.key: codec.plain(entry.value or b"") for entry in entries}
 
     async def history(self, incarnation: int | None = None, *, with_kv: bool = True) -> list[Event]:
@@ -261,7 +235,7 @@ class Ref(Generic[R_co]):
         return [views.pending_of(job) for job in jobs]
 
     async def _read(self, function: Callable[[ActorRow], T]) -> T:
-        return await reading.of_row(self._host, self.id, function)
+        return await self._host.read(lambda: function(reading.find(self._host.store, self.id)))
 
     def _info(self, row: ActorRow) -> Info:
         store = self._host.store

@@ -1,7 +1,5 @@
 """Creating, replacing, listing and removing schedules, with no need of a worker."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass

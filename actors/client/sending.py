@@ -5,20 +5,12 @@ from typing import Any
 
 from perdure.engine.effects import opening_chunk
 from perdure.engine.incarnation import derive
-from perdure.journal import codec, events, writes
+from perdure.journal import codec, events, outcomes, writes
 from perdure.journal.details import SpawnOptions
 from perdure.journal.errors import RuntimeClosed
 from perdure.journal.events import Event, pack
 from perdure.journal.failures import rebuild
 from perdure.journal.notices import Answered
-from perdure.journal.outcomes import (
-    accepted,
-    key_ticket,
-    not_found,
-    read_outcome,
-    reply_error,
-    scoped_key,
-)
 from perdure.mailbox.envelope import QUEUE
 from perdure.runtime.commit import Creator
 from perdure.runtime.host import Host
@@ -34,7 +26,9 @@ async def send(
 ) -> bool:
     """Returns False if the actor had already accepted this `key`."""
     scoped = None if key is None else _scoped(host, events.SEND, channel, key)
-    return accepted(id, await host.committer.send(id, channel, payloads, scoped, "", creator))
+    return outcomes.accepted(
+        id, await host.committer.send(id, channel, payloads, scoped, "", creator)
+    )
 
 
 async def ask(
@@ -49,12 +43,12 @@ async def ask(
     """Returns the reply, or raises what the actor answered with."""
     payloads, channel = [encode_message(host, id, "ask", queue, value)], QUEUE + queue
     scoped = None if key is None else _scoped(host, events.ASK, channel, key)
-    ticket = key_ticket(scoped) if scoped else f"c{host.env.token()}"
+    ticket = outcomes.key_ticket(scoped) if scoped else f"c{host.env.token()}"
     committer, waiters = host.committer, host.waiters
     committer.require_usable()
     with waiters.watch(id, ticket) as waiter:
         try:
-            if not accepted(
+            if not outcomes.accepted(
                 id, await committer.send(id, channel, payloads, scoped, ticket, creator)
             ):
                 waiters.check(id, ticket)
@@ -66,17 +60,17 @@ async def ask(
                 with suppress(RuntimeClosed):
                     committer.submit(writes.Forget(id, ticket))
     if answer is None:
-        raise not_found(id)
-    outcome, body = read_outcome(answer.outcome, answer.body)
+        raise outcomes.not_found(id)
+    outcome, body = outcomes.read_outcome(answer.outcome, answer.body)
     if outcome is not writes.OK:
         error = rebuild(body, declared) if outcome is writes.ERROR else None
-        raise error or reply_error(id, outcome, body) or AssertionError(outcome)
+        raise error or outcomes.reply_error(id, outcome, body) or AssertionError(outcome)
     return body
 
 
 def _scoped(host: Host, action: str, channel: str, key: str) -> str:
     host.limits.check_name(key, "a key")
-    return scoped_key(action, channel, key)
+    return outcomes.scoped_key(action, channel, key)
 
 
 def encode_message(host: Host, id: str, action: str, name: str, value: Any) -> bytes:

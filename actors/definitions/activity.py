@@ -6,31 +6,21 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, Literal, ParamSpec, TypeVar
+from typing import Any, Generic, Literal
 
+from perdure.definitions import definition
 from perdure.definitions.actor import Actor
-from perdure.definitions.definition import (
-    ContextBase,
-    Definition,
-    Raises,
-    checked_name,
-    exception_classes,
-    label_of,
-    require_label,
-)
 from perdure.definitions.places import INSIDE_ACTOR, here
 from perdure.journal.details import CallOptions
 from perdure.journal.errors import UsageError
-from perdure.journal.limits import require_name
+from perdure.journal.generics import P, R_co
+from perdure.journal.limits import require_name, require_whole
 from perdure.journal.signature import Signature, signature_of, source_of
 from perdure.journal.time import Duration, seconds
 from perdure.plugins.retry import Retry
 
-P = ParamSpec("P")
-R_co = TypeVar("R_co", covariant=True)
 
-
-class Activity(Definition[Callable[P, R_co]], Generic[P, R_co]):
+class Activity(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
     """A function marked with `@app.activity`."""
 
     def __init__(
@@ -40,32 +30,34 @@ class Activity(Definition[Callable[P, R_co]], Generic[P, R_co]):
         retry: Retry | None = None,
         timeout: Duration | None = None,
         tag: str | None = None,
-        raises: Raises = (),
+        raises: definition.Raises = (),
         concurrency: int | None = None,
         rate: float | None = None,
     ) -> None:
         if isinstance(function, Actor | Activity) or not callable(function):
             raise UsageError(f"an activity must be a function, not {function!r}")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise UsageError(f"an activity must return its result, but {label_of(function)} yields")
+            raise UsageError(
+                f"an activity must return its result, but {definition.label_of(function)} yields"
+            )
         if any(_is_context(each.annotation) for each in signature_of(function).parameters.values()):
             raise UsageError(
-                f"an activity gets no ctx, but {label_of(function)} takes one. Use "
+                f"an activity gets no ctx, but {definition.label_of(function)} takes one. Use "
                 "perdure.current_activity() in it, or make it an actor with @app.actor"
             )
-        if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
-            raise UsageError(f"concurrency is a whole number from 1, not {concurrency!r}")
         if rate is not None and not (isinstance(rate, int | float) and rate > 0):
             raise UsageError(f"rate is a positive number of starts per second, not {rate!r}")
         functools.update_wrapper(self, function)
         self.function = self.origin = function
-        self.name = checked_name(name, function)
+        self.name = definition.checked_name(name, function)
         self.is_async = inspect.iscoroutinefunction(function)
         # True also under a plain wrapper, which may return the coroutine or run it by itself.
         self.wraps_async = inspect.iscoroutinefunction(source_of(function))
         self.signature = Signature(function)
-        self.raises = exception_classes(raises)
-        self.concurrency = concurrency
+        self.raises = definition.exception_classes(raises)
+        self.concurrency = (
+            None if concurrency is None else require_whole(concurrency, "concurrency")
+        )
         self.rate = rate
         self.tag = tag
         self.on_cancel = "wait"
@@ -130,12 +122,11 @@ def _options(
             raise UsageError(f"a timeout must be positive, not {timeout!r}")
         options["timeout"] = seconds(timeout)
     if tag is not None:
-        options["tag"] = require_label(tag, "a tag")
+        options["tag"] = definition.require_label(tag, "a tag")
     if affinity is not None:
-        require_name(affinity, "an affinity key")
-        options["affinity"] = affinity
+        options["affinity"] = require_name(affinity, "an affinity key")
     return options
 
 
 def _is_context(hint: object) -> bool:
-    return isinstance(hint, type) and issubclass(hint, ContextBase)
+    return isinstance(hint, type) and issubclass(hint, definition.ContextBase)

@@ -4,27 +4,20 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine
 from dataclasses import is_dataclass
-from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Any, Generic, NoReturn
 
-from perdure.definitions.definition import (
-    Definition,
-    Raises,
-    checked_name,
-    exception_classes,
-    label_of,
-)
+from perdure.definitions import definition
 from perdure.definitions.places import here
 from perdure.journal.errors import UsageError
+from perdure.journal.generics import P, R_co
+from perdure.journal.limits import require_whole
 from perdure.journal.signature import Signature, signature_of
-
-P = ParamSpec("P")
-R_co = TypeVar("R_co", covariant=True)
 
 _BUILT_IN_TYPES = (str, bytes, int, float, bool, list, dict)
 _BUILT_IN_NAMES = [cls.__name__ for cls in _BUILT_IN_TYPES]
 
 
-class Actor(Definition[Callable[P, R_co]], Generic[P, R_co]):
+class Actor(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
     """A function marked with `@app.actor`."""
 
     is_job = False  # True for the one-step actor that `as_job` makes of an activity.
@@ -34,22 +27,21 @@ class Actor(Definition[Callable[P, R_co]], Generic[P, R_co]):
         function: Callable[..., Coroutine[Any, Any, R_co]],
         name: str | None = None,
         version: int = 1,
-        raises: Raises = (),
+        raises: definition.Raises = (),
     ) -> None:
+        label = definition.label_of(function)
         if not inspect.iscoroutinefunction(function):
             raise UsageError(
-                f"an actor must be an `async def`, which {label_of(function)} is not. Make it one, "
+                f"an actor must be an `async def`, which {label} is not. Make it one, "
                 "or use @app.activity for blocking code and @app.entity for a class"
             )
         if not _may_take_ctx(function):
-            raise UsageError(f"{label_of(function)} needs a first parameter, ctx: perdure.Context")
-        if type(version) is not int or not 1 <= version < 2**31:
-            raise UsageError(f"a version is a whole number from 1, not {version!r}")
+            raise UsageError(f"{label} needs a first parameter, ctx: perdure.Context")
         functools.update_wrapper(self, function)
         self.function = self.origin = function
-        self.name = checked_name(name, function)
-        self.version = version
-        self.raises = exception_classes(raises)
+        self.name = definition.checked_name(name, function)
+        self.version = require_whole(version, "a version", most=2**31 - 1)
+        self.raises = definition.exception_classes(raises)
         self.signature = Signature(function, skip=1)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:

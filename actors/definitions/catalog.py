@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Collection, Iterable
 from types import CodeType
-from typing import Any
+from typing import Any, TypeAlias
 
 from perdure.definitions.activity import Activity, as_job
 from perdure.definitions.actor import Actor
@@ -12,27 +12,27 @@ from perdure.definitions.routes import actor_route, job_route
 from perdure.journal.errors import UsageError
 from perdure.journal.writes import Quota
 
+Runnable: TypeAlias = Actor[..., Any] | Activity[..., Any]
+
 
 class Catalog:
     """Actors and activities share one namespace, because either can be spawned."""
 
-    def __init__(self, definitions: Iterable[Actor[..., Any] | Activity[..., Any]]) -> None:
+    def __init__(self, definitions: Iterable[Runnable]) -> None:
         self.actors: dict[str, dict[int, Actor[..., Any]]] = {}
         self.activities: dict[str, Activity[..., Any]] = {}
-        self.definitions: list[Actor[..., Any] | Activity[..., Any]] = []
+        self.definitions: list[Runnable] = []
         for definition in definitions:
             self.add(definition)
 
-    def _holder(
-        self, definition: Actor[..., Any] | Activity[..., Any]
-    ) -> Actor[..., Any] | Activity[..., Any] | None:
+    def _holder(self, definition: Runnable) -> Runnable | None:
         """What is registered under the definition's name and version."""
         versions = self.actors.get(definition.name, {})
         if isinstance(definition, Activity):
             return self.activities.get(definition.name) or next(iter(versions.values()), None)
         return self.activities.get(definition.name) or versions.get(definition.version)
 
-    def register(self, definition: Actor[..., Any] | Activity[..., Any]) -> None:
+    def register(self, definition: Runnable) -> None:
         """As `add`, but a definition that is run again, as in a notebook, replaces the old one."""
         holder = self._holder(definition)
         if type(holder) is type(definition) and _is_rerun(holder.origin, definition.origin):
@@ -41,7 +41,7 @@ class Catalog:
             del self.actors[holder.name][getattr(holder, "version", 1)]
         self.add(definition)
 
-    def add(self, definition: Actor[..., Any] | Activity[..., Any]) -> None:
+    def add(self, definition: Runnable) -> None:
         name, holder = definition.name, self._holder(definition)
         if holder is definition:
             return

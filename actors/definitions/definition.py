@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, TypeAlias, TypeVar, TypeVarTuple
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from perdure.journal.errors import UsageError
+from perdure.journal.generics import R_co, Ts
 from perdure.journal.limits import require_name
 
-R_co = TypeVar("R_co", covariant=True)
 C_co = TypeVar("C_co", covariant=True)
-Ts = TypeVarTuple("Ts")
 Raises = type[Exception] | tuple[type[Exception], ...]
 
 

@@ -1,7 +1,5 @@
 """What an entity's callers and the entity agree on: its id, its methods and their messages."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any, Final

@@ -10,7 +10,7 @@ import orjson
 
 from perdure.definitions.routes import actor_route
 from perdure.engine.chooser import Chooser
-from perdure.engine.effects import Effects, Requests
+from perdure.engine.effects import Effects, TurnOutputs
 from perdure.engine.incarnation import EngineConfig, Incarnation, derive
 from perdure.engine.kv import Entries
 from perdure.engine.local_results import LocalResults
@@ -31,7 +31,7 @@ from perdure.mailbox.mailbox import Mailbox
 _EVENTS_PER_TURN: Final = 4000
 _REPLAY_STRIDE: Final = 200  # Inputs between looks at the clock.
 _MOST_DEFERRED: Final = 32  # A turn with this many events is not deferred.
-_NO_REQUESTS: Final[Requests] = ([], None, [], None)
+_NO_OUTPUTS: Final[TurnOutputs] = ([], None, [], None)
 _WAITS_SHOWN: Final = 20
 
 
@@ -263,7 +263,7 @@ class Activation:
             taken,
             read,
             [(result.address, result.claim) for result in self.results.in_turn],
-            *(self.effects.of(fresh) if self.effects is not None else _NO_REQUESTS),
+            *(self.effects.of(fresh) if self.effects is not None else _NO_OUTPUTS),
             None if type(self.ending) is Continue else self.stamp,
             self.ending,
             due and not fresh,

@@ -12,17 +12,17 @@ from perdure.engine.mistakes import not_a_branch
 from perdure.engine.op import Op, Operation
 from perdure.engine.task import Join, RunningTask, Task
 from perdure.journal.errors import UsageError
+from perdure.journal.generics import T
+from perdure.journal.limits import require_whole
 from perdure.journal.time import Duration, micros
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
-T = TypeVar("T")
 A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 D = TypeVar("D")
-E = TypeVar("E")
 
 
 class Branching:
@@ -51,39 +51,14 @@ class Branching:
         race: Race[Any] = Race(self._engine, [self._branch(branch) for branch in branches])
         return race.made()
 
-    # As with `asyncio.gather`, a few branches are typed as a tuple, so that each keeps its type
-    # when they are unpacked. The value is always a list.
     @overload
     def gather(
         self, a: Awaitable[A], b: Awaitable[B], /, *, limit: int | None = None
-    ) -> Op[tuple[A, B]]: ...
+    ) -> Op[list[A | B]]: ...
     @overload
     def gather(
         self, a: Awaitable[A], b: Awaitable[B], c: Awaitable[C], /, *, limit: int | None = None
-    ) -> Op[tuple[A, B, C]]: ...
-    @overload
-    def gather(
-        self,
-        a: Awaitable[A],
-        b: Awaitable[B],
-        c: Awaitable[C],
-        d: Awaitable[D],
-        /,
-        *,
-        limit: int | None = None,
-    ) -> Op[tuple[A, B, C, D]]: ...
-    @overload
-    def gather(
-        self,
-        a: Awaitable[A],
-        b: Awaitable[B],
-        c: Awaitable[C],
-        d: Awaitable[D],
-        e: Awaitable[E],
-        /,
-        *,
-        limit: int | None = None,
-    ) -> Op[tuple[A, B, C, D, E]]: ...
+    ) -> Op[list[A | B | C]]: ...
     @overload
     def gather(
         self,
@@ -99,7 +74,7 @@ class Branching:
         self, *branches: Awaitable[Any], return_exceptions: bool = False, limit: int | None = None
     ) -> Op[Any]:
         """Each branch's value, in order, with at most `limit` running. Errors cancel the rest."""
-        width = len(branches) if limit is None else require_positive(limit)
+        width = len(branches) if limit is None else require_whole(limit, "limit")
         ops = [self._branch(branch) for branch in branches]
         gather: Gather[Any] = Gather(self._engine, ops, return_exceptions, width)
         return gather.made()
@@ -128,9 +103,3 @@ class Branching:
                 engine.require_running()
             return Fiber(engine, branch, engine.current.context.copy())
         raise not_a_branch(branch)
-
-
-def require_positive(limit: int) -> int:
-    if type(limit) is not int or limit < 1:
-        raise UsageError(f"limit is a whole number from 1, not {limit!r}")
-    return limit

@@ -7,16 +7,15 @@ under that number, and replay repeats the recorded refusals and checks nothing.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from perdure.definitions.places import here
 from perdure.journal import events
 from perdure.journal.errors import LimitError, PayloadError, UsageError
+from perdure.journal.generics import T
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
-
-T = TypeVar("T")
 
 
 class Checks:

@@ -17,6 +17,7 @@ from perdure.mailbox.waits import first_fit
 
 # Time, position, operation, and the group if it is one.
 Candidate: TypeAlias = tuple[int, float, int, Group[Listener[Any]] | None]
+_Readers: TypeAlias = Iterable[Listener[Any]]
 
 _BATCH_BYTES = 8 << 20  # `receive_many` stops here even if its limit allows more.
 _STALE = "it came after its wait had timed out"
@@ -153,7 +154,7 @@ class Chooser:
         return event
 
     def _take(
-        self, channel: Channel, readers: Iterable[Listener[Any]], now: int, partial: bool = False
+        self, channel: Channel, readers: _Readers, now: int, partial: bool = False
     ) -> Event | None:
         envelope, position, payload = channel.envelopes[0], channel.next, channel.lines[-1]
         time = envelope.time
@@ -175,12 +176,7 @@ class Chooser:
         return Event(kind, reader.number, name, now, time, position, ticket, payload)
 
     def _take_many(
-        self,
-        channel: Channel,
-        readers: Iterable[Listener[Any]],
-        reader: ReadMany[Any],
-        now: int,
-        partial: bool,
+        self, channel: Channel, readers: _Readers, reader: ReadMany[Any], now: int, partial: bool
     ) -> Event | None:
         mailbox = self.mailbox
         wants_more = channel.count < reader.limit and channel.paged_out and not partial

@@ -7,14 +7,16 @@ from collections.abc import Callable, MutableMapping
 from datetime import datetime
 from functools import cached_property
 from random import Random
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, TypeVarTuple, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
 from uuid import UUID
+
+from typing_extensions import TypeForm
 
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
 from perdure.definitions.definition import unregistered
 from perdure.definitions.entity import interface_of
-from perdure.engine.branching import Branching, require_positive
+from perdure.engine.branching import Branching
 from perdure.engine.checks import check_name, check_payload, check_status, require_no_namesake
 from perdure.engine.entity_handle import EntityHandle
 from perdure.engine.kv import KV
@@ -25,22 +27,16 @@ from perdure.engine.work import Run, Timer
 from perdure.journal import codec, events
 from perdure.journal.details import opening_of
 from perdure.journal.errors import UsageError
-from perdure.journal.limits import require_name
+from perdure.journal.generics import ANY, P, T, Ts, V
+from perdure.journal.limits import require_name, require_whole
 from perdure.journal.time import Duration, from_datetime, micros, to_datetime
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeForm
-
     from perdure.engine.alarms import Alarms
     from perdure.engine.incarnation import Incarnation
 
-P = ParamSpec("P")
-Ts = TypeVarTuple("Ts")
-T = TypeVar("T")
-A = TypeVar("A")
-
-_ANY = codec.decoder(Any)
+_Method: TypeAlias = Callable[[Any, "Context", *Ts], Any] | Callable[["Context", *Ts], Any]
 
 
 class Context(Branching, Messaging):
@@ -55,32 +51,22 @@ class Context(Branching, Messaging):
 
     # Mailbox
 
-    @overload
-    def receive(self, queue: str) -> Op[Any]: ...
-    @overload
-    def receive(self, queue: str, type: TypeForm[T]) -> Op[T]: ...
-    def receive(self, queue: str, type: Any = Any) -> Op[Any]:
+    def receive(self, queue: str, type: TypeForm[V] = ANY) -> Op[V]:
         """The queue's next message. One that fits no open read's type becomes a dead letter."""
         check_name(self._engine, queue, "a queue name")
-        return Read(self._engine, QUEUE + queue, _ANY if type is Any else _decoder(type))
+        return Read(self._engine, QUEUE + queue, codec.plain if type is Any else _decoder(type))
 
-    @overload
-    def receive_many(self, queue: str, *, limit: int) -> Op[list[Any]]: ...
-    @overload
-    def receive_many(self, queue: str, type: TypeForm[T], *, limit: int) -> Op[list[T]]: ...
-    def receive_many(self, queue: str, type: Any = Any, *, limit: int) -> Op[list[Any]]:
+    def receive_many(self, queue: str, type: TypeForm[V] = ANY, *, limit: int) -> Op[list[V]]:
         """Wait for one message, then take what is there, up to `limit` messages or about 8 MiB."""
         check_name(self._engine, queue, "a queue name")
         read: ReadMany[list[Any]] = ReadMany(self._engine, QUEUE + queue, _decoder(type))
-        read.limit, read.values = require_positive(limit), None
+        read.limit, read.values = require_whole(limit, "limit"), None
         return read
 
     @overload
-    def try_receive(self, queue: str, *, default: Any = None) -> Op[Any]: ...
+    def try_receive(self, queue: str, type: TypeForm[V] = ANY) -> Op[V | None]: ...
     @overload
-    def try_receive(self, queue: str, type: TypeForm[T]) -> Op[T | None]: ...
-    @overload
-    def try_receive(self, queue: str, type: TypeForm[T], *, default: A) -> Op[T | A]: ...
+    def try_receive(self, queue: str, type: TypeForm[V] = ANY, *, default: T) -> Op[V | T]: ...
     def try_receive(self, queue: str, type: Any = Any, *, default: Any = None) -> Op[Any]:
         """The queue's next message, or `default` if it has none."""
         check_name(self._engine, queue, "a queue name")
@@ -88,20 +74,12 @@ class Context(Branching, Messaging):
         read.default = default
         return read
 
-    @overload
-    def receive_request(self, queue: str) -> Op[Request[Any]]: ...
-    @overload
-    def receive_request(self, queue: str, type: TypeForm[T]) -> Op[Request[T]]: ...
-    def receive_request(self, queue: str, type: Any = Any) -> Op[Request[Any]]:
+    def receive_request(self, queue: str, type: TypeForm[V] = ANY) -> Op[Request[V]]:
         """The queue's next message, with the means to answer whoever sent it with `ask`."""
         check_name(self._engine, queue, "a queue name")
         return ReadRequest(self._engine, QUEUE + queue, _decoder(type))
 
-    @overload
-    def wait_signal(self, name: str) -> Op[Any]: ...
-    @overload
-    def wait_signal(self, name: str, type: TypeForm[T]) -> Op[T]: ...
-    def wait_signal(self, name: str, type: Any = Any) -> Op[Any]:
+    def wait_signal(self, name: str, type: TypeForm[V] = ANY) -> Op[V]:
         """The signal's value. If this wait loses to a timer, a late signal is a dead letter."""
         check_name(self._engine, name, "a signal name")
         return SignalWait(self._engine, SIGNAL + name, _decoder(type))
@@ -153,11 +131,7 @@ class Context(Branching, Messaging):
 
     # Entities
 
-    @overload
-    def entity(self, cls: type[T], key: str) -> EntityHandle[T]: ...
-    @overload
-    def entity(self, cls: str, key: str) -> EntityHandle[Any]: ...
-    def entity(self, cls: type[Any] | str, key: str) -> EntityHandle[Any]:
+    def entity(self, cls: type[V] | str, key: str) -> EntityHandle[V]:
         """A handle on the entity of this class, or name, and key."""
         interface = interface_of(cls)
         require_no_namesake(self._engine, interface)
@@ -169,15 +143,7 @@ class Context(Branching, Messaging):
         self._require_entity("ctx.key", "Use ctx.id")
         return self.id.partition(":")[2]
 
-    @overload
-    def alarm(
-        self, name: str, after: Duration, method: Callable[[Any, Context, *Ts], Any], /, *args: *Ts
-    ) -> None: ...
-    @overload
-    def alarm(
-        self, name: str, after: Duration, method: Callable[[Context, *Ts], Any], /, *args: *Ts
-    ) -> None: ...
-    def alarm(self, name: str, after: Duration, method: Any, /, *args: Any) -> None:  # type: ignore[misc]
+    def alarm(self, name: str, after: Duration, method: _Method[*Ts], /, *args: *Ts) -> None:
         """In an entity's method: have `method` called once, later. It replaces any of this name."""
         alarms = self._require_entity("ctx.alarm", "Use ctx.sleep, in a race or a task")
         check_name(self._engine, name, "an alarm's name")
@@ -283,4 +249,4 @@ class _Log(logging.LoggerAdapter):  # type: ignore[type-arg]
 
 
 def _decoder(type: Any) -> Callable[[bytes], Any]:
-    return _ANY if type is Any else codec.decoder(type, message=True)
+    return codec.plain if type is Any else codec.decoder(type, message=True)

@@ -6,17 +6,7 @@ import orjson
 
 from perdure.definitions.routes import job_route
 from perdure.engine.incarnation import derive
-from perdure.journal import codec, events, writes
-from perdure.journal.details import (
-    CallOptions,
-    Opening,
-    SpawnOptions,
-    burial_of,
-    opening_of,
-    options_of,
-    target_of,
-    text_of,
-)
+from perdure.journal import codec, details, events, writes
 from perdure.journal.events import Event, pack
 from perdure.journal.outcomes import key_ticket, read_outcome, scoped_key
 from perdure.journal.rows import KvEntry
@@ -24,16 +14,18 @@ from perdure.journal.signature import encode_arguments
 from perdure.mailbox.envelope import QUEUE, Envelope
 
 # A turn's `effects`, `new_base`, `changes` and `custom_status`.
-Requests: TypeAlias = tuple[list[writes.Effect], list[KvEntry] | None, list[KvEntry], bytes | None]
+TurnOutputs: TypeAlias = tuple[
+    list[writes.Effect], list[KvEntry] | None, list[KvEntry], bytes | None
+]
 
 NO_ARGUMENTS = encode_arguments(())
 _KV_CHANGES = frozenset({events.KV_SET, events.KV_DELETE})
 _RESTARTS = frozenset({events.CHECKPOINT, events.CONTINUED})
-_PASSED_ON = SpawnOptions.__optional_keys__  # From a spawn to the new actor's opening.
+_PASSED_ON = details.SpawnOptions.__optional_keys__  # From a spawn to the new actor's opening.
 _CARRIES_TRACE = frozenset({events.MESSAGE, events.MESSAGES, events.SIGNAL})
 
 
-def read_job(body: bytes) -> tuple[str, str, str, CallOptions | None, bytes]:
+def read_job(body: bytes) -> tuple[str, str, str, details.CallOptions | None, bytes]:
     """The activity's name, idempotency key, trace, options and arguments."""
     header, _, arguments = body.partition(b"\n")
     name, key, trace, options = orjson.loads(header)
@@ -47,8 +39,8 @@ class Effects:
 
     def __init__(self, id: str, opening: Event) -> None:
         self.id = id
-        self.seed = opening_of(opening)["seed"]
-        self.trace = self._inherited = opening_of(opening).get("trace", "")
+        self.seed = details.opening_of(opening)["seed"]
+        self.trace = self._inherited = details.opening_of(opening).get("trace", "")
 
     def follow(self, journal: list[Event]) -> None:
         """Catch up with events whose effects are already stored."""
@@ -59,7 +51,7 @@ class Effects:
     def _caused_by(self, event: Event) -> None:
         self.trace = codec.trace_of(event.payload) or self._inherited
 
-    def of(self, fresh: list[Event]) -> Requests:
+    def of(self, fresh: list[Event]) -> TurnOutputs:
         cause, now = None, 0
         effects: list[writes.Effect] = []
         changes: dict[str, KvEntry] = {}
@@ -84,15 +76,11 @@ class Effects:
                 status = event.payload
         if cause is not None:
             self._caused_by(cause)
-        return (
-            effects,
-            None if new_base is None else [*new_base.values()],
-            [*changes.values()],
-            status,
-        )
+        base = None if new_base is None else [*new_base.values()]
+        return effects, base, [*changes.values()], status
 
     def _activity(self, event: Event, now: int) -> writes.Effect:
-        options = options_of(event)
+        options = details.options_of(event)
         header = orjson.dumps((event.name, f"{self.seed}-{event.op}", self.trace, options))
         tag, affinity = (options.get("tag"), options.get("affinity")) if options else (None, None)
         affinity = affinity and scoped_key("affinity", "", affinity)
@@ -100,7 +88,7 @@ class Effects:
         return writes.Schedule(event.op, job_route(event.name, tag), body, affinity)
 
     def _spawn(self, event: Event, now: int) -> writes.Effect:
-        target, arguments, send = target_of(event), event.payload, None
+        target, arguments, send = details.target_of(event), event.payload, None
         if queue := target.get("send"):
             arguments, _, message = arguments.rpartition(codec.SEPARATOR)
             send = writes.Send(target["id"], QUEUE + queue, [(1, self._traced(message))])
@@ -111,7 +99,7 @@ class Effects:
         return writes.Launch(event.op, spawn, child=event.kind == events.CALL)
 
     def _send(self, event: Event, now: int) -> writes.Effect:
-        target, ask, create = target_of(event), event.kind == events.ASK, None
+        target, ask, create = details.target_of(event), event.kind == events.ASK, None
         key = scoped_key(event.kind, event.name, target["key"]) if "key" in target else None
         ticket = key_ticket(key) if ask and key else ""
         if name := target.get("create"):
@@ -122,21 +110,21 @@ class Effects:
         return writes.Post(event.op, send, ask)
 
     def _child_chunk(
-        self, event: Event, name: str, now: int, detail: Opening, arguments: bytes
+        self, event: Event, name: str, now: int, detail: details.Opening, arguments: bytes
     ) -> bytes:
         seed = derive(self.seed, f"child {event.op}")
         return opening_chunk(name, now, seed, self.trace, detail, arguments)
 
     def _drop(self, event: Event, now: int) -> writes.Effect | None:
         if event.name == events.CALL:
-            return writes.StopChild(event.op, text_of(event))
+            return writes.StopChild(event.op, details.text_of(event))
         return writes.StopJob(event.op) if event.name == events.ACTIVITY else None
 
     def _reply(self, event: Event, now: int) -> writes.Effect:
-        return writes.Reply(text_of(event), *read_outcome(event.name, event.payload))
+        return writes.Reply(details.text_of(event), *read_outcome(event.name, event.payload))
 
     def _bury(self, event: Event, now: int) -> writes.Effect:
-        burial = burial_of(event)
+        burial = details.burial_of(event)
         arrived = burial.get("arrived", event.arrived)
         envelope = Envelope(event.name, event.position, 1, arrived, event.payload)
         return writes.Bury(envelope, burial["reason"].replace("\0", "\\0").encode())
@@ -159,7 +147,7 @@ _EFFECTS = {
 
 
 def opening_chunk(
-    name: str, now: int, seed: str, trace: str, given: SpawnOptions, arguments: bytes
+    name: str, now: int, seed: str, trace: str, given: details.SpawnOptions, arguments: bytes
 ) -> bytes:
     """Chunk 0 of a new actor, whoever spawns it."""
     detail: Any = {"seed": seed, **given}

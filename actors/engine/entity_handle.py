@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, overload
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, overload
 
 from perdure.definitions.entity import CALLS, Interface
 from perdure.engine.messaging import post
 from perdure.engine.op import Op
 from perdure.engine.work import Remote
 from perdure.journal import events
+from perdure.journal.generics import Async, E, R, Ts, V
 from perdure.mailbox.envelope import QUEUE
 
 if TYPE_CHECKING:
     from perdure.engine.context import Context
     from perdure.engine.incarnation import Incarnation
 
-E = TypeVar("E")
-R = TypeVar("R")
-Ts = TypeVarTuple("Ts")
+Key: TypeAlias = str | None
+Method: TypeAlias = Callable[[E, "Context", *Ts], R]
 
 
 class EntityHandle(Generic[E]):
@@ -33,29 +33,21 @@ class EntityHandle(Generic[E]):
 
     @overload
     def ask(
-        self,
-        method: Callable[[E, Context, *Ts], Coroutine[Any, Any, R]],
-        /,
-        *args: *Ts,
-        key: str | None = None,
-    ) -> Op[R]: ...
+        self, method: Method[E, *Ts, Async[V]] | str, /, *args: *Ts, key: Key = None
+    ) -> Op[V]: ...
     @overload
-    def ask(
-        self, method: Callable[[E, Context, *Ts], R], /, *args: *Ts, key: str | None = None
-    ) -> Op[R]: ...
-    @overload
-    def ask(self, method: str, /, *args: Any, key: str | None = None) -> Op[Any]: ...
-    def ask(self, method: Any, /, *args: Any, key: str | None = None) -> Op[Any]:  # type: ignore[misc]
+    def ask(self, method: Method[E, *Ts, R], /, *args: *Ts, key: Key = None) -> Op[R]: ...
+    def ask(self, method: Any, /, *args: Any, key: Key = None) -> Op[Any]:  # type: ignore[misc]
         """Call the method and wait for its result."""
         return self._post(events.ASK, method, args, key).made()
 
-    @overload
     def tell(
-        self, method: Callable[[E, Context, *Ts], object], /, *args: *Ts, key: str | None = None
-    ) -> Op[bool]: ...
-    @overload
-    def tell(self, method: str, /, *args: Any, key: str | None = None) -> Op[bool]: ...
-    def tell(self, method: Any, /, *args: Any, key: str | None = None) -> Op[bool]:  # type: ignore[misc]
+        self,
+        method: Callable[[E, Context, *Ts], object] | str,
+        /,
+        *args: *Ts,
+        key: str | None = None,
+    ) -> Op[bool]:
         """Queue a call of the method. It gives False if the entity had already accepted `key`."""
         return self._post(events.SEND, method, args, key).made()
 

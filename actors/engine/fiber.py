@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Coroutine
 from contextvars import Context
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from perdure.engine.mistakes import Interrupt, foreign_await
@@ -152,12 +151,7 @@ class Timeout:
         self._cancelled = Cancelled("timed out")
         self._fiber.interrupt(self._cancelled, op.number, timed_out=True)
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._cancelled is None:
             if self.engine.running:
                 self._timer.stop(False)

@@ -5,8 +5,6 @@ it, then runs the fibers, first in first out, until all are blocked. Their comma
 to `record`, which appends to the turn's buffer when live and checks the journal in replay.
 """
 
-from __future__ import annotations
-
 import contextvars
 import logging
 from collections.abc import Callable

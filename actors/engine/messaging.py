@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import TypeForm
 
 from perdure.definitions.definition import ContextBase, Raises, Spawnable, exception_classes
 from perdure.definitions.spawning import automatic_id, spawn_request
@@ -12,60 +14,26 @@ from perdure.engine.work import Remote, Run
 from perdure.journal import codec, events
 from perdure.journal.details import Target
 from perdure.journal.errors import UsageError
+from perdure.journal.generics import ANY, Ts, V
 from perdure.journal.time import Duration, micros
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeForm
-
     from perdure.engine.incarnation import Incarnation
-
-Ts = TypeVarTuple("Ts")
-T = TypeVar("T")
-
-_ANY = codec.decoder(Any)
 
 
 class Messaging(ContextBase):
     _engine: Incarnation
 
-    @overload
-    def call(self, actor: Spawnable[*Ts, T], /, *args: *Ts, id: str | None = None) -> Op[T]: ...
-    @overload
-    def call(self, actor: str, /, *args: Any, id: str | None = None) -> Op[Any]: ...
-    def call(  # type: ignore[misc]
-        self, actor: Any, /, *args: Any, id: str | None = None
-    ) -> Op[Any]:
+    def call(self, actor: Spawnable[*Ts, V] | str, /, *args: *Ts, id: str | None = None) -> Op[V]:
         """Spawn a child and wait for its result. Cancelling this cancels the child."""
         return self._spawn(events.CALL, actor, args, id).made()
 
-    @overload
     def spawn(
         self,
-        actor: Spawnable[*Ts, Any],
+        actor: Spawnable[*Ts, Any] | str,
         /,
         *args: *Ts,
-        id: str | None = None,
-        exist_ok: bool = False,
-        send: tuple[str, Any] | None = None,
-        delay: Duration | None = None,
-    ) -> Op[str]: ...
-    @overload
-    def spawn(
-        self,
-        actor: str,
-        /,
-        *args: Any,
-        id: str | None = None,
-        exist_ok: bool = False,
-        send: tuple[str, Any] | None = None,
-        delay: Duration | None = None,
-    ) -> Op[str]: ...
-    def spawn(  # type: ignore[misc]
-        self,
-        actor: Any,
-        /,
-        *args: Any,
         id: str | None = None,
         exist_ok: bool = False,
         send: tuple[str, Any] | None = None,
@@ -95,7 +63,7 @@ class Messaging(ContextBase):
             check_name(engine, id, "an id")
         target: Any = {"id": id, **detail}
         op: Remote[Any] = Remote(engine, kind, name, target, arguments)
-        op.decode = _ANY if signature is None else signature.decode_result
+        op.decode = codec.plain if signature is None else signature.decode_result
         return op
 
     def send(self, id: str, queue: str, value: Any, *, key: str | None = None) -> Op[bool]:
@@ -105,15 +73,9 @@ class Messaging(ContextBase):
     def signal(self, id: str, name: str, value: Any = None, *, key: str | None = None) -> Op[bool]:
         return post(self._engine, events.SEND, id, SIGNAL, name, value, key).made()
 
-    @overload
-    def ask(self, id: str, queue: str, value: Any, *, raises: Raises = ()) -> Op[Any]: ...
-    @overload
     def ask(
-        self, id: str, queue: str, value: Any, type: TypeForm[T], *, raises: Raises = ()
-    ) -> Op[T]: ...
-    def ask(
-        self, id: str, queue: str, value: Any, type: Any = Any, *, raises: Raises = ()
-    ) -> Op[Any]:
+        self, id: str, queue: str, value: Any, type: TypeForm[V] = ANY, *, raises: Raises = ()
+    ) -> Op[V]:
         """Send a message, and wait for the reply of whoever reads it with `receive_request`."""
         op = post(self._engine, events.ASK, id, QUEUE, queue, value, None)
         op.decode, op.raises = codec.decoder(type), exception_classes(raises)

@@ -5,7 +5,7 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Any, cast
 
-from perdure.definitions.places import EVENT_LOOPS, at, here, package_of, where
+from perdure.definitions.places import EVENT_LOOPS, at, package_of, where
 from perdure.journal.errors import Fail, PayloadError, UsageError, WorkError
 
 _REMEDIES = {
@@ -64,12 +64,7 @@ def forgotten_await(file: str, line: int) -> UsageError:
     )
 
 
-def used_unawaited() -> UsageError:
-    """For an operation that is being treated as its own value."""
-    return _unawaited(here())
-
-
-def _unawaited(place: str) -> UsageError:
+def used_unawaited(place: str) -> UsageError:
     return UsageError(
         f"an operation was used as if it were its value{place}. Put `await` before the ctx call "
         "that made it"
@@ -112,7 +107,7 @@ def diagnose(error: BaseException) -> BaseException:
     if call is not None and isinstance(error, ForeignCall | RuntimeError | AttributeError):
         better = _foreign(frames, call)
     elif _is_about_an_operation(error, frames):
-        better = _unawaited(place)
+        better = used_unawaited(place)
     elif type(error) in (UsageError, PayloadError) and place not in str(error):
         better = cast(type[Exception], type(error))(f"{error},{place}")
     else:

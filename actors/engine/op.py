@@ -10,6 +10,7 @@ import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar
 
+from perdure.definitions.places import here
 from perdure.engine.mistakes import used_unawaited
 from perdure.journal.errors import UsageError
 from perdure.journal.events import Event
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
     from perdure.engine.reads import Listener, Read
     from perdure.mailbox.groups import Group
+
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -40,10 +42,10 @@ class Op(Generic[T_co]):
         raise NotImplementedError
 
     def __bool__(self) -> NoReturn:
-        raise used_unawaited()
+        raise used_unawaited(here())
 
     def __str__(self) -> NoReturn:
-        raise used_unawaited()
+        raise used_unawaited(here())
 
 
 class Operation(Op[T_co]):

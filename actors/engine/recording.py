@@ -3,22 +3,17 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from perdure.journal import codec, events, writes
+from perdure.journal import codec, errors, events, writes
 from perdure.journal.details import target_of
-from perdure.journal.errors import (
-    CorruptJournal,
-    JournalMismatch,
-    LimitError,
-    PayloadError,
-    UsageError,
-)
 from perdure.journal.events import Event, unpack
 from perdure.journal.rows import Chunk
 from perdure.journal.wording import describe
 
 # Code may add or drop these without breaking replay, so they are looked up rather than matched.
 _DECISIONS = frozenset({events.PATCHED, events.SUGGESTED, events.REFUSED, events.STATUS})
-_REFUSALS = {cls.__name__: cls for cls in (LimitError, PayloadError, UsageError)}
+_REFUSALS = {
+    cls.__name__: cls for cls in (errors.LimitError, errors.PayloadError, errors.UsageError)
+}
 
 
 class Recording:
@@ -68,9 +63,9 @@ class Recording:
         recorded = self.events[self.cursor] if self.cursor < len(self.events) else None
         self.cursor += 1
         if recorded != command and (recorded is None or not _equivalent(recorded, command)):
-            raise JournalMismatch(f"the code gives {describe(command)}")
+            raise errors.JournalMismatch(f"the code gives {describe(command)}")
 
-    def explain(self, problem: str, where: str) -> JournalMismatch:
+    def explain(self, problem: str, where: str) -> errors.JournalMismatch:
         """The full account of a mismatch at the event just passed."""
         if self.cursor > len(self.events):
             index, recorded = len(self._all), "nothing more"
@@ -78,7 +73,7 @@ class Recording:
             event = self.events[self.cursor - 1]
             index = next(i for i, other in enumerate(self._all) if other is event)
             recorded = describe(event)
-        return JournalMismatch(
+        return errors.JournalMismatch(
             f"at event {self._first + index} the journal has {recorded}, but {problem}{where}. "
             "Restore the old code, guard the change with ctx.patched(...), or give it a new "
             "version. If the code is unchanged, it depends on something outside its journal: use "
@@ -93,13 +88,13 @@ def read_chunks(chunks: list[Chunk], first: int, last: int) -> list[Event]:
 def read_turns(chunks: list[Chunk], first: int, last: int) -> Iterator[list[Event]]:
     """The events of each chunk from `first` to `last`, which must all be there."""
     if [chunk.turn for chunk in chunks] != list(range(first, last + 1)):
-        raise CorruptJournal(f"the journal lacks some of its rows {first} to {last}")
+        raise errors.CorruptJournal(f"the journal lacks some of its rows {first} to {last}")
     for chunk in chunks:
         try:
             turn = unpack(codec.require_unsealed(chunk.body))
-        except CorruptJournal as error:
+        except errors.CorruptJournal as error:
             problem = f"row {chunk.turn} of the journal is unreadable: {error}"
-            raise CorruptJournal(problem) from None
+            raise errors.CorruptJournal(problem) from None
         yield turn
 
 
@@ -108,7 +103,7 @@ def latest_run(journal: list[Event]) -> tuple[Event, list[Event]]:
     for index in reversed(range(len(journal))):
         if journal[index].kind in (events.CREATED, events.CHECKPOINT):
             return journal[index], journal[index + 1 :]
-    raise CorruptJournal("the journal has no opening event")
+    raise errors.CorruptJournal("the journal has no opening event")
 
 
 def _equivalent(recorded: Event, command: Event) -> bool:

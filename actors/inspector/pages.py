@@ -10,24 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from perdure import (
-    ActorNotFound,
-    Client,
-    CorruptJournal,
-    Info,
-    LimitError,
-    PayloadError,
-    PerdureError,
-    Ref,
-    UsageError,
-)
+import perdure
 from perdure.describe.diagnosis import diagnose, examine
 from perdure.inspector import timeline
 from perdure.inspector.journal import holds_error, lines, value_of
 from perdure.inspector.rendering import render, stylesheet
 from perdure.journal.wording import other_actor
 
-EXPECTED_ERRORS: Final = (HTTPException, PerdureError)
+EXPECTED_ERRORS: Final = (HTTPException, perdure.PerdureError)
 
 _STATUSES: Final = ("running", "stalled", "failed", "completed", "cancelled")
 _ACTORS: Final = 50
@@ -76,7 +66,7 @@ async def actor(request: Request) -> Response:
     key, dead_after = _key(request, "key"), _number(request, "dead_after") or 0
     try:
         entries, kv_problem = [*(await ref.kv(start=key, limit=_ENTRIES + 1)).items()], ""
-    except PayloadError as error:
+    except perdure.PayloadError as error:
         entries, kv_problem = [], str(error)
     letters = await ref.dead_letters(_MESSAGES + 1, after=dead_after)
     facts = await examine(_client(request), info, _ENTRIES)
@@ -140,10 +130,13 @@ async def value(request: Request) -> Response:
 async def problem(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         code, message = error.status_code, error.detail
-    elif isinstance(error, ActorNotFound):
+    elif isinstance(error, perdure.ActorNotFound):
         code, message = 404, f"{error}. Retention may have removed it"
     else:
-        code, message = 400 if isinstance(error, UsageError | LimitError) else 503, str(error)
+        code, message = (
+            400 if isinstance(error, perdure.UsageError | perdure.LimitError) else 503,
+            str(error),
+        )
     return await render("problem", code, title=HTTPStatus(code).phrase, message=message)
 
 
@@ -176,24 +169,26 @@ async def _find_value(request: Request) -> tuple[str, Any]:
     raise HTTPException(404, "that value is no longer there")
 
 
-async def _band(ref: Ref[Any], info: Info, number: int, until: int | None) -> timeline.Band:
+async def _band(
+    ref: perdure.Ref[Any], info: perdure.Info, number: int, until: int | None
+) -> timeline.Band:
     try:
         history = await ref.history(number, with_kv=False)
-    except CorruptJournal as error:
+    except perdure.CorruptJournal as error:
         return timeline.Band(number, problem=str(error))
     return await anyio.to_thread.run_sync(timeline.draw, number, history, info, until)
 
 
-async def _listed(client: Client, **filter: Any) -> list[Info]:
+async def _listed(client: perdure.Client, **filter: Any) -> list[perdure.Info]:
     return [info async for info in client.list(**filter)]
 
 
-def _client(request: Request) -> Client:
-    client: Client = request.app.state.client()
+def _client(request: Request) -> perdure.Client:
+    client: perdure.Client = request.app.state.client()
     return client
 
 
-def _ref(request: Request) -> Ref[Any]:
+def _ref(request: Request) -> perdure.Ref[Any]:
     return _client(request).ref(request.query_params.get("id", ""))
 
 
@@ -206,7 +201,7 @@ def _number(request: Request, name: str) -> int | None:
     if not (text := request.query_params.get(name)):
         return None
     if not (text.isascii() and text.isdigit() and len(text) <= 18):
-        raise UsageError(f"{name} is a whole number, not {text[:40]!r}")
+        raise perdure.UsageError(f"{name} is a whole number, not {text[:40]!r}")
     return int(text)
 
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -105,27 +105,19 @@ class _Watched:
             raise
 
 
+@dataclass(eq=False)
 class Activities:
-    def __init__(
-        self,
-        catalog: Catalog,
-        env: Environment,
-        plugins: Plugins,
-        limits: Limits,
-        deps: Any,
-        report: Callable[[Job, Finish | Reschedule], None],
-    ) -> None:
-        self.running: dict[Address, Running] = {}
-        self.tasks = 0  # Attempts in progress, abandoned ones included.
-        self.on_crash: Callable[[BaseException], None]
-        self.clients: tuple[Any, Any] = (None, None)  # For async activities, and for threads.
-        self._catalog = catalog
-        self._env = env
-        self._plugins = plugins
-        self._limits = limits
-        self._deps = deps
-        self._report = report
-        self._drained: anyio.Event | None = None
+    _catalog: Catalog
+    _env: Environment
+    _plugins: Plugins
+    _limits: Limits
+    _deps: Any
+    _report: Callable[[Job, Finish | Reschedule], None]
+    running: dict[Address, Running] = field(default_factory=dict)
+    tasks: int = 0  # Attempts in progress, abandoned ones included.
+    on_crash: Callable[[BaseException], None] = field(init=False)
+    clients: tuple[Any, Any] = (None, None)  # For async activities, and for threads.
+    _drained: anyio.Event | None = None
 
     def start(self, job: Job) -> None:
         running = self.running[job.address] = Running(job)
@@ -199,7 +191,7 @@ class Activities:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            return self._fail(running, activity, context, error)
+            return self._fail(running, activity, error)
         return self._succeed(job, activity, value)
 
     async def _call_in_time(
@@ -261,11 +253,7 @@ class Activities:
         return Finish(job.address, job.claim, writes.OK, result)
 
     def _fail(
-        self,
-        running: Running,
-        activity: Activity[..., Any],
-        context: ActivityContext,
-        error: BaseException,
+        self, running: Running, activity: Activity[..., Any], error: BaseException
     ) -> Finish | Reschedule:
         job = running.job
         if running.stopped or running.abandoned:
@@ -273,7 +261,7 @@ class Activities:
         error = decisive(error, activity.raises)
         described = encode_error(error, activity.raises)
         if isinstance(error, RetryAfter) or not isinstance(error, (Fail, *activity.raises)):
-            delay = self._plugins.retry_delay(context, _as_exception(error))
+            delay = self._plugins.retry_delay(current_activity(), _as_exception(error))
             log.warning(
                 "activity %s of actor %r failed on attempt %d, %s: %r",
                 *(activity.name, job.actor_id, job.attempt),

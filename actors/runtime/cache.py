@@ -3,6 +3,7 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Final
 
@@ -24,29 +25,28 @@ _MANY: Final = 200  # Rows that make a write large.
 _BUFFERS: Final = 32 << 20  # Bytes of unread mail to keep in memory, over all actors.
 
 
+@dataclass(eq=False)
 class ActorCache:
-    def __init__(
-        self,
-        config: EngineConfig,
-        env: Environment,
-        lease: Lease,
-        capacity: int,
-        wake: Callable[[], None],
-    ) -> None:
-        self.by_uid: OrderedDict[int, Resident] = OrderedDict()  # Least recently run first.
-        self.ids: set[str] = set()
-        self.ready: OrderedDict[Resident, None] = OrderedDict()
-        # Actors with no turn since their claim. They are not evicted, or none might progress.
-        self.newly_claimed: dict[Resident, int] = {}  # With their crash counts.
-        self.active: dict[Resident, None] = {}  # Those that have run since the last beat.
-        self.deferred: dict[Resident, int] = {}  # Those whose turn is deferred, and since when.
-        self.surplus: list[Resident] = []  # To be left to other workers.
-        self.capacity = capacity
-        self.current: Resident | None = None
-        self._config = config
-        self._env = env
-        self._lease = lease
-        self._wake = wake
+    _config: EngineConfig
+    _env: Environment
+    _lease: Lease
+    capacity: int
+    _wake: Callable[[], None]
+    by_uid: OrderedDict[int, Resident] = field(
+        default_factory=OrderedDict
+    )  # Least recently run first.
+    ids: set[str] = field(default_factory=set)
+    ready: OrderedDict[Resident, None] = field(default_factory=OrderedDict)
+    # Actors with no turn since their claim. They are not evicted, or none might progress.
+    newly_claimed: dict[Resident, int] = field(default_factory=dict)  # With their crash counts.
+    active: dict[Resident, None] = field(
+        default_factory=dict
+    )  # Those that have run since the last beat.
+    deferred: dict[Resident, int] = field(
+        default_factory=dict
+    )  # Those whose turn is deferred, and since when.
+    surplus: list[Resident] = field(default_factory=list)  # To be left to other workers.
+    current: Resident | None = None
 
     # Before a commit
 
@@ -181,7 +181,10 @@ class ActorCache:
                 # An empty read-ahead page means that the mail is too large, not that there is none.
                 actor.mailbox.fill(channel, fetch.until if fetch.needed else channel.loaded, page)
 
-    def admit(self, claimed: Claimed) -> Resident:
+    def admit(self, claimed: Claimed, next_plan: Plan) -> Resident:
+        # A rejected turn releases its actor, and the same commit may claim the actor again.
+        if (stale := self.by_uid.get(claimed.actor.uid)) is not None:
+            self.drop(stale, next_plan)
         actor = self.by_uid[claimed.actor.uid] = Resident(claimed, self._config)
         actor.alarm = None
         self.ids.add(actor.id)

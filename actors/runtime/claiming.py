@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Final
 
 from perdure.journal.notices import Receipt
@@ -20,31 +21,22 @@ _STAGGER: Final = 10_000  # Between the starts of suspect jobs. It doubles with 
 _NEVER: Final = 2**63
 
 
+@dataclass(eq=False)
 class Claiming:
-    def __init__(
-        self,
-        actor_routes: frozenset[str],
-        job_routes: Mapping[str, Quota | None],
-        slots: int,
-        cache: ActorCache,
-        activities: Activities,
-        env: Environment,
-        wake: Callable[[], None],
-    ) -> None:
-        self.actor_routes = actor_routes
-        self.job_routes = job_routes
-        self.suspect: Resident | Job | None = None  # In quarantine. No other suspect is claimed.
-        self.stopped = False  # The worker is closing, and takes no more work.
-        self._slots = min(slots, 2**31)  # A store takes no larger number.
-        self._cache = cache
-        self._activities = activities
-        self._env = env
-        self._wake = wake
-        self._search_at = 0
-        self._alarm: Alarm | None = None
-        # While older work waits in the store, new work queues behind it, so that none starves.
-        self._actors_wait = self._jobs_wait = False
-        self._leave_share = 0.0  # Of new actors, the part to leave to other workers.
+    actor_routes: frozenset[str]
+    job_routes: Mapping[str, Quota | None]
+    _slots: int
+    _cache: ActorCache
+    _activities: Activities
+    _env: Environment
+    _wake: Callable[[], None]
+    suspect: Resident | Job | None = None  # In quarantine. No other suspect is claimed.
+    stopped: bool = False  # The worker is closing, and takes no more work.
+    _search_at: int = 0
+    _alarm: Alarm | None = None
+    # While older work waits in the store, new work queues behind it, so that none starves.
+    _actors_wait = _jobs_wait = False
+    _leave_share: float = 0  # Of new actors, the part to leave to other workers.
 
     # When
 

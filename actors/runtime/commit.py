@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Any, Final, NoReturn, TypeAlias, TypeVar
+from typing import Any, Final, NoReturn, TypeAlias
 
 from perdure.journal.errors import RuntimeClosed, StoreError
+from perdure.journal.generics import R
 from perdure.journal.notices import Receipt
 from perdure.journal.writes import Cancel, ClientWrite, Send, Spawn, Write
 from perdure.runtime.backend import Flag
 from perdure.runtime.plan import Plan
 
-R = TypeVar("R")
 Creator: TypeAlias = Callable[[], Spawn]  # Makes the actor, should a send find none.
 
 _ENVELOPE_BYTES: Final = 65_536
@@ -113,7 +113,7 @@ class Commit:
         clients = [
             (each.freeze(),) if isinstance(each, PendingSend) else each for each in self.requests
         ]
-        worker = [*zip(plan.writes)]
+        worker = [(write,) for write in plan.writes]
         # Put a cancel before the turns, or a turn could start activities after `cancel()` returns.
         clients_first = plan.turns and any(type(group[0]) is Cancel for group in clients)
         self.groups = [*clients, *worker] if clients_first else [*worker, *clients]

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError, WriteRejected
+from perdure.journal.generics import R
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, Store
 from perdure.journal.writes import FULL, Answer, ClientWrite, Write
@@ -21,8 +22,6 @@ from perdure.runtime.plan import Plan
 from perdure.runtime.rejection import commit_in_parts
 from perdure.runtime.waiters import Waiters
 from perdure.runtime.worker import Worker
-
-R = TypeVar("R")
 
 
 class GroupCommitter:

@@ -10,15 +10,15 @@ import time
 from collections.abc import Awaitable, Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import anyio
 import anyio.to_thread
 
+from perdure.journal.generics import T
 from perdure.journal.time import CLOCK_STEP, SECOND
 from perdure.runtime.backend import Backend, Flag
 
-T = TypeVar("T")
 # Its time, a tie-breaker, its callback (None once spent), and whether it was set by `after`.
 Alarm: TypeAlias = list[Any]
 

@@ -5,17 +5,18 @@ import os
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import Final, Literal, TypeAlias, TypeVar
+from typing import Final, Literal, TypeAlias
 
 import anyio
 from anyio.abc import TaskGroup
 
 from perdure.definitions.catalog import Catalog
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
+from perdure.journal.generics import T
 from perdure.journal.limits import Limits
 from perdure.journal.store import Store
 from perdure.journal.writes import Reset
@@ -29,7 +30,6 @@ from perdure.runtime.worker import Settings, Worker
 
 log = logging.getLogger("perdure")
 
-T = TypeVar("T")
 Location: TypeAlias = str | os.PathLike[str]
 Durability: TypeAlias = Literal["full", "process"]
 
@@ -193,14 +193,11 @@ class Host:
             self._crash(error)
 
     async def _release_all(self, stopped: anyio.Event) -> None:
-        try:
+        async with AsyncExitStack() as afterwards:
+            afterwards.callback(stopped.set)
+            afterwards.push_async_callback(self._close_store)
             if self.worker is not None:
                 self.worker.abandon()
-        finally:
-            try:
-                await self._close_store()
-            finally:
-                stopped.set()
 
     async def _drain(self, committed: anyio.Event) -> None:
         self.state, grace = State.DRAINING, self.options.grace

@@ -6,6 +6,7 @@ This process's commits answer them at once. After another's commit, `hint` has t
 import logging
 import time
 from collections.abc import Container
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final, Self
 
@@ -25,15 +26,13 @@ RESULT: Final = ""  # In place of a ticket.
 CHANGE: Final = "*"
 
 
+@dataclass(slots=True, eq=False)
 class Waiter:
-    __slots__ = ("_waiters", "_key", "event", "found")
-
-    def __init__(self, waiters: "Waiters", key: tuple[str, str], event: Flag) -> None:
-        self._waiters = waiters
-        self._key = key
-        self.event = event
-        # An `ActorStopped`, an `Answered`, or the row last seen. None if there is no such actor.
-        self.found: Any = None
+    _waiters: "Waiters"
+    _key: tuple[str, str]
+    event: Flag
+    # An `ActorStopped`, an `Answered`, or the row last seen. None if there is no such actor.
+    found: Any = None
 
     def __enter__(self) -> Self:
         return self

@@ -8,24 +8,13 @@ from typing import Any, Final
 
 from perdure.definitions.catalog import Catalog
 from perdure.engine.incarnation import EngineConfig
+from perdure.journal import writes as w
 from perdure.journal.errors import StoreError, UsageError
-from perdure.journal.limits import Limits
+from perdure.journal.limits import Limits, require_whole
 from perdure.journal.notices import Claimed, Delivered, JobStopped, Lost, News, Notice, Receipt
 from perdure.journal.rows import SUSPECT_AT, Job
 from perdure.journal.store import Store
 from perdure.journal.time import SECOND
-from perdure.journal.writes import (
-    FENCED,
-    OK,
-    End,
-    Finish,
-    Join,
-    Outcome,
-    Release,
-    Reschedule,
-    Reset,
-    WorkerWrite,
-)
 from perdure.plugins.hookspecs import CommittedTurn
 from perdure.plugins.manager import Plugins
 from perdure.runtime.activities import Activities
@@ -51,9 +40,8 @@ class Settings:
     lease: int
 
     def __post_init__(self) -> None:
-        for name, least in (("max_resident", 1), ("max_activities", 0)):
-            if type(value := getattr(self, name)) is not int or value < least:
-                raise UsageError(f"{name} is a whole number from {least}, not {value!r}")
+        require_whole(self.max_resident, "max_resident")
+        require_whole(self.max_activities, "max_activities", 0)
         if self.lease <= 0:
             raise UsageError("lease must be positive")
 
@@ -80,7 +68,7 @@ class Worker:
         on_loss: Callable[[], None],
     ) -> None:
         """`on_loss` is called when someone else may have ended an actor that was here."""
-        catalog, slots = settings.catalog, settings.max_activities
+        catalog, slots = settings.catalog, min(settings.max_activities, 2**31)  # A store's most.
         config = EngineConfig(catalog, limits, plugins.should_continue)
         routes = catalog.actor_routes(), catalog.job_routes(settings.tags) if slots else {}
         self.state = JOINING
@@ -99,10 +87,10 @@ class Worker:
     def healthy(self) -> bool:
         return not self._failures and not self.lease.has_lapsed()
 
-    def join(self) -> Join:
+    def join(self) -> w.Join:
         self.lease.id = self._env.token()
         routes = [*sorted(self.claiming.actor_routes), *self.claiming.job_routes]
-        return Join(routes, self.lease.length)
+        return w.Join(routes, self.lease.length)
 
     def joined(self) -> None:
         self.lease.held, self.state = True, SERVING
@@ -139,7 +127,7 @@ class Worker:
                 plan = self._blame_stuck_actor(plan)
         if self.state is RESETTING:
             cache.drop_all(plan)
-            plan.writes.append(Reset(list(self.activities.running)))
+            plan.writes.append(w.Reset(list(self.activities.running)))
             self.state = SERVING
             self.claiming.search_by(0)
         elif cache.surplus or len(cache.by_uid) > cache.capacity:
@@ -158,17 +146,17 @@ class Worker:
                 exc_info=True,
                 extra={"actor_id": actor.id},
             )
-            plan.writes.append(Release(actor.uid, blame=True))
+            plan.writes.append(w.Release(actor.uid, blame=True))
         return plan
 
-    def _store_soon(self, write: WorkerWrite[Any]) -> None:
+    def _store_soon(self, write: w.WorkerWrite[Any]) -> None:
         self._next.writes.append(write)
         self._wake()
 
-    def _job_ended(self, job: Job, ending: Finish | Reschedule) -> None:
+    def _job_ended(self, job: Job, ending: w.Finish | w.Reschedule) -> None:
         # After a crash the result is stored first, in case it was the actor that caused the crash.
         direct = self.state is SERVING and not job.crashes
-        if not (direct and type(ending) is Finish and self.cache.offer(ending)):
+        if not (direct and type(ending) is w.Finish and self.cache.offer(ending)):
             self._store_soon(ending)
         if self.claiming.job_routes[job.route] is not None:  # Its quota now has room.
             self.claiming.search_by(0)
@@ -182,17 +170,17 @@ class Worker:
         if plan.earlier_beats:
             self._handle_beats(plan.earlier_beats)
         self._failures = 0
-        if plan.writes and type(plan.writes[0]) is Join:
+        if plan.writes and type(plan.writes[0]) is w.Join:
             self.joined()
         polled = None if plan.poll is None else commit.result(plan.poll)
-        if isinstance(polled, Outcome) or not self.lease.held:
+        if isinstance(polled, w.Outcome) or not self.lease.held:
             return self._lose_lease()
         self.cache.fill_mailboxes(plan, commit)
         self._handle_notices(receipt.notices)
         if self._plugins.observes:
-            self._observe([each for each in plan.turns if commit.result(each.turn) is OK], asked)
+            self._observe([each for each in plan.turns if commit.result(each.turn) is w.OK], asked)
         self.cache.finish_turns(plan, commit, self._next, receipt.now)
-        if FENCED in receipt.outcomes:  # A poll tells whether the lease itself is gone.
+        if w.FENCED in receipt.outcomes:  # A poll tells whether the lease itself is gone.
             self.claiming.search_by(0)
             self._on_loss()
         self.claiming.handle_result(plan.poll, polled, receipt)
@@ -204,7 +192,7 @@ class Worker:
                 actor.id,
                 actor.name,
                 actor.incarnation,
-                turn.ending.status if isinstance(turn.ending, End) else "running",
+                turn.ending.status if isinstance(turn.ending, w.End) else "running",
                 list(actor.events),
                 actor.unread - turn.read,
                 actor.effects.trace if actor.effects else "",
@@ -227,7 +215,7 @@ class Worker:
                 if notice.crashes >= SUSPECT_AT:
                     claiming.begin_quarantine(notice, self._store_soon)
             elif type(notice) is Claimed:
-                actor = cache.admit(notice)
+                actor = cache.admit(notice, self._next)
                 if notice.actor.crashes >= SUSPECT_AT:
                     claiming.suspect = actor
             elif type(notice) is News:
@@ -246,7 +234,7 @@ class Worker:
                 self.state = RESETTING if self.state is SERVING else self.state
                 continue
             [workers] = receipt.outcomes
-            if workers is FENCED:
+            if workers is w.FENCED:
                 self._lose_lease()
             else:
                 self._handle_notices(receipt.notices)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 import anyio
 
@@ -18,10 +18,10 @@ from perdure.client.client import Client
 from perdure.client.reading import served_routes
 from perdure.client.views import backlog_of, info_of, pending_of
 from perdure.definitions.activity import Activity
-from perdure.definitions.actor import Actor
-from perdure.definitions.catalog import Catalog
+from perdure.definitions.catalog import Catalog, Runnable
 from perdure.describe.diagnosis import Facts, diagnose, summary
 from perdure.journal.errors import ActorStalled, UsageError
+from perdure.journal.generics import T
 from perdure.journal.notices import Receipt
 from perdure.journal.rows import ActorRow, Filter, Status
 from perdure.journal.store import StoreOptions
@@ -35,10 +35,7 @@ from perdure.testing.conductor import Conductor, Deadlock
 from perdure.testing.node import Node
 from perdure.testing.store import SharedStore
 
-T = TypeVar("T")
-
 _SHOWN: Final = 10
-_ERRORS_THAT_NAME_STALLS: Final = (Deadlock, ActorStalled)
 _CLUSTER: ContextVar["Cluster"] = ContextVar("perdure_cluster")
 
 
@@ -90,12 +87,8 @@ class Cluster:
             yield
         except BaseException as error:
             live = self.conductor.failure is None and self.client.serving
-            if (
-                live
-                and not isinstance(error, _ERRORS_THAT_NAME_STALLS)
-                and (stalls := self.stalls())
-            ):
-                error.add_note(stalls)
+            if live and not isinstance(error, Deadlock | ActorStalled) and self.stalls():
+                error.add_note(self.stalls())
             raise
         finally:
             self._closing.set()
@@ -157,9 +150,7 @@ class Cluster:
 
     # Activities
 
-    def _simulated(
-        self, definition: Actor[..., Any] | Activity[..., Any]
-    ) -> Actor[..., Any] | Activity[..., Any]:
+    def _simulated(self, definition: Runnable) -> Runnable:
         """Make an async activity run through `attempt`. `Node.in_thread` does so for the rest."""
         if not isinstance(definition, Activity) or not definition.is_async:
             return definition

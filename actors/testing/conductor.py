@@ -7,19 +7,19 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
-from typing import Final, NamedTuple, Protocol, TypeVar
+from typing import Final, NamedTuple, Protocol
 
 import anyio
 import anyio.lowlevel
 
 from perdure.journal.errors import PerdureError
+from perdure.journal.generics import T
 from perdure.journal.time import SECOND
 from perdure.runtime.activities import current_activity
 from perdure.runtime.backend import Flag
 
 log = logging.getLogger("perdure")
 
-T = TypeVar("T")
 
 # No event loop says portably whether a task is runnable, so count passes in which nothing happens.
 _PASSES: Final = 3
@@ -68,23 +68,21 @@ class _Attempt:
 _ATTEMPT: ContextVar[_Attempt | None] = ContextVar("perdure_attempt", default=None)
 
 
+@dataclass(eq=False)
 class Conductor:
-    def __init__(
-        self, now: int, patience: float, skip_time: bool, describe: Callable[[], str]
-    ) -> None:
-        self.now = now
-        self.members: dict[Member, None] = {}
-        self.failure: Exception | None = None
-        self._patience = patience
-        self._skip_time = skip_time
-        self._describe = describe
-        self._delayed: list[tuple[int, int, int, Callable[[], object]]] = []
-        self._order = count()
-        self._released = 0
-        self._callers: dict[_Caller, None] = {}
-        self._attempts: dict[_Attempt, None] = {}
-        self._changes = 0
-        self._wakeup: anyio.Event | None = None
+    now: int
+    _patience: float
+    _skip_time: bool
+    _describe: Callable[[], str]
+    members: dict[Member, None] = field(default_factory=dict)
+    failure: Exception | None = None
+    _delayed: list[tuple[int, int, int, Callable[[], object]]] = field(default_factory=list)
+    _order: Iterator[int] = field(default_factory=count)
+    _released: int = 0
+    _callers: dict[_Caller, None] = field(default_factory=dict)
+    _attempts: dict[_Attempt, None] = field(default_factory=dict)
+    _changes: int = 0
+    _wakeup: anyio.Event | None = None
 
     # Called by nodes, activities and the test
 

@@ -15,6 +15,7 @@ import anyio.lowlevel
 
 from perdure.app import App
 from perdure.journal.errors import UsageError
+from perdure.journal.limits import require_whole
 from perdure.journal.time import Duration, from_datetime, micros, seconds
 from perdure.testing.chaos import Chaos
 from perdure.testing.cluster import Cluster
@@ -55,9 +56,8 @@ def explore(
     raises, an actor stalls, or a history does not replay. The other options are those of `open`.
     """
     _require_plain_caller(scenario)
-    for name, value, least in (("runs", runs, 1), ("faults", faults, 0)):
-        if type(value) is not int or value < least:
-            raise UsageError(f"{name} is a whole number from {least}, not {value!r}")
+    require_whole(runs, "runs")
+    require_whole(faults, "faults", 0)
     if backend not in ("asyncio", "trio"):
         raise UsageError(f'backend is "asyncio" or "trio", not {backend!r}')
     settings = virtual_options(app, mocks, options)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import anyio
 import anyio.lowlevel
 
+from perdure.journal.generics import T
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, Store, StoreOptions
 from perdure.journal.writes import Write
@@ -22,8 +23,6 @@ from perdure.testing.chaos import Calm, Stage
 
 if TYPE_CHECKING:
     from perdure.testing.cluster import Cluster
-
-T = TypeVar("T")
 
 
 class Died(BaseException):
@@ -90,12 +89,6 @@ class Node(Environment):
         self.host.group.cancel_scope.cancel()
         self.stop()
         raise Died
-
-    def beat(self) -> None:
-        """Renew the lease, as the store's thread does in a real worker."""
-        with suppress(Died):
-            if self.worker.lease.beat():
-                self.host.committer.wake()
 
     def evict(self) -> None:
         cache = self.worker.cache

@@ -6,27 +6,19 @@ from perdure.plugins.sql.session import Presence
 from perdure.plugins.sqlite.database import SqliteDatabase, SqliteStore
 
 
-class _SimulatedPresence(Presence):
-    """Stands for the file locks that tell when a worker's process has died."""
-
-    def __init__(self, gone: set[str]) -> None:
-        self._gone = gone
+class _SimulatedPresence(Presence, set[str]):
+    """The workers whose process has died, in place of the file locks that would tell."""
 
     def vanished(self, worker: str) -> bool:
-        return worker in self._gone
+        return worker in self
 
 
 class SharedStore(SqliteStore):
     def __init__(self, options: StoreOptions) -> None:
-        self.gone: set[str] = set()
         database = SqliteDatabase(MEMORY, options)
-        database.presence = _SimulatedPresence(self.gone)
+        database.presence = self.gone = _SimulatedPresence()
         self._connection = database.writer.connection
         super().__init__(database, options)
-
-    def forget_cached_rows(self) -> None:
-        """As when another process has written."""
-        self.cache.clear_rows()
 
     @property
     def changes(self) -> int:

@@ -14,7 +14,7 @@ from typing import Any, Final, TypeAlias
 from perdure.app import App, Runtime, catalog_of
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
-from perdure.definitions.catalog import Catalog
+from perdure.definitions.catalog import Catalog, Runnable
 from perdure.journal.errors import UsageError
 from perdure.journal.time import SECOND, Duration, from_datetime, micros, seconds, to_datetime
 from perdure.plugins.sqlite.files import MEMORY
@@ -126,9 +126,7 @@ def _mocked(app: App, mocks: Mocks | None) -> Catalog:
     return Catalog(definitions)
 
 
-def _with_function(
-    real: Actor[..., Any] | Activity[..., Any], fake: Callable[..., Any]
-) -> Actor[..., Any] | Activity[..., Any]:
+def _with_function(real: Runnable, fake: Callable[..., Any]) -> Runnable:
     function = fake.function if isinstance(fake, Actor | Activity) else fake
     if not callable(function):
         raise UsageError(f"the mock of {real.name} must be a function, such as lambda *_: {fake!r}")

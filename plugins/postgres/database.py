@@ -6,12 +6,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 import psycopg
 from psycopg import errors
 
 from perdure.journal.errors import StoreError, WriteRejected
+from perdure.journal.generics import T
 from perdure.journal.store import StoreOptions
 from perdure.plugins.postgres import layout
 from perdure.plugins.postgres.hints import Hints
@@ -21,8 +22,6 @@ from perdure.plugins.sql.database import Database
 from perdure.plugins.sql.migrations.steps import Step
 from perdure.plugins.sql.schema import NEWEST_UID
 from perdure.plugins.sql.session import Session, scalar
-
-T = TypeVar("T")
 
 RECONNECT_SECONDS = 10.0
 

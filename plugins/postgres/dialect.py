@@ -10,17 +10,8 @@ from functools import lru_cache
 from itertools import count
 from typing import Any, Final
 
+from perdure.plugins.sql import session
 from perdure.plugins.sql.schema import ACTORS, Kind, kind_of
-from perdure.plugins.sql.session import (
-    LOOKUP,
-    RELATION,
-    Delete,
-    Insert,
-    Row,
-    Script,
-    Statement,
-    Update,
-)
 
 _OIDS: Final[dict[Kind, int]] = {"integer": 20, "text": 25, "bytes": 17}
 _ARRAY_OIDS: Final[dict[Kind, int]] = {"integer": 1016, "text": 1009, "bytes": 1001}
@@ -47,12 +38,12 @@ def translate(sql: str, schema: str) -> tuple[bytes, tuple[Kind, ...]]:
     numbers = count(1)
     sql = re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
     kinds: tuple[Kind, ...] = ()
-    if relation := RELATION.search(sql):
+    if relation := session.RELATION.search(sql):
         names = relation[1].split(", ")
         kinds = tuple(kind_of(name.rstrip("0123456789")) for name in names)
         arrays = ", ".join(f"${next(numbers)}" for _ in names)
         sql = sql.replace(relation[0], f"unnest({arrays}) AS v ({relation[1]})")
-    sql = LOOKUP.sub(
+    sql = session.LOOKUP.sub(
         r"CROSS JOIN LATERAL (SELECT rowid, * FROM \1 AS t WHERE \2 OFFSET 0) AS t", sql
     )
     for mark, text in _MARKS.items():
@@ -61,14 +52,14 @@ def translate(sql: str, schema: str) -> tuple[bytes, tuple[Kind, ...]]:
 
 
 @lru_cache(256)
-def shared_sql(statement: Statement) -> str:
+def shared_sql(statement: session.Statement) -> str:
     match statement:
-        case Insert(table=table):
+        case session.Insert(table=table):
             # Commits that spawn the same ids then wait for each other, and cannot deadlock.
             order = "ORDER BY id" if table is ACTORS else ""
             source = f"SELECT * FROM [{', '.join(table.columns)}] {order}"
             return f"INSERT INTO @{statement.into} {source} {statement.on_conflict}"
-        case Update(table=table, columns=columns):
+        case session.Update(table=table, columns=columns):
             names = tuple(f"new_{c}" if c in table.key else c for c in columns)
             assignments = ", ".join(f"{c} = v.{n}" for c, n in zip(columns, names, strict=True))
             match = " AND ".join(f"{key} = v.{key}" for key in table.key)
@@ -76,19 +67,19 @@ def shared_sql(statement: Statement) -> str:
                 SELECT *, (SELECT rowid FROM @{table.name} WHERE {match}) AS place
                 FROM [{", ".join(names + table.key)}] OFFSET 0
             ) AS v WHERE t.rowid = v.place"""
-        case Delete(table=table, tests=tests):
+        case session.Delete(table=table, tests=tests):
             sides = [f"{test.split()[0]}{index}" for index, test in enumerate(tests)]
             match = " AND ".join(f"{t} v.{side}" for t, side in zip(tests, sides, strict=True))
             return f"""DELETE FROM @{table.name} WHERE rowid IN <<
                 SELECT t.rowid FROM [{", ".join(sides)}] JOIN @{table.name} AS t ON <<{match}>>
             >>"""
-        case Script(sql=sql):
+        case session.Script(sql=sql):
             return sql
     raise TypeError(statement)
 
 
 def bind(
-    params: Sequence[int | str], kinds: tuple[Kind, ...], rows: Collection[Row] | None
+    params: Sequence[int | str], kinds: tuple[Kind, ...], rows: Collection[session.Row] | None
 ) -> tuple[tuple[int, ...], list[bytes]]:
     """The types and values of a statement's parameters."""
     oids = [_OIDS["text" if isinstance(param, str) else "integer"] for param in params]

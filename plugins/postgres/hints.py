@@ -6,10 +6,10 @@ connection of its own. A hint that gets lost costs only the time until the next 
 
 import select
 import socket
-import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from threading import Event, Thread
 from typing import Final
 
 import psycopg
@@ -23,11 +23,7 @@ _RECONNECT_SECONDS: Final = 0.5
 
 class Hints:
     def __init__(
-        self,
-        connect: Callable[[], PostgresSession],
-        channel: str,
-        client: str,
-        closed: threading.Event,
+        self, connect: Callable[[], PostgresSession], channel: str, client: str, closed: Event
     ) -> None:
         self._connect = connect
         self._channel = channel
@@ -38,7 +34,7 @@ class Hints:
         self._guessed = 0.0
         self._must_notify = False
         self._wake_sender, self._wake_receiver = socket.socketpair()
-        self._thread = threading.Thread(
+        self._thread = Thread(
             target=self._run, args=[self._listen()], name="perdure-hints", daemon=True
         )
         self._thread.start()

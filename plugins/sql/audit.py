@@ -62,10 +62,6 @@ _JOB_FAULTS: Final = {
         pin = '{PAUSED}' AND (SELECT cancelling FROM @actors WHERE uid = j.uid) = 0""",
     "has no actor": "stopped = 0 AND NOT EXISTS (SELECT 1 FROM @actors WHERE uid = j.uid)",
 }
-_OF_ACTORS: Final = (
-    *(schema.JOURNAL, schema.MAIL, schema.DEAD),
-    *(schema.KV, schema.KEYS, schema.REQUESTS),
-)
 
 
 def broken_invariants(db: Session) -> list[str]:
@@ -77,7 +73,7 @@ def broken_invariants(db: Session) -> list[str]:
     for fault, test in _JOB_FAULTS.items():
         rows = db.query(f"SELECT op, actor_id FROM @jobs AS j WHERE {test} LIMIT {_EXAMPLES}")
         found += (f"Job {op} of actor {id!r} {fault}." for op, id in rows)
-    for table in _OF_ACTORS:
+    for table in schema.OF_ACTORS:
         rows = db.query(
             f"""SELECT DISTINCT uid FROM @{table.name} AS t
             WHERE NOT EXISTS (SELECT 1 FROM @actors WHERE uid = t.uid) LIMIT {_EXAMPLES}"""

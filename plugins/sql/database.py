@@ -5,13 +5,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TypeVar
 
 from perdure.journal.errors import StoreError
+from perdure.journal.generics import T
 from perdure.plugins.sql.migrations.steps import Step
 from perdure.plugins.sql.session import Presence, Session
-
-T = TypeVar("T")
 
 
 class Database(ABC):

@@ -3,22 +3,12 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any, Final, TypeVar, get_args
+from typing import Any, Final, get_args
 
+from perdure.journal import rows as r
 from perdure.journal.errors import StoreError
+from perdure.journal.generics import T
 from perdure.journal.notices import Answered
-from perdure.journal.rows import (
-    LIVE,
-    ActorRow,
-    Chunk,
-    DeadRow,
-    Filter,
-    Job,
-    KvEntry,
-    Stats,
-    Status,
-    WorkerRow,
-)
 from perdure.journal.store import Table
 from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import audit, transfer
@@ -28,8 +18,6 @@ from perdure.plugins.sql.records import ACTOR_COLUMNS, JOB_COLUMNS, read_actor, 
 from perdure.plugins.sql.rules.mail import ENVELOPE_COLUMNS
 from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
 from perdure.plugins.sql.session import Row, Session, scalar
-
-T = TypeVar("T")
 
 _ALL: Final = 2**31 - 1
 _KV: Final = "SELECT key, value, updated FROM @kv AS t WHERE uid = ? AND key >= ? AND layer = "
@@ -53,25 +41,25 @@ class Reads:
     def now(self) -> int:
         return self.database.now()
 
-    def actors(self, filter: Filter) -> list[ActorRow]:
+    def actors(self, filter: r.Filter) -> list[r.ActorRow]:
         rows = self._read(lambda db: [row for part in _select_actors(db, filter) for row in part])
         rows.sort(key=itemgetter(1))  # The order of code points is that of their UTF-8.
         return [read_actor(row).public() for row in rows[: filter.limit]]
 
-    def journal(self, uid: int, incarnation: int, first: int = 0) -> list[Chunk]:
+    def journal(self, uid: int, incarnation: int, first: int = 0) -> list[r.Chunk]:
         sql = """SELECT turn, incarnation, body FROM @journal
             WHERE uid = ? AND incarnation = ? AND turn >= ? ORDER BY turn"""
-        return [Chunk(*row) for row in self._rows(sql, uid, incarnation, first)]
+        return [r.Chunk(*row) for row in self._rows(sql, uid, incarnation, first)]
 
     def kv(
         self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False
-    ) -> list[KvEntry]:
+    ) -> list[r.KvEntry]:
         def read(db: Session) -> list[Row]:
             parts = [_BASE_KV] if base else [_UNCHANGED_KV, _CHANGED_KV]
             pages = [db.query(sql, uid, start, _ALL if limit is None else limit) for sql in parts]
             return sorted(row for page in pages for row in page)
 
-        return [KvEntry(*row) for row in self._read(read)[:limit]]
+        return [r.KvEntry(*row) for row in self._read(read)[:limit]]
 
     def unread(self, uid: int) -> dict[str, int]:
         sql = f"""SELECT channel, CAST(sum(count) AS bigint) FROM @mail
@@ -83,13 +71,13 @@ class Reads:
             ORDER BY last LIMIT ?"""
         return [Envelope(*row) for row in self._rows(sql, uid, channel, limit)]
 
-    def dead_letters(self, uid: int, after: int, limit: int) -> list[DeadRow]:
+    def dead_letters(self, uid: int, after: int, limit: int) -> list[r.DeadRow]:
         sql = """SELECT channel, last, count, time, body, ticket, reason, buried FROM @dead_letters
             WHERE uid = ? AND last > ? ORDER BY last LIMIT ?"""
         rows = self._rows(sql, uid, after, limit)
-        return [DeadRow(Envelope(*row[:-2]), *row[-2:]) for row in rows]
+        return [r.DeadRow(Envelope(*row[:-2]), *row[-2:]) for row in rows]
 
-    def jobs(self, uid: int, limit: int) -> list[Job]:
+    def jobs(self, uid: int, limit: int) -> list[r.Job]:
         sql = f"SELECT {JOB_COLUMNS} FROM @jobs AS t WHERE uid = ? ORDER BY incarnation, op LIMIT ?"
         return [read_job(row) for row in self._rows(sql, uid, limit)]
 
@@ -100,17 +88,17 @@ class Reads:
             WHERE answered + 0 IS NOT NULL"""
         return [Answered(*row) for row in self._rows(sql, rows=requests)]
 
-    def workers(self) -> list[WorkerRow]:
+    def workers(self) -> list[r.WorkerRow]:
         return self._read(lambda db: live_workers(db, self.database.presence, db.now()))
 
-    def stats(self) -> Stats:
+    def stats(self) -> r.Stats:
         return self._read(self._stats)
 
-    def _stats(self, db: Session) -> Stats:
+    def _stats(self, db: Session) -> r.Stats:
         count = f"SELECT count(*) FROM @actors WHERE status = ? AND {BY_STATUS}"
         total = "SELECT CAST(coalesce(sum(count), 0) AS bigint) FROM"
-        return Stats(
-            actors={status: scalar(db.query(count, status)) for status in get_args(Status)},
+        return r.Stats(
+            actors={status: scalar(db.query(count, status)) for status in get_args(r.Status)},
             unread=scalar(db.query(f"{total} @mail WHERE {IS_MESSAGE}")),
             dead_letters=scalar(db.query(f"{total} @dead_letters")),
             activities=scalar(db.query("SELECT count(*) FROM @jobs")),
@@ -133,7 +121,7 @@ class Reads:
             yield from transfer.dump(db)
 
 
-def _select_actors(db: Session, filter: Filter) -> list[Iterable[Row]]:
+def _select_actors(db: Session, filter: r.Filter) -> list[Iterable[Row]]:
     """Parts that between them hold the filter's first page. Each walks one index in id order."""
     prefix = filter.prefix or ""
     tests: dict[str, Any] = {
@@ -148,7 +136,7 @@ def _select_actors(db: Session, filter: Filter) -> list[Iterable[Row]]:
     params = [value for value in tests.values() if value is not None]
     where = " AND ".join(test for test, value in tests.items() if value is not None)
     if filter.prunable:
-        where += f" AND (status NOT IN {LIVE} OR oldest < base)"
+        where += f" AND (status NOT IN {r.LIVE} OR oldest < base)"
     statuses: list[tuple[str, ...]] = [()]
     if filter.statuses is not None:
         statuses = [(status,) for status in set(filter.statuses)]

@@ -72,21 +72,8 @@ AFFINITIES: Final = _table("affinities", "affinity", "worker used")
 QUOTAS: Final = _table("quotas", "name", "next_claim")
 COUNTERS: Final = _table("counters", "name", "number")
 
-TABLES: Final = (
-    ACTORS,
-    JOURNAL,
-    MAIL,
-    DEAD,
-    JOBS,
-    KV,
-    KEYS,
-    REQUESTS,
-    WORKERS,
-    LOST,
-    AFFINITIES,
-    QUOTAS,
-    COUNTERS,
-)
+OF_ACTORS: Final = (JOURNAL, MAIL, DEAD, KV, KEYS, REQUESTS)  # Their rows go when the actor's does.
+TABLES: Final = tuple(each for each in globals().values() if isinstance(each, Table))
 
 # Deleting an actor raises the counter, so no spawn has to write it.
 NEWEST_UID: Final = """

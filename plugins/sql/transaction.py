@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any, Final, cast
 
@@ -10,33 +12,21 @@ from perdure.journal.rows import LIVE, Address
 from perdure.journal.store import Admit
 from perdure.journal.writes import Fetch, Poll
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import changes
+from perdure.plugins.sql import changes, records
 from perdure.plugins.sql.cache import ActorKey, RowCache
-from perdure.plugins.sql.records import (
-    ACTOR_COLUMNS,
-    JOB_STATE_COLUMNS,
-    STAMP,
-    Actor,
-    JobState,
-    cold_row,
-    hot_row,
-    job_state_row,
-    read_actor,
-    whole_row,
-)
 from perdure.plugins.sql.session import Presence, Row, Session, Statement
 
 _MOST_CACHED_BYTES: Final = 1024  # Of one actor's payloads.
 
 # Taking locks in uid order keeps concurrent commits from deadlocking.
 _ACTORS = f"""
-    SELECT {ACTOR_COLUMNS} FROM @actors AS t WHERE t.uid IN <<
+    SELECT {records.ACTOR_COLUMNS} FROM @actors AS t WHERE t.uid IN <<
         SELECT coalesce(v.uid, (SELECT uid FROM @actors WHERE id = v.id)) FROM [uid, id]
     >> ORDER BY t.uid """
 _FIRST_ACTORS: Final = _ACTORS + "{lock}"
 _LATE_ACTORS: Final = _ACTORS + "{nowait}"
 _JOBS: Final = f"""
-    SELECT {JOB_STATE_COLUMNS} FROM [uid, incarnation, op] JOIN @jobs AS t
+    SELECT {records.JOB_STATE_COLUMNS} FROM [uid, incarnation, op] JOIN @jobs AS t
     ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op>> {{lock}}"""
 # Hops from one channel to the next, so its cost does not depend on how much mail they hold.
 _CHANNELS: Final = """
@@ -56,41 +46,40 @@ _CHANNELS: Final = """
 _rank: Final = attrgetter("rank")
 
 
+@dataclass(eq=False)
 class Transaction:
     """The rows in memory are the truth, and the database catches up at `flush` and `save`."""
 
-    def __init__(
-        self,
-        db: Session,
-        cache: RowCache,
-        worker: str | None,
-        admit: Admit | None,
-        presence: Presence,
-    ) -> None:
-        self.db = db
-        self.cache = cache
-        self.worker = worker
-        self.admit = admit
-        self.presence = presence
-        self.leased = False
-        self.poll: Poll | None = None
-        self.new_actors = self.new_jobs = 0  # Claimed as they were created.
-        self.left_new_job = False
-        self.now = 0
-        self.due: int | None = None
-        self.notices: list[Notice] = []
-        # For each statement, its rows by some key, so that a later change replaces an earlier one.
-        self.pending: defaultdict[Statement, dict[Any, Row]] = defaultdict(dict)
-        self.kv: dict[int, dict[str, Row]] = {}  # Unstored rows of each actor's layer of changes.
-        self.found: dict[ActorKey, Actor | None] = {}
-        self.touched: list[Actor] = []
-        self.created: list[Actor] = []
-        self.locked_late: list[ActorKey] = []  # Out of uid order. A retry locks these first.
-        self.uids: list[int] = []  # For new actors, the next one last.
-        self.fetches: list[tuple[Fetch, list[Envelope]]] = []  # With their answers.
-        self.no_jobs: set[Address] = set()
-        self.key_times: dict[tuple[int, str], int | None] = {}
-        self.open_requests: dict[tuple[int, str], str] = {}  # With their `askers`.
+    db: Session
+    cache: RowCache
+    worker: str | None
+    admit: Admit | None
+    presence: Presence
+    leased: bool = False
+    poll: Poll | None = None
+    new_actors = new_jobs = 0  # Claimed as they were created.
+    left_new_job: bool = False
+    now: int = 0
+    due: int | None = None
+    notices: list[Notice] = field(default_factory=list)
+    # For each statement, its rows by some key, so that a later change replaces an earlier one.
+    pending: defaultdict[Statement, dict[Any, Row]] = field(
+        default_factory=partial(defaultdict, dict)
+    )
+    kv: dict[int, dict[str, Row]] = field(
+        default_factory=dict
+    )  # Unstored rows of each actor's layer of changes.
+    found: dict[ActorKey, records.Actor | None] = field(default_factory=dict)
+    touched: list[records.Actor] = field(default_factory=list)
+    created: list[records.Actor] = field(default_factory=list)
+    locked_late: list[ActorKey] = field(
+        default_factory=list
+    )  # Out of uid order. A retry locks these first.
+    uids: list[int] = field(default_factory=list)  # For new actors, the next one last.
+    fetches: list[tuple[Fetch, list[Envelope]]] = field(default_factory=list)  # With their answers.
+    no_jobs: set[Address] = field(default_factory=set)
+    key_times: dict[tuple[int, str], int | None] = field(default_factory=dict)
+    open_requests: dict[tuple[int, str], str] = field(default_factory=dict)  # With their `askers`.
 
     @property
     def worker_id(self) -> str:
@@ -126,8 +115,11 @@ class Transaction:
         pending = self.pending
         if self.created:
             for actor in self.created:
-                pending[changes.ADD_ACTOR][actor.uid] = whole_row(actor)
-                actor.stored_hot, actor.stored_cold = hot_row(actor), cold_row(actor)
+                pending[changes.ADD_ACTOR][actor.uid] = records.whole_row(actor)
+                actor.stored_hot, actor.stored_cold = (
+                    records.hot_row(actor),
+                    records.cold_row(actor),
+                )
             self.created.clear()
         if self.kv:
             for entries in self.kv.values():
@@ -143,12 +135,12 @@ class Transaction:
         for actor in self.touched:
             if not actor.stored_hot:
                 continue
-            hot, cold = hot_row(actor), cold_row(actor)
+            hot, cold = records.hot_row(actor), records.cold_row(actor)
             if cold == actor.stored_cold:
                 if hot != actor.stored_hot:
                     self.pending[changes.SAVE_HOT][actor.uid] = hot
-            elif cold[STAMP:] == actor.stored_cold[STAMP:]:
-                self.pending[changes.SAVE_STAMP][actor.uid] = cold[:STAMP] + hot
+            elif cold[records.STAMP :] == actor.stored_cold[records.STAMP :]:
+                self.pending[changes.SAVE_STAMP][actor.uid] = cold[: records.STAMP] + hot
             else:
                 self.pending[changes.SAVE_ACTOR][actor.uid] = cold + hot
             actor.stored_hot, actor.stored_cold = hot, cold
@@ -156,7 +148,7 @@ class Transaction:
 
     # Actors
 
-    def actor(self, key: ActorKey) -> Actor | None:
+    def actor(self, key: ActorKey) -> records.Actor | None:
         if key not in self.found:
             self.load_actors([key])
         return self.found[key]
@@ -178,8 +170,8 @@ class Transaction:
         cache, found = self.cache.actors, self.found
         for row in rows:
             if row[0] not in cache:
-                read = cache[row[0]] = cache[row[1]] = read_actor(row)
-                read.stored_hot, read.stored_cold = hot_row(read), cold_row(read)
+                read = cache[row[0]] = cache[row[1]] = records.read_actor(row)
+                read.stored_hot, read.stored_cold = records.hot_row(read), records.cold_row(read)
         behind = []
         for key in keys:
             if key in found:
@@ -196,7 +188,7 @@ class Transaction:
                 actor.due = None
                 self.notices.append(News(actor.uid, actor.last, channels[actor.uid], actor.unread))
 
-    def channels(self, actors: list[Actor]) -> dict[int, dict[str, int]]:
+    def channels(self, actors: list[records.Actor]) -> dict[int, dict[str, int]]:
         """The newest position of each channel that has mail, by uid."""
         self.flush()
         channels: dict[int, dict[str, int]] = {actor.uid: {} for actor in actors}
@@ -214,7 +206,7 @@ class Transaction:
     def accept_uids(self, rows: Iterable[Row]) -> None:
         self.uids = [uid for (uid,) in rows][::-1]
 
-    def add_actor(self, actor: Actor) -> None:
+    def add_actor(self, actor: records.Actor) -> None:
         self.cache.actors[actor.uid] = self.cache.actors[actor.id] = actor
         self.found[actor.uid] = self.found[actor.id] = actor
         self.touched.append(actor)
@@ -225,7 +217,7 @@ class Transaction:
             del self.cache.actors[actor.id]
             self.found[uid] = self.found[actor.id] = None
 
-    def add_chunk(self, actor: Actor, body: bytes) -> None:
+    def add_chunk(self, actor: records.Actor, body: bytes) -> None:
         actor.turn += 1
         actor.updated = self.now
         row = (actor.uid, actor.incarnation, actor.turn, self.now, body)
@@ -233,7 +225,7 @@ class Transaction:
 
     # Jobs
 
-    def job(self, address: Address) -> JobState | None:
+    def job(self, address: Address) -> records.JobState | None:
         if address not in self.cache.jobs and address not in self.no_jobs:
             self.flush()
             self.accept_jobs(self.request_jobs([address]))
@@ -244,14 +236,14 @@ class Transaction:
         self.no_jobs.update(missing)  # Until the answer shows otherwise.
         return self.db.query(_JOBS, rows=missing) if missing else ()
 
-    def accept_jobs(self, rows: Iterable[Row]) -> list[JobState]:
+    def accept_jobs(self, rows: Iterable[Row]) -> list[records.JobState]:
         """Take rows of JOB_STATE_COLUMNS, read since the last flush."""
-        jobs = [JobState(Address(*row[:3]), *row[3:]) for row in rows]
+        jobs = [records.JobState(Address(*row[:3]), *row[3:]) for row in rows]
         for job in jobs:
             self.cache_job(job)
         return jobs
 
-    def cache_job(self, job: JobState) -> None:
+    def cache_job(self, job: records.JobState) -> None:
         self.cache.jobs[job.address] = job
         self.no_jobs.discard(job.address)
 
@@ -260,10 +252,10 @@ class Transaction:
         self.no_jobs.add(address)
         self.pending[changes.DROP_JOB][address] = address
 
-    def select_jobs(self, condition: str, *params: Any) -> list[JobState]:
+    def select_jobs(self, condition: str, *params: Any) -> list[records.JobState]:
         self.flush()
-        sql = f"SELECT {JOB_STATE_COLUMNS} FROM @jobs AS t WHERE {condition}"
+        sql = f"SELECT {records.JOB_STATE_COLUMNS} FROM @jobs AS t WHERE {condition}"
         return sorted(self.accept_jobs(self.db.query(sql, *params)), key=attrgetter("address"))
 
-    def save_job(self, job: JobState) -> None:
-        self.pending[changes.SAVE_JOB][job.address] = job_state_row(job) + job.address
+    def save_job(self, job: records.JobState) -> None:
+        self.pending[changes.SAVE_JOB][job.address] = records.job_state_row(job) + job.address

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from perdure.journal.errors import StoreError
+from perdure.journal.generics import T
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, StoreOptions
 from perdure.journal.writes import Write
@@ -22,8 +23,6 @@ from perdure.plugins.sql.store import SqlStore
 from perdure.plugins.sqlite import files, forks
 from perdure.plugins.sqlite.locks import WorkerLocks, WriteLock
 from perdure.plugins.sqlite.session import SqliteSession
-
-T = TypeVar("T")
 
 _FAILURES: Final = (sqlite3.Error, OSError, OverflowError, UnicodeError)
 # A COMMIT that fails in these ways has not written its last frame, so no recovery can find it.

@@ -13,17 +13,8 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, Final
 
+from perdure.plugins.sql import session
 from perdure.plugins.sql.schema import NEWEST_UID, kind_of
-from perdure.plugins.sql.session import (
-    LOOKUP,
-    RELATION,
-    Delete,
-    Insert,
-    Row,
-    Script,
-    Statement,
-    Update,
-)
 
 STATEMENT_CACHE: Final = 512
 _MOST_ROWS: Final = 256
@@ -36,7 +27,9 @@ class SqliteSession:
         self.run = connection.cursor().execute
         self._clock = clock or (lambda: time.time_ns() // 1000)
 
-    def query(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> list[Row]:
+    def query(
+        self, sql: str, *params: Any, rows: Collection[session.Row] | None = None
+    ) -> list[session.Row]:
         if rows is None:
             return self.run(plain(sql), params).fetchall()
         answer = []
@@ -45,28 +38,28 @@ class SqliteSession:
             answer += self.run(text, (*params[:ahead], *values, *params[ahead:])).fetchall()
         return answer
 
-    def execute(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> None:
+    def execute(self, sql: str, *params: Any, rows: Collection[session.Row] | None = None) -> None:
         self.query(sql, *params, rows=rows)
 
-    def change(self, statement: Statement, rows: Collection[Row]) -> None:
+    def change(self, statement: session.Statement, rows: Collection[session.Row]) -> None:
         if len(rows) == 1:
             self.run(_render(statement, 1), *rows)
             return
         for count, values in _batches(rows):
             self.run(_render(statement, count), _native(statement, count, values))
 
-    def stream(self, sql: str) -> Iterator[Row]:
+    def stream(self, sql: str) -> Iterator[session.Row]:
         return self.connection.execute(plain(sql))
 
     def now(self) -> int:
         return self._clock()
 
-    def new_uids(self, count: int) -> list[Row]:
+    def new_uids(self, count: int) -> list[session.Row]:
         [(newest,)] = self.query(NEWEST_UID)
         return [(newest + 1 + offset,) for offset in range(count)]
 
 
-def _batches(rows: Collection[Row]) -> Iterator[tuple[int, list[Any]]]:
+def _batches(rows: Collection[session.Row]) -> Iterator[tuple[int, list[Any]]]:
     """Flattened rows, in so few different counts that their statements stay compiled."""
     source, left = iter(rows), len(rows)
     while left:
@@ -75,7 +68,7 @@ def _batches(rows: Collection[Row]) -> Iterator[tuple[int, list[Any]]]:
         left -= count
 
 
-def _native(statement: Statement, count: int, values: list[Any]) -> list[Any]:
+def _native(statement: session.Statement, count: int, values: list[Any]) -> list[Any]:
     """sqlite3 looks for an adapter for each bytes and None, which takes twenty times as long."""
     width = len(values) // count
     for index, is_blob in _awkward_columns(statement):
@@ -88,11 +81,11 @@ def _native(statement: Statement, count: int, values: list[Any]) -> list[Any]:
 
 
 @lru_cache(STATEMENT_CACHE)
-def _awkward_columns(statement: Statement) -> list[tuple[int, bool]]:
-    if not isinstance(statement, Insert | Update):
+def _awkward_columns(statement: session.Statement) -> list[tuple[int, bool]]:
+    if not isinstance(statement, session.Insert | session.Update):
         return []
     table = statement.table
-    columns = statement.columns if isinstance(statement, Update) else table.columns
+    columns = statement.columns if isinstance(statement, session.Update) else table.columns
     marked = [(index, kind_of(column) == "bytes") for index, column in enumerate(columns)]
     return [(index, blob) for index, blob in marked if blob or columns[index] in table.nullable]
 
@@ -100,7 +93,9 @@ def _awkward_columns(statement: Statement) -> list[tuple[int, bool]]:
 @lru_cache(STATEMENT_CACHE)
 def plain(sql: str) -> str:
     """One transaction writes at a time, so rows need no locks."""
-    sql = LOOKUP.sub(r"CROSS JOIN \1 AS t ON (\2)", sql)  # CROSS fixes the order of the loops.
+    sql = session.LOOKUP.sub(
+        r"CROSS JOIN \1 AS t ON (\2)", sql
+    )  # CROSS fixes the order of the loops.
     return re.sub(r"@|\{\w+\}", "", sql).replace("<<", "(").replace(">>", ")")
 
 
@@ -111,7 +106,7 @@ def _values(width: int, count: int) -> str:
 @lru_cache(STATEMENT_CACHE)
 def _with_relation(sql: str, count: int) -> tuple[str, int]:
     """The statement for so many rows, and the number of parameters ahead of theirs."""
-    head, listed, tail = RELATION.split(plain(sql))
+    head, listed, tail = session.RELATION.split(plain(sql))
     names = listed.split(", ")
     columns = ", ".join(f"column{index} AS {name}" for index, name in enumerate(names, 1))
     relation = f"(SELECT {columns} FROM ({_values(len(names), count)})) AS v"
@@ -119,7 +114,7 @@ def _with_relation(sql: str, count: int) -> tuple[str, int]:
 
 
 @lru_cache(STATEMENT_CACHE)
-def _render(statement: Statement, count: int) -> str:
+def _render(statement: session.Statement, count: int) -> str:
     def sides(tests: list[str], first: int = 1) -> list[str]:
         return [
             f"{test} ?" if count == 1 else f"{test} v.column{index}"
@@ -127,23 +122,23 @@ def _render(statement: Statement, count: int) -> str:
         ]
 
     match statement:
-        case Insert(table=table):
+        case session.Insert(table=table):
             values = _values(len(table.columns), count)
             # A failure rolls back the whole transaction anyway. Saying so spares SQLite from
             # journaling each page that a statement of many rows changes.
             return f"INSERT OR FAIL INTO {statement.into} {values} {statement.on_conflict}"
-        case Update(table=table, columns=columns):
+        case session.Update(table=table, columns=columns):
             assignments = ", ".join(sides([f"{column} =" for column in columns]))
             match = " AND ".join(sides([f"{key} =" for key in table.key], len(columns) + 1))
             values = _values(len(columns) + len(table.key), count)
             source = "" if count == 1 else f"FROM ({values}) AS v"
             return f"UPDATE OR FAIL {table.name} SET {assignments} {source} WHERE {match}"
-        case Delete(table=table, tests=tests):
+        case session.Delete(table=table, tests=tests):
             match = " AND ".join(sides(list(tests)))
             if count > 1:
                 joined = f"({_values(len(tests), count)}) AS v CROSS JOIN {table.name} AS t"
                 match = f"rowid IN (SELECT t.rowid FROM {joined} WHERE {match})"
             return f"DELETE FROM {table.name} WHERE {match}"
-        case Script(sql=sql):
+        case session.Script(sql=sql):
             return _with_relation(sql, count)[0]
     raise TypeError(statement)

@@ -86,7 +86,9 @@ class StormyCluster(Cluster):
         node.at(node.now() + LEASE // 4, partial(self._beat, node))
         if node.serving and node.chaos is self.chaos:
             self._beating = True
-            node.beat()
+            with suppress(Died):
+                if node.worker.lease.beat():
+                    node.host.committer.wake()
             self._beating = False
 
     def _poll(self, node):
@@ -111,7 +113,7 @@ class StormyCluster(Cluster):
     def commit(self, origin, worker, batch):
         assert self.chaos.commits < MOST_COMMITS, f"no end in sight\n{self.describe()}"
         if self.chaos.random.random() < 0.2:
-            self.store.forget_cached_rows()
+            self.store.cache.clear_rows()
         self._note_lapses()
         receipt = super().commit(origin, worker, batch)
         self.latest = set(features(batch, receipt))

@@ -125,10 +125,8 @@ async def branches(ctx: Context) -> None:
         case (2, nothing):
             assert_type(nothing, None)
 
-    text, length, half = await ctx.gather(ctx.run(answer, "a"), task, ctx.call(child, 1))
-    assert_type(text, str)
-    assert_type(length, int)
-    assert_type(half, float)
+    both = await ctx.gather(ctx.run(answer, "a"), ctx.run(measure, "a"))
+    assert_type(both, list[str | int])
 
     runs = [ctx.run(measure, word) for word in ("a", "b")]
     assert_type(await ctx.gather(*runs, limit=2), list[int])

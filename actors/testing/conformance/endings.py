@@ -47,11 +47,7 @@ class Endings:
         rig.a.spawn("over")
         rig.a.end("over")
         for id, outcome in [("over", w.ENDED), ("nobody", w.NOT_FOUND)]:
-            writes: list[w.Write[Any]] = [
-                message(id),
-                w.Cancel(id, b""),
-                w.Terminate(id, b"end", b""),
-            ]
+            writes = message(id), w.Cancel(id, b""), w.Terminate(id, b"end", b"")
             assert rig.client.commit(*writes, w.Resume(id), w.Redrive(id)) == [outcome] * 5
 
     @pytest.mark.parametrize(
@@ -124,11 +120,8 @@ class Endings:
         assert rig.a.do(remedy) == w.OK
         rig.a.poll()
         [claimed] = rig.a.heard(Claimed)
-        assert (claimed.actor.id, claimed.actor.status, claimed.actor.result) == (
-            "x",
-            "running",
-            b"",
-        )
+        row = claimed.actor
+        assert (row.id, row.status, row.result) == ("x", "running", b"")
 
     def test_redrive_moves_dead_letters_to_the_back(self, rig: Rig) -> None:
         source, target = rig.a.spawn("x"), rig.a.spawn("y")

@@ -53,14 +53,10 @@ class Jobs:
         assert job.claim > old.claim
         before = rig.row("x")
         for party, claim in [(rig.a, old.claim), (rig.b, job.claim), (rig.client, job.claim)]:
-            assert (
-                party.commit(
-                    w.Finish(job.address, claim, w.OK, b""),
-                    w.Reschedule(job.address, claim, 5, b"error"),
-                    rig.a.turn_of("x", finished=[(job.address, claim)]),
-                )
-                == [w.FENCED] * 3
-            )
+            ending = w.Finish(job.address, claim, w.OK, b"")
+            retry = w.Reschedule(job.address, claim, 5, b"error")
+            turn = rig.a.turn_of("x", finished=[(job.address, claim)])
+            assert party.commit(ending, retry, turn) == [w.FENCED] * 3
         assert (rig.jobs("x"), rig.row("x")) == ([job], before)
 
     def test_g9_a_delay_and_an_attempt_touch_only_their_own_job(self, rig: Rig) -> None:
@@ -75,7 +71,7 @@ class Jobs:
         assert rig.jobs("x")[0] == replace(job, attempt=2, owner=None, due=due, last_error=b"error")
         assert (rig.jobs("x")[1:], rig.jobs("y")) == others
         rig.now = due - 1
-        assert (ops(rig.b.claim_jobs()), rig.b.receipt.outcomes[0].due) == ([3], due)
+        assert (ops(rig.b.claim_jobs()), rig.b.due) == ([3], due)
         rig.now = due
         assert [(each.attempt, each.last_error) for each in rig.b.claim_jobs()] == [(2, b"error")]
 
@@ -135,10 +131,7 @@ class Jobs:
         quota = w.Quota("job", 3, None)
         routes = {"job": quota, "tagged": quota}
         first, second = rig.a.claim_jobs(job_routes={"job": quota})
-        assert (ops(rig.b.claim_jobs(job_routes=routes)), rig.b.receipt.outcomes[0].due) == (
-            [3],
-            None,
-        )
+        assert (ops(rig.b.claim_jobs(job_routes=routes)), rig.b.due) == ([3], None)
         rig.a.do(finish(first))
         assert rig.a.receipt.due == rig.now
         rig.a.do(w.Reschedule(second.address, second.claim, 0, b""))
@@ -155,10 +148,7 @@ class Jobs:
         for _ in range(2):
             allowed = rig.now + SECOND // 2
             rig.now = allowed - 1
-            assert (rig.b.claim_jobs(job_routes=routes), rig.b.receipt.outcomes[0].due) == (
-                [],
-                allowed,
-            )
+            assert (rig.b.claim_jobs(job_routes=routes), rig.b.due) == ([], allowed)
             rig.now = allowed
             assert len(rig.b.claim_jobs(job_routes=routes)) == 1
 
@@ -176,7 +166,7 @@ class Jobs:
         schedule(rig, "k", "k", "k", "other", None)
         assert ops(rig.b.claim_jobs(jobs=1)) == [1]
         assert ops(rig.a.claim_jobs(jobs=1)) == [4]
-        assert (ops(rig.a.claim_jobs()), rig.a.receipt.outcomes[0].due) == ([5], None)
+        assert (ops(rig.a.claim_jobs()), rig.a.due) == ([5], None)
         assert ops(rig.b.claim_jobs(jobs=1)) == [2]
         rig.outlive(rig.a)
         assert sorted(ops(rig.a.claim_jobs())) == [1, 2, 3]

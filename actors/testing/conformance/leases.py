@@ -77,15 +77,9 @@ class Leases:
         running, stopped, _ = rig.jobs("x")
         rig.a.turn("x", w.StopJob(1), wake=rig.now)
         assert rig.a.do(w.Reset([running.address, stopped.address])) == w.OK
-        assert (rig.a.receipt.notices, rig.a.receipt.due) == (
-            [JobStopped(stopped.address)],
-            rig.now,
-        )
-        assert [(job.owner, job.crashes) for job in rig.jobs("x")] == [
-            ("a", 0),
-            ("a", 0),
-            (None, 0),
-        ]
+        assert rig.a.receipt.notices == [JobStopped(stopped.address)]
+        assert rig.a.receipt.due == rig.now
+        assert [(j.owner, j.crashes) for j in rig.jobs("x")] == [("a", 0), ("a", 0), (None, 0)]
         assert (rig.row("x").owner, rig.row("x").crashes, rig.row("y").owner) == (None, 0, "b")
 
     def test_leaving_hands_over_at_once(self, rig: Rig) -> None:

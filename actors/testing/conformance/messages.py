@@ -11,10 +11,7 @@ class Messages:
     def test_spawn_creates_a_runnable_actor(self, rig: Rig) -> None:
         assert rig.client.do(w.Spawn("x", "actor", b"start")) == w.OK
         row, now = rig.row("x"), rig.now
-        assert row == ActorRow(
-            *(row.uid, "x", "actor", "actor", 0, "running", 1, 0, 0, 0, 0, 0, None, 0, now, None),
-            *(now, now, b"", b"", b""),
-        )
+        assert row == ActorRow(row.uid, "x", "actor", "actor", wake=now, created=now, updated=now)
         assert rig.store.journal(row.uid, 1) == [Chunk(0, 1, b"start")]
         assert rig.client.receipt.now == rig.client.receipt.due == rig.store.now() == now
 
@@ -34,10 +31,7 @@ class Messages:
             message("x"), spawn, spawn, message("x"), end, spawn, w.Delete("x"), message("x"), spawn
         )
         assert len(outcomes.pop(6)) == 1
-        assert outcomes == [
-            *(w.NOT_FOUND, w.OK, w.EXISTS, w.OK, w.OK),
-            *(w.ENDED, w.NOT_FOUND, w.OK),
-        ]
+        assert outcomes == [w.NOT_FOUND, w.OK, w.EXISTS, w.OK, w.OK, w.ENDED, w.NOT_FOUND, w.OK]
         assert (rig.row("x").unread, rig.row("x").dead) == (1, 0)
 
     def test_a_claimed_spawn_is_heard_before_its_mail(self, rig: Rig) -> None:

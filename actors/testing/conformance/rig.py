@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Final, TypeAlias, TypeVar
 
@@ -78,14 +79,9 @@ class Party:
 
     def poll(self, **fields: Any) -> Any:
         """Returns when more is due."""
-        defaults = {
-            "actor_routes": frozenset(["actor"]),
-            "job_routes": {"job": None},
-            "actors": 100,
-            "jobs": 100,
-            "suspect": False,
-        }
-        return self.do(w.Poll(**{**defaults, **fields})).due
+        plain = w.Poll(frozenset(["actor"]), {"job": None}, 100, 100, False)
+        self.due = self.do(replace(plain, **fields)).due
+        return self.due
 
     def claim_jobs(self, **fields: Any) -> list[Job]:
         self.poll(actors=0, **fields)

@@ -21,12 +21,8 @@ class Turns:
         rig.a.turn("x", wake=rig.now + 9, chunk=b"")
         row = rig.row("x")
         assert (row.turn, row.wake, row.updated) == (1, rig.now + 9, rig.now)
-        assert (row.waiting, row.custom_status, row.route, row.version) == (
-            b"w",
-            b"s",
-            "actor@2",
-            2,
-        )
+        assert (row.waiting, row.custom_status) == (b"w", b"s")
+        assert (row.route, row.version) == ("actor@2", 2)
         assert rig.store.journal(uid, 1) == [Chunk(0, 1, b"start"), Chunk(1, 1, b"events")]
 
     def test_g9_a_turn_needs_the_owner_and_the_turn_number(self, rig: Rig) -> None:

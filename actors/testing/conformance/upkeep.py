@@ -33,20 +33,8 @@ def populate(rig: Rig) -> None:
 class Upkeep:
     def test_actors_list_in_byte_order_by_prefix_and_page(self, rig: Rig) -> None:
         top = "\U0010ffff"
-        names = [
-            "a",
-            "B",
-            "a%",
-            "a_",
-            "ab",
-            "a😀",
-            "a\uffff",
-            "b",
-            f"a{top}",
-            top,
-            "\ud7ff",
-            "\ue000",
-        ]
+        names = ["a", "B", "a%", "a_", "ab", "b"]
+        names += ["a😀", "a\uffff", f"a{top}", top, "\ud7ff", "\ue000"]
         rig.client.commit(*(w.Spawn(id, "actor", b"") for id in names))
         names.sort(key=str.encode)
         for prefix in ("", "a", "a%", "a_", "A", f"a{top}", top, "\ud7ff"):
@@ -84,15 +72,10 @@ class Upkeep:
         for id in ("x", "child", "grandchild"):
             assert rig.client.do(w.Delete("x")) == w.RUNNING
             rig.a.end(id)
-        assert rig.client.commit(
-            w.Delete("nobody"),
-            w.Delete("x", uid=uid + 1),
-            w.Delete("x", dry_run=True),
-        ) == [
-            w.NOT_FOUND,
-            w.NOT_FOUND,
-            [uid, *(rig.row(id).uid for id in ("child", "grandchild"))],
-        ]
+        for missing in (w.Delete("nobody"), w.Delete("x", uid=uid + 1)):
+            assert rig.client.do(missing) == w.NOT_FOUND
+        family = [rig.row(id).uid for id in ("x", "child", "grandchild")]
+        assert rig.client.do(w.Delete("x", dry_run=True)) == family
         assert len(ids(rig)) == 4
         assert len(rig.client.do(w.Delete("x", uid=uid))) == 3
         assert ids(rig) == ["free"]

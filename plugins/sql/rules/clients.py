@@ -3,26 +3,9 @@
 from collections.abc import Iterator
 from typing import Final
 
+from perdure.journal import writes as w
 from perdure.journal.notices import Claimed, Delivered, Lost
 from perdure.journal.rows import LIVE, Address, Chunk
-from perdure.journal.writes import (
-    DUPLICATE,
-    ENDED,
-    EXISTS,
-    NOT_FOUND,
-    OK,
-    RUNNING,
-    TAKEN,
-    Answer,
-    Cancel,
-    Forget,
-    Outcome,
-    Redrive,
-    Resume,
-    Send,
-    Spawn,
-    Terminate,
-)
 from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor
@@ -40,14 +23,14 @@ _REDRIVE: Final = f"""
     FROM @dead_letters WHERE uid = ?"""
 
 
-def _live(tx: Transaction, id: str) -> Actor | Outcome:
+def _live(tx: Transaction, id: str) -> Actor | w.Outcome:
     actor = tx.actor(id)
     if actor is None:
-        return NOT_FOUND
-    return actor if actor.status in LIVE else ENDED
+        return w.NOT_FOUND
+    return actor if actor.status in LIVE else w.ENDED
 
 
-def send_needs(needs: Needs, write: Send) -> None:
+def send_needs(needs: Needs, write: w.Send) -> None:
     needs.actors.append(write.id)
     if write.create is not None:
         needs.spawned.append(write.id)
@@ -55,43 +38,46 @@ def send_needs(needs: Needs, write: Send) -> None:
         needs.keys.append((write.id, write.key))
 
 
-@rule(Send, send_needs)
-def send(tx: Transaction, write: Send, asker: str = "") -> Answer:
+@rule(w.Send, send_needs)
+def send(tx: Transaction, write: w.Send, asker: str = "") -> w.Answer:
     actor = tx.actor(write.id)
     if actor is None:
-        return NOT_FOUND if write.create is None else _create(tx, write.create, write, asker)
+        return (
+            w.NOT_FOUND if write.create is None else _create(tx, write.create, write, asker, None)
+        )
     if write.create is not None and actor.name != write.create.name:
-        return TAKEN
+        return w.TAKEN
     return mail.send_to(tx, actor, write, asker)
 
 
-def spawn_needs(needs: Needs, write: Spawn) -> None:
+def spawn_needs(needs: Needs, write: w.Spawn) -> None:
     needs.actors.append(write.id)
     needs.spawned.append(write.id)
     if write.send is not None and write.send.key is not None:
         needs.keys.append((write.id, write.send.key))
 
 
-@rule(Spawn, spawn_needs)
-def spawn(tx: Transaction, write: Spawn, parent: Address | None = None) -> Answer:
+@rule(w.Spawn, spawn_needs)
+def spawn(tx: Transaction, write: w.Spawn, parent: Address | None = None) -> w.Answer:
     if (holder := tx.actor(write.id)) is None:
-        return _create(tx, write, write.send, parent=parent)
+        return _create(tx, write, write.send, "", parent)
     if write.exist_ok and holder.name != write.name:
-        return TAKEN
+        return w.TAKEN
     if write.exist_ok and write.send is not None:
         sent = mail.send_to(tx, holder, write.send, "")
-        return EXISTS if sent in (OK, DUPLICATE) else sent
-    return EXISTS
+        return w.EXISTS if sent in (w.OK, w.DUPLICATE) else sent
+    return w.EXISTS
 
 
 def _create(
-    tx: Transaction,
-    write: Spawn,
-    first: Send | None,
-    asker: str = "",
-    parent: Address | None = None,
-) -> Answer:
-    actor = _new_actor(tx, write, parent)
+    tx: Transaction, write: w.Spawn, first: w.Send | None, asker: str, parent: Address | None
+) -> w.Answer:
+    now = tx.now
+    actor = Actor(tx.new_uid(), write.id, write.name, write.name, created=now, updated=now)
+    actor.start = write.start if write.start is not None and write.start > now else None
+    actor.wake = actor.due = actor.start or now
+    if parent is not None:
+        actor.parent = actor.parent_uid, actor.parent_incarnation, actor.parent_op = parent
     mailed = [] if first is None else mail.prepare_send(tx, actor, first, asker)
     if not isinstance(mailed, list):
         return mailed
@@ -104,60 +90,27 @@ def _create(
         tx.notices.append(Claimed(row, [Chunk(0, 1, write.chunk)], [], {}))
     if first is not None:
         mail.complete_send(tx, actor, first, asker, mailed)
-    return OK
+    return w.OK
 
 
-def _new_actor(tx: Transaction, write: Spawn, parent: Address | None) -> Actor:
-    now = tx.now
-    start = write.start if write.start is not None and write.start > now else None
-    actor = Actor(
-        uid=tx.new_uid(),
-        id=write.id,
-        name=write.name,
-        route=write.name,
-        version=0,
-        status="running",
-        incarnation=1,
-        turn=0,
-        base=0,
-        last=0,
-        unread=0,
-        dead=0,
-        owner=None,
-        crashes=0,
-        wake=start or now,
-        parent=parent,
-        created=now,
-        updated=now,
-        waiting=b"",
-        custom_status=b"",
-        result=b"",
-        due=start or now,
-        start=start,
-    )
-    if parent is not None:
-        actor.parent_uid, actor.parent_incarnation, actor.parent_op = parent
-    return actor
-
-
-@rule(Cancel, actor_by_id)
-def cancel(tx: Transaction, write: Cancel) -> Outcome:
+@rule(w.Cancel, actor_by_id)
+def cancel(tx: Transaction, write: w.Cancel) -> w.Outcome:
     actor = _live(tx, write.id)
-    if isinstance(actor, Outcome):
+    if isinstance(actor, w.Outcome):
         return actor
     cancelling.cancel(tx, actor, write.reason)
-    return OK
+    return w.OK
 
 
-def _terminate_needs(needs: Needs, write: Terminate) -> None:
+def _terminate_needs(needs: Needs, write: w.Terminate) -> None:
     needs.actors.append(write.id)
     needs.ending.append(write.id)
 
 
-@rule(Terminate, _terminate_needs)
-def terminate(tx: Transaction, write: Terminate) -> Outcome:
+@rule(w.Terminate, _terminate_needs)
+def terminate(tx: Transaction, write: w.Terminate) -> w.Outcome:
     actor = _live(tx, write.id)
-    if isinstance(actor, Outcome):
+    if isinstance(actor, w.Outcome):
         return actor
     if actor.owner is not None:
         if actor.owner == tx.worker:
@@ -166,34 +119,34 @@ def terminate(tx: Transaction, write: Terminate) -> Outcome:
             tx.pending[changes.ADD_LOST][actor.uid] = (actor.owner, actor.uid)
     tx.add_chunk(actor, write.chunk)
     endings.end(tx, actor, "cancelled", write.reason)
-    return OK
+    return w.OK
 
 
-@rule(Resume, actor_by_id)
-def resume(tx: Transaction, write: Resume) -> Outcome:
+@rule(w.Resume, actor_by_id)
+def resume(tx: Transaction, write: w.Resume) -> w.Outcome:
     actor = _live(tx, write.id)
-    if isinstance(actor, Outcome):
+    if isinstance(actor, w.Outcome):
         return actor
     if actor.status != "stalled":
-        return RUNNING
+        return w.RUNNING
     mail.resume(tx, actor)
-    return OK
+    return w.OK
 
 
-@rule(Forget, actor_by_id)
-def forget(tx: Transaction, write: Forget) -> Outcome:
+@rule(w.Forget, actor_by_id)
+def forget(tx: Transaction, write: w.Forget) -> w.Outcome:
     if (actor := tx.actor(write.id)) is not None:
         mail.drop_request(tx, (actor.uid, write.ticket))
-    return OK
+    return w.OK
 
 
-@rule(Redrive, lambda needs, write: needs.actors.extend((write.id, write.to or write.id)))
-def redrive(tx: Transaction, write: Redrive) -> int | Answer:
+@rule(w.Redrive, lambda needs, write: needs.actors.extend((write.id, write.to or write.id)))
+def redrive(tx: Transaction, write: w.Redrive) -> int | w.Answer:
     source = tx.actor(write.id)
     if source is None:
-        return NOT_FOUND
+        return w.NOT_FOUND
     target = _live(tx, write.id if write.to is None else write.to)
-    if isinstance(target, Outcome):
+    if isinstance(target, w.Outcome):
         return target
     if not (moved := source.dead):
         return 0

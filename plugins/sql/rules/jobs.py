@@ -1,17 +1,8 @@
 """A job's life, from being scheduled to its result."""
 
+from perdure.journal import writes as w
 from perdure.journal.notices import JobStopped
 from perdure.journal.rows import Address, Job
-from perdure.journal.writes import (
-    CANCELLED,
-    FENCED,
-    OK,
-    ClearCrashes,
-    Finish,
-    Outcome,
-    Reschedule,
-    Schedule,
-)
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor, JobState, job_state_row
 from perdure.plugins.sql.rules import limits
@@ -21,7 +12,7 @@ from perdure.plugins.sql.schema import PAUSED
 from perdure.plugins.sql.transaction import Transaction
 
 
-def schedule(tx: Transaction, actor: Actor, effect: Schedule) -> None:
+def schedule(tx: Transaction, actor: Actor, effect: w.Schedule) -> None:
     address = Address(actor.uid, actor.incarnation, effect.op)
     route, affinity, body = effect.route, effect.affinity, effect.body
     if limits.claim_new_job(tx, effect):
@@ -77,7 +68,7 @@ def tell_stopped(tx: Transaction, job: JobState) -> None:
 def free(tx: Transaction, job: JobState, due: int) -> None:
     if job.stopped:
         remove(tx, job)
-        post_result(tx, job.address, CANCELLED)
+        post_result(tx, job.address, w.CANCELLED)
         return
     _end_claim(tx, job)
     job.owner, job.quota, job.due = None, None, due
@@ -98,38 +89,38 @@ def use_affinity(tx: Transaction, job: JobState) -> None:
         tx.pending[changes.USE_AFFINITY][job.affinity] = (tx.now, job.affinity)
 
 
-def _job_and_actor(needs: Needs, write: Finish | Reschedule | ClearCrashes) -> None:
+def _job_and_actor(needs: Needs, write: w.Finish | w.Reschedule | w.ClearCrashes) -> None:
     needs.actors.append(write.address.uid)
     needs.jobs.append(write.address)
 
 
-@rule(Finish, _job_and_actor)
-def finish(tx: Transaction, write: Finish) -> Outcome:
+@rule(w.Finish, _job_and_actor)
+def finish(tx: Transaction, write: w.Finish) -> w.Outcome:
     job = claimed_job(tx, write.address, write.claim)
     if job is None:
-        return FENCED
+        return w.FENCED
     remove(tx, job)
     post_result(tx, write.address, write.outcome, write.body)
-    return OK
+    return w.OK
 
 
-@rule(Reschedule, _job_and_actor)
-def reschedule(tx: Transaction, write: Reschedule) -> Outcome:
+@rule(w.Reschedule, _job_and_actor)
+def reschedule(tx: Transaction, write: w.Reschedule) -> w.Outcome:
     job = claimed_job(tx, write.address, write.claim)
     if job is None:
-        return FENCED
+        return w.FENCED
     job.attempt += 1
     job.crashes = 0
     tx.pending[changes.SAVE_ERROR][job.address] = (write.error, *job.address)
     free(tx, job, tx.now + write.delay)
-    return OK
+    return w.OK
 
 
-@rule(ClearCrashes, _job_and_actor)
-def clear_crashes(tx: Transaction, write: ClearCrashes) -> Outcome:
+@rule(w.ClearCrashes, _job_and_actor)
+def clear_crashes(tx: Transaction, write: w.ClearCrashes) -> w.Outcome:
     job = claimed_job(tx, write.address, write.claim)
     if job is None:
-        return FENCED
+        return w.FENCED
     job.crashes = 0
     tx.save_job(job)
-    return OK
+    return w.OK

@@ -4,22 +4,10 @@ from collections.abc import Collection, Iterable
 from typing import Final
 
 from perdure.journal import codec
+from perdure.journal import writes as w
 from perdure.journal.notices import Answered, Delivered
 from perdure.journal.outcomes import read_outcome
 from perdure.journal.rows import LIVE, Address
-from perdure.journal.writes import (
-    DUPLICATE,
-    ENDED,
-    KEY_LIFETIME,
-    NO_REPLY,
-    OK,
-    REFUSED,
-    Answer,
-    Fetch,
-    Outcome,
-    Refusal,
-    Send,
-)
 from perdure.mailbox.envelope import RESULTS, Envelope, counts_as_unread
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor
@@ -94,9 +82,9 @@ def deliver(tx: Transaction, actor: Actor, envelope: Envelope) -> None:
         tx.notices.append(Delivered(actor.uid, envelope))
 
 
-def post_result(tx: Transaction, address: Address, outcome: Answer, body: bytes = b"") -> None:
-    if isinstance(outcome, Refusal):
-        return post_result(tx, address, REFUSED, outcome.reason)
+def post_result(tx: Transaction, address: Address, outcome: w.Answer, body: bytes = b"") -> None:
+    if isinstance(outcome, w.Refusal):
+        return post_result(tx, address, w.REFUSED, outcome.reason)
     actor = tx.actor(address.uid)
     if actor is not None and actor.incarnation == address.incarnation and actor.status in LIVE:
         time = arrival_time(tx, actor)
@@ -109,7 +97,7 @@ def resume(tx: Transaction, actor: Actor) -> None:
     mark_runnable(tx, actor)
 
 
-def admit(tx: Transaction, actor: Actor, envelopes: Iterable[Envelope]) -> Answer | None:
+def admit(tx: Transaction, actor: Actor, envelopes: Iterable[Envelope]) -> w.Answer | None:
     """Count the envelopes as unread, or change nothing and return the refusal."""
     unread = actor.unread
     for envelope in envelopes:
@@ -120,7 +108,9 @@ def admit(tx: Transaction, actor: Actor, envelopes: Iterable[Envelope]) -> Answe
     return None
 
 
-def prepare_send(tx: Transaction, actor: Actor, send: Send, asker: str) -> list[Envelope] | Answer:
+def prepare_send(
+    tx: Transaction, actor: Actor, send: w.Send, asker: str
+) -> list[Envelope] | w.Answer:
     """The admitted envelopes, which must go on to `complete_send`, or the outcome without them.
 
     `asker` is the ticket of the operation that awaits the reply, if an actor is asking.
@@ -128,9 +118,9 @@ def prepare_send(tx: Transaction, actor: Actor, send: Send, asker: str) -> list[
     if send.key is not None and actor.last and _is_repeat(tx, actor.uid, send.key):
         if send.ticket:
             _share_reply(tx, actor, send.ticket, asker)
-        return DUPLICATE
+        return w.DUPLICATE
     if actor.status not in LIVE:
-        return ENDED
+        return w.ENDED
     last, time = actor.last, arrival_time(tx, actor)
     envelopes = []
     for count, body in send.parts:
@@ -142,7 +132,7 @@ def prepare_send(tx: Transaction, actor: Actor, send: Send, asker: str) -> list[
 
 
 def complete_send(
-    tx: Transaction, actor: Actor, send: Send, asker: str, envelopes: list[Envelope]
+    tx: Transaction, actor: Actor, send: w.Send, asker: str, envelopes: list[Envelope]
 ) -> None:
     if not envelopes:
         return
@@ -160,12 +150,12 @@ def complete_send(
         tx.pending[changes.PUT_KEY][actor.uid, send.key] = (actor.uid, send.key, tx.now)
 
 
-def send_to(tx: Transaction, actor: Actor, send: Send, asker: str) -> Answer:
+def send_to(tx: Transaction, actor: Actor, send: w.Send, asker: str) -> w.Answer:
     prepared = prepare_send(tx, actor, send, asker)
     if not isinstance(prepared, list):
         return prepared
     complete_send(tx, actor, send, asker, prepared)
-    return OK
+    return w.OK
 
 
 # Send keys
@@ -181,7 +171,7 @@ def _is_repeat(tx: Transaction, uid: int, key: str) -> bool:
     if (uid, key) not in tx.key_times:
         load_keys(tx, [(uid, key)])
     time = tx.key_times[uid, key]
-    return time is not None and tx.now - time < KEY_LIFETIME
+    return time is not None and tx.now - time < w.KEY_LIFETIME
 
 
 # Requests
@@ -209,14 +199,16 @@ def _share_reply(tx: Transaction, actor: Actor, ticket: str, asker: str) -> None
     match _request(tx, actor, ticket):
         case []:
             tx.open_requests[request] = asker
-            answer(tx, actor, ticket, NO_REPLY, _NOT_KEPT)
+            answer(tx, actor, ticket, w.NO_REPLY, _NOT_KEPT)
         case [(askers, None, _, _)] if asker:
             _open_request(tx, request, f"{askers} {asker}")
         case [(_, _, outcome, body)] if address := address_of(asker):
             post_result(tx, address, *read_outcome(outcome, body))
 
 
-def answer(tx: Transaction, actor: Actor, ticket: str, outcome: Outcome, body: bytes = b"") -> None:
+def answer(
+    tx: Transaction, actor: Actor, ticket: str, outcome: w.Outcome, body: bytes = b""
+) -> None:
     request = (actor.uid, ticket)
     if (askers := tx.open_requests.pop(request, None)) is None:
         return
@@ -249,8 +241,8 @@ def take(tx: Transaction, uid: int, channel: str, position: int, left: int) -> N
         tx.pending[changes.TRIM_MAIL][key] = (left, uid, channel, position + left)
 
 
-@rule(Fetch)
-def defer_fetch(tx: Transaction, write: Fetch) -> list[Envelope]:
+@rule(w.Fetch)
+def defer_fetch(tx: Transaction, write: w.Fetch) -> list[Envelope]:
     """The answer is filled as the commit ends, so that it reflects every write."""
     envelopes: list[Envelope] = []
     tx.fetches.append((write, envelopes))
@@ -258,7 +250,7 @@ def defer_fetch(tx: Transaction, write: Fetch) -> list[Envelope]:
 
 
 def fill_fetches(tx: Transaction) -> None:
-    def page(fetch: Fetch, after: int, size: int) -> Iterable[Row]:
+    def page(fetch: w.Fetch, after: int, size: int) -> Iterable[Row]:
         start = (fetch.uid, fetch.channel, after)
         return tx.db.query(_FETCH, *start, *start, fetch.until, int(fetch.needed), size)
 

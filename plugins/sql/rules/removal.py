@@ -13,13 +13,7 @@ _CHILDREN: Final = """
 _PARENTS: Final = """SELECT v.uid FROM [uid]
     WHERE (SELECT 1 FROM @actors WHERE parent_uid = v.uid ORDER BY id LIMIT 1) IS NOT NULL"""
 # Not jobs: the only ones left are stopped, and their owners have yet to hear so or to finish.
-_ERASURES: Final = [
-    session.Delete(table, ("uid =",))
-    for table in (
-        *(schema.ACTORS, schema.JOURNAL, schema.DEAD),
-        *(schema.KV, schema.KEYS, schema.REQUESTS),
-    )
-]
+_ERASURES: Final = [session.Delete(t, ("uid =",)) for t in (schema.ACTORS, *schema.OF_ACTORS)]
 _RETIRE_UID: Final = """
     INSERT INTO @counters AS t (name, number) VALUES ('deleted_uid', ?)
     ON CONFLICT (name) DO UPDATE SET number = excluded.number WHERE t.number < excluded.number"""

@@ -2,27 +2,8 @@
 
 from collections.abc import Sequence
 
+from perdure.journal import writes as w
 from perdure.journal.rows import LIVE, Address
-from perdure.journal.writes import (
-    CANCELLED,
-    DUPLICATE,
-    FENCED,
-    OK,
-    Answer,
-    Bury,
-    Continue,
-    Effect,
-    End,
-    Launch,
-    Outcome,
-    Post,
-    Release,
-    Reply,
-    Schedule,
-    StopChild,
-    StopJob,
-    Turn,
-)
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules import cancelling, clients, endings, jobs, kv, mail
@@ -30,62 +11,64 @@ from perdure.plugins.sql.rules.registry import Needs, actor_by_uid, rule
 from perdure.plugins.sql.transaction import Transaction
 
 
-def _turn_needs(needs: Needs, write: Turn) -> None:
+def _turn_needs(needs: Needs, write: w.Turn) -> None:
     needs.actors.append(write.uid)
     for address, _ in write.finished:
         needs.jobs.append(address)
     for effect in write.effects:
-        if not isinstance(effect, Schedule):
+        if not isinstance(effect, w.Schedule):
             _effect_needs(needs, write.uid, effect)
-    if isinstance(write.ending, End):
+    if isinstance(write.ending, w.End):
         needs.ending.append(write.uid)
 
 
-def _effect_needs(needs: Needs, uid: int, effect: Effect) -> None:
+def _effect_needs(needs: Needs, uid: int, effect: w.Effect) -> None:
     match effect:
-        case Post(send=send):
+        case w.Post(send=send):
             clients.send_needs(needs, send)
-        case Launch(spawn=spawn):
+        case w.Launch(spawn=spawn):
             clients.spawn_needs(needs, spawn)
-        case Reply(ticket=ticket):
+        case w.Reply(ticket=ticket):
             needs.requests.append((uid, ticket))
             if (address := mail.address_of(ticket)) is not None:
                 needs.actors.append(address.uid)
-        case StopJob(op=op):
+        case w.StopJob(op=op):
             needs.stops.append((uid, op))
-        case StopChild(id=id):
+        case w.StopChild(id=id):
             needs.actors.append(id)
 
 
-@rule(Turn, _turn_needs)
-def turn(tx: Transaction, write: Turn) -> Outcome:
+@rule(w.Turn, _turn_needs)
+def turn(tx: Transaction, write: w.Turn) -> w.Outcome:
     actor = tx.actor(write.uid)
     if actor is None or actor.owner != tx.worker or actor.turn != write.after:
-        return FENCED
+        return w.FENCED
     if actor.cancelling and cancelling.refuses(actor, write):
-        return FENCED
+        return w.FENCED
     if write.finished:
         finished = [jobs.claimed_job(tx, *token) for token in dict.fromkeys(write.finished)]
         if not all(finished):
-            return FENCED
+            return w.FENCED
         for job in filter(None, finished):
             jobs.remove(tx, job)
 
     _record(tx, actor, write)
     ending = write.ending
     if write.effects:
-        closing = isinstance(ending, Continue) or (ending is not None and ending.status not in LIVE)
+        closing = isinstance(ending, w.Continue) or (
+            ending is not None and ending.status not in LIVE
+        )
         _apply_effects(tx, actor, write.effects, closing)
-    if isinstance(ending, Continue):
+    if isinstance(ending, w.Continue):
         endings.continue_as_new(tx, actor, ending.chunk)
     elif ending is not None:
         endings.end(tx, actor, ending.status, ending.result)
     if actor.cancelling and actor.status in LIVE:
         cancelling.unpause_after(tx, actor, write)
-    return OK
+    return w.OK
 
 
-def _record(tx: Transaction, actor: Actor, write: Turn) -> None:
+def _record(tx: Transaction, actor: Actor, write: w.Turn) -> None:
     now, wake = tx.now, write.wake
     if write.seen < actor.last and (wake is None or wake > now):
         wake = now if actor.wake is None else min(actor.wake, now)
@@ -115,16 +98,18 @@ def _record(tx: Transaction, actor: Actor, write: Turn) -> None:
         actor.route, actor.version = write.stamp
 
 
-def _apply_effects(tx: Transaction, actor: Actor, effects: Sequence[Effect], closing: bool) -> None:
+def _apply_effects(
+    tx: Transaction, actor: Actor, effects: Sequence[w.Effect], closing: bool
+) -> None:
     """A `closing` incarnation starts no job, and hears no outcome."""
-    stopped = {e.op for e in effects if isinstance(e, StopJob)} if len(effects) > 1 else ()
+    stopped = {e.op for e in effects if isinstance(e, w.StopJob)} if len(effects) > 1 else ()
     for effect in effects:
-        if isinstance(effect, Schedule) and effect.op not in stopped:
+        if isinstance(effect, w.Schedule) and effect.op not in stopped:
             if not closing:
                 jobs.schedule(tx, actor, effect)
-        elif isinstance(effect, Reply):
+        elif isinstance(effect, w.Reply):
             mail.answer(tx, actor, effect.ticket, effect.outcome, effect.body)
-        elif isinstance(effect, Bury):
+        elif isinstance(effect, w.Bury):
             _bury(tx, actor, effect)
         else:
             address = Address(actor.uid, actor.incarnation, effect.op)
@@ -133,30 +118,30 @@ def _apply_effects(tx: Transaction, actor: Actor, effects: Sequence[Effect], clo
                 mail.post_result(tx, address, outcome)
 
 
-def _operate(tx: Transaction, actor: Actor, address: Address, effect: Effect) -> Answer | None:
+def _operate(tx: Transaction, actor: Actor, address: Address, effect: w.Effect) -> w.Answer | None:
     """Returns the operation's outcome, if it has one already."""
     match effect:
-        case Post(send=send, ask=ask):
+        case w.Post(send=send, ask=ask):
             outcome = clients.send(tx, send, address.ticket if ask else "")
-            return None if ask and outcome in (OK, DUPLICATE) else outcome
-        case Launch(spawn=spawn, child=child):
+            return None if ask and outcome in (w.OK, w.DUPLICATE) else outcome
+        case w.Launch(spawn=spawn, child=child):
             outcome = clients.spawn(tx, spawn, parent=address if child else None)
-            if not child or outcome != OK:
+            if not child or outcome != w.OK:
                 return outcome
             actor.children += 1
-        case Schedule():  # The same turn stops the job.
-            return CANCELLED
-        case StopJob():
+        case w.Schedule():  # The same turn stops the job.
+            return w.CANCELLED
+        case w.StopJob():
             if (job := tx.job(address)) is not None and jobs.stop(tx, job):
-                return CANCELLED
-        case StopChild(id=id):
+                return w.CANCELLED
+        case w.StopChild(id=id):
             called = tx.actor(id)
             if called is not None and called.parent == address and called.status in LIVE:
                 cancelling.cancel(tx, called)
     return None
 
 
-def _bury(tx: Transaction, actor: Actor, effect: Bury) -> None:
+def _bury(tx: Transaction, actor: Actor, effect: w.Bury) -> None:
     letter = effect.envelope
     actor.dead += letter.count
     tx.pending[changes.BURY][actor.uid, letter.last] = (
@@ -165,11 +150,11 @@ def _bury(tx: Transaction, actor: Actor, effect: Bury) -> None:
     )
 
 
-@rule(Release, actor_by_uid)
-def release(tx: Transaction, write: Release) -> Outcome:
+@rule(w.Release, actor_by_uid)
+def release(tx: Transaction, write: w.Release) -> w.Outcome:
     actor = tx.actor(write.uid)
     if actor is None or actor.owner != tx.worker:
-        return FENCED
+        return w.FENCED
     actor.owner, actor.due = None, actor.wake
     actor.crashes += write.blame
-    return OK
+    return w.OK
