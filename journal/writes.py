@@ -343,6 +343,7 @@ class Reschedule(WorkerWrite[Outcome]):
     claim: int
     delay: int
     error: bytes
+    attempted: bool = True  # False if the job never ran, so that no attempt is counted.
 
 
 @immutable

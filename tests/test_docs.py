@@ -10,6 +10,7 @@ import pytest
 from examples.launching import ENVIRONMENT
 
 import perdure
+from perdure.client.client import Filters
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -116,6 +117,8 @@ def test_the_reference_has_every_parameter():
         if inspect.isfunction(function) and "._" not in name:
             shown = re.search(rf"^\| `(?:[\w ]+ |@)?{re.escape(name)}\((.*)\)`", REFERENCE, re.M)
             real = set(inspect.signature(function).parameters) - {"self", "function", "settings"}
+            if "filters" in real:
+                real = real - {"filters"} | Filters.__optional_keys__
             if name == "app.entity":
                 real.remove("cls")  # As `function`, it is what the decorator is put on.
             missing += [f"{name}({each})" for each in real - set(re.findall(r"\w+", shown[1]))]

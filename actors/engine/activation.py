@@ -253,6 +253,7 @@ class Activation:
         read = _messages(mailbox.taken)
         mailbox.taken.clear()
         self.dirty = False
+        undelivered = cancelled and (engine is None or engine.cancellable)
         return Turn(
             self.uid,
             self.number,
@@ -264,10 +265,10 @@ class Activation:
             read,
             [(result.address, result.claim) for result in self.results.in_turn],
             *(self.effects.of(fresh) if self.effects is not None else _NO_OUTPUTS),
-            None if type(self.ending) is Continue else self.stamp,
-            self.ending,
-            due and not fresh,
-            self.fault is not None or (cancelled and (engine is None or engine.cancellable)),
+            stamp=None if type(self.ending) is Continue else self.stamp,
+            ending=self.ending,
+            probing=due and not fresh,
+            cancel_waits=self.fault is not None or undelivered,
         )
 
     def committed(self, turn: Turn, now: int) -> None:

@@ -170,7 +170,7 @@ class Activities:
             name, key, trace, overrides, arguments = read_job(codec.require_unsealed(job.body))
         except Exception as error:
             log.error("a job of actor %r is unreadable, and is kept: %s", job.actor_id, error)
-            return Reschedule(job.address, job.claim, 60 * SECOND, encode_error(error))
+            return Reschedule(job.address, job.claim, 60 * SECOND, encode_error(error), False)
         activity = self._catalog.activities[name]
         options = activity.defaults | overrides if overrides else activity.defaults
         running.threaded = not activity.is_async

@@ -107,7 +107,8 @@ class ActorCache:
             if turn.stamp is not None and not turn.stamp[1]:  # Rerouted to a newer version.
                 return self.evict(actor, plan)
         missing = actor.mailbox.missing
-        if crashes is not None and (not turn.probing if turn else not (actor.busy or missing)):
+        progressed = not turn.probing if turn else not (actor.busy or missing)
+        if crashes is not None and progressed:
             del self.newly_claimed[actor]
         if missing:
             self._fetch(actor, plan)
@@ -234,9 +235,9 @@ class ActorCache:
             self.ready[actor] = None
         elif wake is not None:
             # Keep an alarm that will ring too soon: an idle step is cheaper than moving it.
-            alarm = actor.alarm
-            if alarm is None or alarm[2] is None or wake < alarm[0]:
-                self._env.cancel(alarm)
+            moment, _, callback, _ = actor.alarm or (0, 0, None, 0)
+            if callback is None or wake < moment:
+                self._env.cancel(actor.alarm)
                 actor.alarm = self._env.at(wake, partial(self._wake_actor, actor))
 
     def _wake_actor(self, actor: Resident) -> None:

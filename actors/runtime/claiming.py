@@ -71,14 +71,14 @@ class Claiming:
         return Poll(
             self.actor_routes,
             self.job_routes,
-            self._free_places(_MOST_CLAIMED),
-            slots,
-            self.suspect is None,
-            _PATIENCE if self._leave_share else 0,
-            search,
-            0 if self._actors_wait else self._free_places(_MOST_NEW),
-            0 if self._jobs_wait else slots,
-            self._leave_share,
+            actors=self._free_places(_MOST_CLAIMED),
+            jobs=slots,
+            suspect=self.suspect is None,
+            patience=_PATIENCE if self._leave_share else 0,
+            search=search,
+            new_actors=0 if self._actors_wait else self._free_places(_MOST_NEW),
+            new_jobs=0 if self._jobs_wait else slots,
+            leave_share=self._leave_share,
         )
 
     def _free_slots(self) -> int:

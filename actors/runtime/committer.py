@@ -93,7 +93,7 @@ class GroupCommitter:
             if self._wakeup is not None:
                 self.wake()
             await commit.done.wait()
-            if commit.state is not COMMITTED:
+            if commit.state is not COMMITTED:  # It may have failed before `pending.send` was made.
                 commit.raise_error()
             try:
                 if (outcome := commit.result(pending.send)) is not FULL or pending.callers == 1:

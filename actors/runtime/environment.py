@@ -122,6 +122,9 @@ class Environment:
             with anyio.move_on_after(self._until(self.next_alarm())) as self._sleep:
                 await anyio.sleep_forever()
             self._sleep = None
+            await (
+                self.backend.let_others_run()
+            )  # If the loop was blocked, what was ready goes first.
 
     async def rest(self, duration: int) -> None:
         """Wait between rounds of upkeep. Virtual time may skip past the end of the wait."""

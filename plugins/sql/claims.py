@@ -93,7 +93,7 @@ def poll(tx: Transaction, write: Poll) -> Polled | None:
     suspect_of: object = None
     for lanes, suspect, room, rows in looks:
         heads = [head for head in rows if head[-1] is not None]
-        claimed, room = 0, room - (lanes is suspect_of)
+        claimed, room = 0, room - (lanes is suspect_of)  # A claimed suspect uses a place.
         if room and not (suspect and has_suspect):
             claimed = lanes.claim(heads, suspect, room)
         if claimed or lanes.moved:

@@ -109,7 +109,7 @@ def reschedule(tx: Transaction, write: w.Reschedule) -> w.Outcome:
     job = claimed_job(tx, write.address, write.claim)
     if job is None:
         return w.FENCED
-    job.attempt += 1
+    job.attempt += write.attempted
     job.crashes = 0
     tx.pending[changes.SAVE_ERROR][job.address] = (write.error, *job.address)
     free(tx, job, tx.now + write.delay)
