@@ -5,7 +5,9 @@ Replay applies the inputs, and expects the same commands.
 """
 
 import zlib
+from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any, Final, NamedTuple
 
@@ -94,6 +96,8 @@ class Event(NamedTuple):
         return [*args, kwargs] if kwargs else args
 
 
+# Takes all eight fields as a tuple, in half the time of `Event(...)`.
+new_event: Final[Callable[[tuple[Any, ...]], Event]] = partial(tuple.__new__, Event)
 _payload_of: Final = attrgetter("payload")
 _header_of: Final = itemgetter(slice(-1))
 
@@ -110,4 +114,4 @@ def unpack(chunk: bytes) -> list[Event]:
         raise CorruptJournal("its checksum does not match")
     headers, *payloads = body.split(b"\n")
     rows = zip(orjson.loads(headers), payloads, strict=True)
-    return [Event._make((*header, payload)) for header, payload in rows]
+    return [new_event((*header, payload)) for header, payload in rows]

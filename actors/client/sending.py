@@ -1,5 +1,6 @@
 """The one way by which a client sends, asks and spawns."""
 
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
@@ -16,19 +17,17 @@ from perdure.runtime.commit import Creator
 from perdure.runtime.host import Host
 
 
-async def send(
+def send(
     host: Host,
     id: str,
     channel: str,
     payloads: list[bytes],
     key: str | None,
-    creator: Creator | None = None,
-) -> bool:
-    """Returns False if the actor had already accepted this `key`."""
+    creator: Creator = None,
+) -> Awaitable[bool]:
+    """Gives False if the actor had already accepted this `key`."""
     scoped = None if key is None else _scoped(host, events.SEND, channel, key)
-    return outcomes.accepted(
-        id, await host.committer.send(id, channel, payloads, scoped, "", creator)
-    )
+    return host.committer.send(id, channel, payloads, scoped, "", creator)
 
 
 async def ask(
@@ -38,7 +37,7 @@ async def ask(
     value: Any,
     key: str | None,
     declared: tuple[type[Exception], ...],
-    creator: Creator | None = None,
+    creator: Creator = None,
 ) -> bytes:
     """Returns the reply, or raises what the actor answered with."""
     payloads, channel = [encode_message(host, id, "ask", queue, value)], QUEUE + queue
@@ -48,9 +47,7 @@ async def ask(
     committer.require_usable()
     with waiters.watch(id, ticket) as waiter:
         try:
-            if not outcomes.accepted(
-                id, await committer.send(id, channel, payloads, scoped, ticket, creator)
-            ):
+            if not await committer.send(id, channel, payloads, scoped, ticket, creator):
                 waiters.check(id, ticket)
             answer: Answered | None = await waiters.wait(waiter)
             if answer is None:  # An entity can be found missing just before the send creates it.

@@ -60,7 +60,8 @@ class Catalog:
         """Refuse `target` if other code has its name here, since a call stores only the name."""
         if not isinstance(target, Definition) or target.origin is None:
             return
-        if versions := self.actors.get(target.name):
+        versions = self.actors.get(target.name)
+        if versions and self.activities.get(target.name) is not target:
             # Other versions of an actor are allowed. An activity is listed as its one-step job.
             holder = versions.get(target.version) if isinstance(target, Actor) else None
             if holder is None and (target.name in self.activities or not isinstance(target, Actor)):

@@ -27,6 +27,7 @@ from perdure.journal.time import CLOCK_STEP
 from perdure.journal.writes import Continue, End, Turn
 from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
 from perdure.mailbox.mailbox import Mailbox
+from perdure.mailbox.waits import UNUSED
 
 _EVENTS_PER_TURN: Final = 4000
 _REPLAY_STRIDE: Final = 200  # Inputs between looks at the clock.
@@ -249,11 +250,13 @@ class Activation:
                 return None
         if fresh and engine is not None and not self.version:
             self.version = self._pin_version(engine.definition.version)
-        taken = {name: (position, left) for name, position, left in mailbox.taken}
-        read = _messages(mailbox.taken)
-        mailbox.taken.clear()
+        taken, read = UNUSED, 0
+        if mailbox.taken:
+            taken = {name: (position, left) for name, position, left in mailbox.taken}
+            read, mailbox.taken[:] = _messages(mailbox.taken), ()
         self.dirty = False
         undelivered = cancelled and (engine is None or engine.cancellable)
+        probing, cancel_waits = due and not fresh, self.fault is not None or undelivered
         return Turn(
             self.uid,
             self.number,
@@ -265,10 +268,10 @@ class Activation:
             read,
             [(result.address, result.claim) for result in self.results.in_turn],
             *(self.effects.of(fresh) if self.effects is not None else _NO_OUTPUTS),
-            stamp=None if type(self.ending) is Continue else self.stamp,
-            ending=self.ending,
-            probing=due and not fresh,
-            cancel_waits=self.fault is not None or undelivered,
+            None if type(self.ending) is Continue else self.stamp,
+            self.ending,
+            probing,
+            cancel_waits,
         )
 
     def committed(self, turn: Turn, now: int) -> None:
@@ -301,7 +304,7 @@ def _accounted(
 
 def _waits(engine: Incarnation) -> bytes:
     waits = [(*op.describe(), op.since) for op in islice(engine.open.values(), _WAITS_SHOWN)]
-    return bytes(memoryview(orjson.dumps(waits)))  # A copy, as what orjson returns holds 4 KB.
+    return orjson.dumps(waits)[:-1] + b"]"  # A copy, as what orjson returns holds 4 KB.
 
 
 def _messages(taken: list[tuple[str, int, int]]) -> int:

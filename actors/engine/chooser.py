@@ -9,7 +9,7 @@ from perdure.engine.reads import Listener, ReadMany, TryRead
 from perdure.engine.work import Timer
 from perdure.journal import codec, events
 from perdure.journal.details import Batch, Burial
-from perdure.journal.events import Event
+from perdure.journal.events import Event, new_event
 from perdure.mailbox.envelope import CANCEL, RESULTS
 from perdure.mailbox.groups import Group
 from perdure.mailbox.mailbox import Channel, Mailbox
@@ -83,8 +83,8 @@ class Chooser:
                 results.queued.append(result)
                 continue
             results.in_turn.append(result)
-            header = (events.RESULT, op, result.outcome, max(now, engine.now), now, mailbox.last)
-            return Event(*header, None, result.body)
+            at, body = now if now > engine.now else engine.now, result.body
+            return new_event((events.RESULT, op, result.outcome, at, now, mailbox.last, None, body))
         return None
 
     def take_cancel(self, now: int) -> Event | None:
@@ -173,7 +173,7 @@ class Chooser:
         self.mailbox.take(channel)
         ticket = envelope.ticket or None
         kind, name = reader.answers[0], channel.name[2:]
-        return Event(kind, reader.number, name, now, time, position, ticket, payload)
+        return new_event((kind, reader.number, name, now, time, position, ticket, payload))
 
     def _take_many(
         self, channel: Channel, readers: _Readers, reader: ReadMany[Any], now: int, partial: bool
@@ -211,7 +211,7 @@ class Chooser:
             return None
         time, position = envelope.time, envelope.last
         header = (events.RESULT, op, envelope.outcome, max(now, time), time, position)
-        return Event(*header, None, payload)
+        return new_event((*header, None, payload))
 
     def _op_of(self, results: Channel) -> int:
         ticket = results.envelopes[0].ticket

@@ -1,5 +1,6 @@
 """What a turn's events ask of the store."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import orjson
@@ -15,7 +16,7 @@ from perdure.mailbox.envelope import QUEUE, Envelope
 
 # A turn's `effects`, `new_base`, `changes` and `custom_status`.
 TurnOutputs: TypeAlias = tuple[
-    list[writes.Effect], list[KvEntry] | None, list[KvEntry], bytes | None
+    list[writes.Effect], list[KvEntry] | None, Sequence[KvEntry], bytes | None
 ]
 
 NO_ARGUMENTS = encode_arguments(())
@@ -77,7 +78,7 @@ class Effects:
         if cause is not None:
             self._caused_by(cause)
         base = None if new_base is None else [*new_base.values()]
-        return effects, base, [*changes.values()], status
+        return effects, base, [*changes.values()] if changes else (), status
 
     def _activity(self, event: Event, now: int) -> writes.Effect:
         options = details.options_of(event)

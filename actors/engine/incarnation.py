@@ -31,7 +31,7 @@ from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import codec, events, writes
 from perdure.journal.details import Burial, Detail, burial_of, opening_of, start_of
 from perdure.journal.errors import Cancelled, JournalMismatch, PayloadError, UsageError
-from perdure.journal.events import Event
+from perdure.journal.events import Event, new_event
 from perdure.journal.failures import decisive, encode_error, read_error
 from perdure.journal.limits import Limits
 from perdure.mailbox.envelope import QUEUE
@@ -214,7 +214,7 @@ class Incarnation:
     ) -> None:
         if self.dead:
             return
-        command = Event(kind, op, name, 0, 0, position, detail, payload)
+        command = new_event((kind, op, name, 0, 0, position, detail, payload))
         if self.recording is None:
             self.buffer.fresh.append(command)
             if kind not in _NOT_URGENT and (kind != events.DROPPED or name != events.TIMER):

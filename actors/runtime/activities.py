@@ -105,7 +105,7 @@ class _Watched:
             raise
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class Activities:
     _catalog: Catalog
     _env: Environment
@@ -183,7 +183,8 @@ class Activities:
             trace,
             self.clients[running.threaded],
             self._deps,
-            _now=self._env.now,
+            False,
+            self._env.now,
         )
         _CURRENT.set(context)
         try:

@@ -78,15 +78,18 @@ class Backend:
 
     def cancel_scope(self) -> Scope:
         """A scope that cancels natively, so that an asyncio `finally` block can still await."""
-        scope: Scope = sys.modules["trio"].CancelScope() if self.is_trio else _TaskScope()
-        return scope
+        trio = self.is_trio and sys.modules["trio"]
+        return trio.CancelScope() if trio else _TaskScope(self._native)
 
 
 class _TaskScope:
     __slots__ = ("_task", "_cancelled")
 
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        # Naming the loop spares a system call on Python 3.11.
+        self._task, self._cancelled = asyncio.current_task(loop), False
+
     def __enter__(self) -> Self:
-        self._task, self._cancelled = asyncio.current_task(), False
         return self
 
     def cancel(self) -> None:
@@ -115,9 +118,9 @@ class Isolation:
     _asyncio_task: Any
 
     def __enter__(self) -> None:
-        self._loop = asyncio._get_running_loop()
+        self._loop = loop = asyncio._get_running_loop()
         # From Python 3.14 the current task is found without asking for the loop.
-        self._asyncio_task = self._loop and self._loop is not _NO_LOOP and asyncio.current_task()
+        self._asyncio_task = loop and loop is not _NO_LOOP and asyncio.current_task(loop)
         if self._asyncio_task:
             asyncio._leave_task(self._loop, self._asyncio_task)
         asyncio._set_running_loop(_NO_LOOP)

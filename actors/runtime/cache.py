@@ -14,7 +14,7 @@ from perdure.runtime.backend import Isolation
 from perdure.runtime.commit import Commit
 from perdure.runtime.environment import Environment
 from perdure.runtime.lease import Lease
-from perdure.runtime.plan import Plan, PlannedTurn, Resident
+from perdure.runtime.plan import Plan, Resident
 
 log = logging.getLogger("perdure")
 
@@ -25,7 +25,7 @@ _MANY: Final = 200  # Rows that make a write large.
 _BUFFERS: Final = 32 << 20  # Bytes of unread mail to keep in memory, over all actors.
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class ActorCache:
     _config: EngineConfig
     _env: Environment
@@ -97,7 +97,7 @@ class ActorCache:
         crashes = self.newly_claimed.get(actor)
         turn = actor.turn(now, force=bool(crashes))
         if turn is not None:
-            plan.turns.append(PlannedTurn(actor, turn, actor.results.take_in_turn()))
+            plan.turns.append((actor, turn, actor.results.take_in_turn()))
             plan.writes.append(turn)
             if turn.new_base is not None and len(actor.kv.by_key) > _MANY:
                 plan.has_large_write = True
@@ -216,7 +216,7 @@ class ActorCache:
         """Let each actor go on from its turn. One whose turn was refused is dropped."""
         now = self._env.now()
         for actor, turn, results in plan.turns:
-            if commit.result(turn) is not OK:
+            if commit.results[id(turn)] is not OK:
                 next_plan.writes += results
                 self.drop(actor, next_plan)
                 if actor.uid not in self.by_uid:  # The store may still show this worker as owner.

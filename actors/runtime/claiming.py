@@ -21,7 +21,7 @@ _STAGGER: Final = 10_000  # Between the starts of suspect jobs. It doubles with 
 _NEVER: Final = 2**63
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class Claiming:
     actor_routes: frozenset[str]
     job_routes: Mapping[str, Quota | None]
@@ -35,7 +35,8 @@ class Claiming:
     _search_at: int = 0
     _alarm: Alarm | None = None
     # While older work waits in the store, new work queues behind it, so that none starves.
-    _actors_wait = _jobs_wait = False
+    _actors_wait: bool = False
+    _jobs_wait: bool = False
     _leave_share: float = 0  # Of new actors, the part to leave to other workers.
 
     # When
@@ -67,19 +68,12 @@ class Claiming:
             self._search_at = _NEVER
         if self.stopped or not (search or may_create_work):
             return Poll(self.actor_routes, {}, 0, 0, False) if search else None
-        slots = self._free_slots()
-        return Poll(
-            self.actor_routes,
-            self.job_routes,
-            actors=self._free_places(_MOST_CLAIMED),
-            jobs=slots,
-            suspect=self.suspect is None,
-            patience=_PATIENCE if self._leave_share else 0,
-            search=search,
-            new_actors=0 if self._actors_wait else self._free_places(_MOST_NEW),
-            new_jobs=0 if self._jobs_wait else slots,
-            leave_share=self._leave_share,
-        )
+        jobs, actors = self._free_slots(), self._free_places(_MOST_CLAIMED) if search else 0
+        new_actors = 0 if self._actors_wait else self._free_places(_MOST_NEW)
+        new_jobs = 0 if self._jobs_wait else jobs
+        suspect, patience = self.suspect is None, _PATIENCE if self._leave_share else 0
+        room = actors, jobs, suspect, patience, search, new_actors, new_jobs
+        return Poll(self.actor_routes, self.job_routes, *room, self._leave_share)
 
     def _free_slots(self) -> int:
         alone = isinstance(self.suspect, Job) and self.suspect.crashes >= ALONE_AT

@@ -11,7 +11,7 @@ from perdure.journal.writes import Cancel, ClientWrite, Send, Spawn, Write
 from perdure.runtime.backend import Flag
 from perdure.runtime.plan import Plan
 
-Creator: TypeAlias = Callable[[], Spawn]  # Makes the actor, should a send find none.
+Creator: TypeAlias = Callable[[], Spawn] | None  # Makes the actor, should a send find none.
 
 _ENVELOPE_BYTES: Final = 65_536
 _ENVELOPE_MESSAGES: Final = 1000
@@ -25,23 +25,23 @@ class State(Enum):
     UNKNOWN = auto()  # It may have been stored.
 
 
-COMMITTED: Final = State.COMMITTED
+BUILDING, IN_FLIGHT, COMMITTED, REJECTED, UNKNOWN = State
 
 
 class PendingSend:
     """Messages for one queue, from one caller or from several in a row, that become one `Send`."""
 
-    __slots__ = ("id", "channel", "key", "ticket", "creator", "payloads", "size", "callers", "send")
+    __slots__ = ("id", "channel", "key", "ticket", "creator", "payloads", "callers", "send")
 
     send: Send  # Once the commit is in flight.
 
     def __init__(
-        self, id: str, channel: str, key: str | None, ticket: str, creator: Creator | None
+        self, id: str, channel: str, key: str | None, ticket: str, creator: Creator
     ) -> None:
         self.id, self.channel, self.key, self.ticket = id, channel, key, ticket
         self.creator = creator
         self.payloads: list[bytes] = []
-        self.size = self.callers = 0
+        self.callers = 0
 
     def freeze(self) -> Send:
         create = None if self.creator is None else self.creator()
@@ -50,7 +50,7 @@ class PendingSend:
 
     def _envelopes(self) -> list[tuple[int, bytes]]:
         payloads = self.payloads
-        if 0 < len(payloads) <= _ENVELOPE_MESSAGES and self.size <= _ENVELOPE_BYTES:
+        if 0 < len(payloads) <= _ENVELOPE_MESSAGES and sum(map(len, payloads)) <= _ENVELOPE_BYTES:
             return [(len(payloads), b"\n".join(payloads))]
         envelopes, first, size = [], 0, 0
         for end, payload in enumerate(payloads, 1):
@@ -62,21 +62,18 @@ class PendingSend:
 
 
 class Commit:
-    __slots__ = (
-        "state", "done", "requests", "groups", "writes", "_shareable", "_results", "_error",
-    )  # fmt: skip
+    __slots__ = ("state", "done", "requests", "writes", "results", "_shareable", "_error")
 
     _error: StoreError | RuntimeClosed
 
     def __init__(self, done: Flag) -> None:
-        self.state = State.BUILDING
+        self.state = BUILDING
         self.done = done
         # The clients' writes. Those in one request are stored together or not at all.
         self.requests: list[Sequence[ClientWrite[Any]] | PendingSend] = []
-        self.groups: list[Sequence[Write[Any]]] = []  # All writes, grouped likewise.
         self.writes: list[Write[Any]] = []
         self._shareable: dict[str, PendingSend] = {}  # By actor, where the latest write is a send.
-        self._results: dict[int, Any] = {}  # By the identity of the write.
+        self.results: dict[int, Any] = {}  # By the identity of the write.
 
     # Building
 
@@ -92,7 +89,7 @@ class Commit:
         payloads: list[bytes],
         key: str | None,
         ticket: str,
-        creator: Creator | None,
+        creator: Creator,
         share: bool,
     ) -> PendingSend:
         pending = self._shareable.get(id) if share else None
@@ -103,41 +100,44 @@ class Commit:
             if not share:
                 del self._shareable[id]
         pending.payloads += payloads
-        pending.size += sum(map(len, payloads))
         pending.callers += 1
         return pending
 
     def freeze(self, plan: Plan) -> None:
         """Put the writes in their order. Nothing can be added afterwards."""
-        self.state = State.IN_FLIGHT
-        clients = [
-            (each.freeze(),) if isinstance(each, PendingSend) else each for each in self.requests
-        ]
-        worker = [(write,) for write in plan.writes]
+        self.state = IN_FLIGHT
+        clients: list[Write[Any]] = []
+        for each in self.requests:
+            clients += (each.freeze(),) if isinstance(each, PendingSend) else each
         # Put a cancel before the turns, or a turn could start activities after `cancel()` returns.
-        clients_first = plan.turns and any(type(group[0]) is Cancel for group in clients)
-        self.groups = [*clients, *worker] if clients_first else [*worker, *clients]
+        clients_first = plan.turns and Cancel in map(type, clients)
+        self.writes = [*clients, *plan.writes] if clients_first else [*plan.writes, *clients]
         if plan.poll is not None:
-            self.groups.append((plan.poll,))
-        self.writes = [write for group in self.groups for write in group]
+            self.writes.append(plan.poll)
+
+    def groups(self) -> list[Sequence[Write[Any]]]:
+        """The writes, in groups that are each stored together or not at all."""
+        requests = (each for each in self.requests if not isinstance(each, PendingSend))
+        whole = {id(write): each for each in requests for write in each}
+        return [group for w in self.writes if (group := whole.get(id(w), (w,)))[0] is w]
 
     # Ending
 
     def succeed(self, receipt: Receipt) -> None:
         self.state = COMMITTED
-        self._results = dict(zip(map(id, self.writes), receipt.outcomes, strict=True))
+        self.results = dict(zip(map(id, self.writes), receipt.outcomes, strict=True))
         self.done.set()
 
     def fail(self, error: StoreError | RuntimeClosed) -> None:
-        if self.state in (State.BUILDING, State.IN_FLIGHT):
-            sent = self.state is State.IN_FLIGHT
+        if self.state in (BUILDING, IN_FLIGHT):
+            sent = self.state is IN_FLIGHT
             uncertain = error.uncertain if isinstance(error, StoreError) else sent
-            self.state, self._error = State.UNKNOWN if uncertain else State.REJECTED, error
+            self.state, self._error = UNKNOWN if uncertain else REJECTED, error
             self.done.set()
 
     def result(self, write: Write[R]) -> R:
         """What the write gave. Raises if the commit failed, or this write alone was rejected."""
-        result: R = self._results[id(write)] if self.state is COMMITTED else self.raise_error()
+        result: R = self.results[id(write)] if self.state is COMMITTED else self.raise_error()
         if isinstance(result, StoreError):
             raise type(result)(str(result)) from result.__cause__
         return result
@@ -147,4 +147,4 @@ class Commit:
         error = self._error
         if isinstance(error, RuntimeClosed):
             raise RuntimeClosed(str(error)) from error.__cause__
-        raise StoreError(str(error), uncertain=self.state is State.UNKNOWN) from error.__cause__
+        raise StoreError(str(error), uncertain=self.state is UNKNOWN) from error.__cause__

@@ -1,5 +1,6 @@
 """Group commit: step the actors, commit whatever is waiting, hand out the results, and repeat."""
 
+import builtins
 import os
 import threading
 from collections.abc import Sequence
@@ -12,8 +13,9 @@ from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError, WriteRejected
 from perdure.journal.generics import R
 from perdure.journal.notices import Receipt
+from perdure.journal.outcomes import accepted
 from perdure.journal.store import LocalStore, Store
-from perdure.journal.writes import FULL, Answer, ClientWrite, Write
+from perdure.journal.writes import FULL, OK, ClientWrite, Write
 from perdure.runtime.backend import Flag
 from perdure.runtime.commit import COMMITTED, Commit, Creator
 from perdure.runtime.environment import Environment
@@ -80,11 +82,11 @@ class GroupCommitter:
         id: str,
         channel: str,
         payloads: list[bytes],
-        key: str | None = None,
-        ticket: str = "",
-        creator: Creator | None = None,
-    ) -> Answer:
-        """Write a `Send`. Without a key or ticket, it may share envelopes with the sends before."""
+        key: str | None,
+        ticket: str,
+        creator: Creator,
+    ) -> bool:
+        """Returns False for a repeated key. With no key or ticket, it may share an envelope."""
         share = self._shares_envelopes and key is None and not ticket
         while True:
             self.require_usable()
@@ -95,12 +97,11 @@ class GroupCommitter:
             await commit.done.wait()
             if commit.state is not COMMITTED:  # It may have failed before `pending.send` was made.
                 commit.raise_error()
-            try:
-                if (outcome := commit.result(pending.send)) is not FULL or pending.callers == 1:
-                    return outcome
-            except WriteRejected:
-                if pending.callers == 1:
-                    raise
+            outcome = commit.results[builtins.id(pending.send)]
+            if outcome is OK:
+                return True
+            if pending.callers == 1 or not (outcome is FULL or isinstance(outcome, WriteRejected)):
+                return accepted(id, commit.result(pending.send))
             share = False  # The shared send was refused, so try this caller's messages alone.
 
     def wake(self) -> None:
@@ -158,14 +159,16 @@ class GroupCommitter:
 
     def _store_inline(self, commit: Commit, plan: Plan) -> Receipt | None:
         """Commit on the event loop if that will be quick. Otherwise return None."""
-        store, began, receipt = self._local, self._env.elapsed(), None
+        store, began = self._local, self._env.elapsed()
         if store is None or plan.has_large_write or not self._inline.allows(commit.writes, began):
             return None
-        with suppress(WriteRejected):
+        try:
             if self.worker is None:
                 receipt = store.commit_now(None, commit.writes)
             else:
                 receipt = self.worker.lease.commit_now(store, plan.earlier_beats, commit.writes)
+        except WriteRejected:
+            return None
         if receipt is not None:
             self._inline.took(began, self._env.elapsed())
         return receipt
@@ -178,7 +181,9 @@ class GroupCommitter:
                 return self.store.commit(None, writes)
             return self.worker.lease.commit(plan.earlier_beats, writes)
 
-        return commit_in_parts(store, commit.groups)
+        with suppress(WriteRejected):
+            return store(commit.writes)
+        return commit_in_parts(store, commit.groups())
 
 
 _COMMITTERS: WeakSet[GroupCommitter] = WeakSet()

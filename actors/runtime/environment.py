@@ -8,6 +8,7 @@ import random
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from hashlib import blake2b
 from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Any, TypeAlias
@@ -30,7 +31,7 @@ class Environment:
 
     def __init__(self) -> None:
         self.backend = Backend()
-        self._offset = 0
+        self._offset, self._secret = 0, os.urandom(32)
         self._epoch: int | None = None  # `now()` less the monotonic clock, when last compared.
         self._alarms: list[Alarm] = []
         self._cancelled = 0
@@ -44,7 +45,7 @@ class Environment:
     # Chance
 
     def token(self) -> str:
-        return os.urandom(16).hex()
+        return blake2b(b"%b%d" % (self._secret, next(self._order)), digest_size=16).hexdigest()
 
     def random(self) -> float:
         return random.random()
@@ -57,7 +58,7 @@ class Environment:
 
     def observe(self, asked: int, answer: int) -> None:
         """Correct `now()`, given that the store's clock read `answer` between `asked` and now."""
-        self._offset += max(0, answer - self.now()) or min(0, answer - asked)
+        self._offset += answer - asked if answer < asked else max(0, answer - self.now())
 
     def elapsed(self) -> int:
         """Monotonic time, in microseconds."""

@@ -1,7 +1,7 @@
 """A worker's share of one commit."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from perdure.engine.activation import Activation
 from perdure.journal.writes import Fetch, Finish, Poll, Reschedule, Turn, WorkerWrite
@@ -19,10 +19,8 @@ class Resident(Activation):
     step_time: int  # How long its latest step took.
 
 
-class PlannedTurn(NamedTuple):
-    actor: Resident
-    turn: Turn
-    results: list[Finish]  # Of local jobs. If the turn fails, they are stored by themselves.
+# With the results of local jobs that it holds. If the turn fails, they are stored by themselves.
+PlannedTurn: TypeAlias = tuple[Resident, Turn, list[Finish]]
 
 
 @dataclass(slots=True)
@@ -37,4 +35,4 @@ class Plan:
     def job_endings(self) -> list[WorkerWrite[Any]]:
         """The outcomes of jobs, which replay could not make again if this plan were lost."""
         endings = [write for write in self.writes if isinstance(write, Finish | Reschedule)]
-        return [*endings, *(result for planned in self.turns for result in planned.results)]
+        return [*endings, *(result for *_, results in self.turns for result in results)]

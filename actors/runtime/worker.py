@@ -175,10 +175,11 @@ class Worker:
         polled = None if plan.poll is None else commit.result(plan.poll)
         if isinstance(polled, w.Outcome) or not self.lease.held:
             return self._lose_lease()
-        self.cache.fill_mailboxes(plan, commit)
+        if plan.fetches:
+            self.cache.fill_mailboxes(plan, commit)
         self._handle_notices(receipt.notices)
         if self._plugins.observes:
-            self._observe([each for each in plan.turns if commit.result(each.turn) is w.OK], asked)
+            self._observe([each for each in plan.turns if commit.result(each[1]) is w.OK], asked)
         self.cache.finish_turns(plan, commit, self._next, receipt.now)
         if w.FENCED in receipt.outcomes:  # A poll tells whether the lease itself is gone.
             self.claiming.search_by(0)

@@ -26,6 +26,7 @@ BURY_UNREAD: Final = Script(
 CLEAR_MAIL: Final = Delete(schema.MAIL, ("uid =",))
 
 ADD_JOB: Final = Insert(schema.JOBS)
+REUSE_JOB: Final = Update(schema.JOBS, ("op", "route", "body"))
 SAVE_JOB: Final = Update(schema.JOBS, JOB_STATE)
 SAVE_ERROR: Final = Update(schema.JOBS, ("last_error",))
 DROP_JOB: Final = Delete(schema.JOBS, ("uid =", "incarnation =", "op ="))

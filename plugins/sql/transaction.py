@@ -2,8 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
-from functools import partial
 from operator import attrgetter
 from typing import Any, Final, cast
 
@@ -46,40 +44,39 @@ _CHANNELS: Final = """
 _rank: Final = attrgetter("rank")
 
 
-@dataclass(eq=False)
 class Transaction:
     """The rows in memory are the truth, and the database catches up at `flush` and `save`."""
 
-    db: Session
-    cache: RowCache
-    worker: str | None
-    admit: Admit | None
-    presence: Presence
-    leased: bool = False
-    poll: Poll | None = None
-    new_actors = new_jobs = 0  # Claimed as they were created.
-    left_new_job: bool = False
-    now: int = 0
-    due: int | None = None
-    notices: list[Notice] = field(default_factory=list)
-    # For each statement, its rows by some key, so that a later change replaces an earlier one.
-    pending: defaultdict[Statement, dict[Any, Row]] = field(
-        default_factory=partial(defaultdict, dict)
-    )
-    kv: dict[int, dict[str, Row]] = field(
-        default_factory=dict
-    )  # Unstored rows of each actor's layer of changes.
-    found: dict[ActorKey, records.Actor | None] = field(default_factory=dict)
-    touched: list[records.Actor] = field(default_factory=list)
-    created: list[records.Actor] = field(default_factory=list)
-    locked_late: list[ActorKey] = field(
-        default_factory=list
-    )  # Out of uid order. A retry locks these first.
-    uids: list[int] = field(default_factory=list)  # For new actors, the next one last.
-    fetches: list[tuple[Fetch, list[Envelope]]] = field(default_factory=list)  # With their answers.
-    no_jobs: set[Address] = field(default_factory=set)
-    key_times: dict[tuple[int, str], int | None] = field(default_factory=dict)
-    open_requests: dict[tuple[int, str], str] = field(default_factory=dict)  # With their `askers`.
+    def __init__(
+        self,
+        db: Session,
+        cache: RowCache,
+        worker: str | None,
+        admit: Admit | None,
+        presence: Presence,
+    ) -> None:
+        self.db, self.cache, self.worker = db, cache, worker
+        self.admit, self.presence = admit, presence
+        self.leased = False
+        self.poll: Poll | None = None
+        self.new_actors = self.new_jobs = 0  # Claimed as they were created.
+        self.left_new_job = False
+        self.now = 0
+        self.due: int | None = None
+        self.notices: list[Notice] = []
+        # For each statement, its rows by some key, so that a later change replaces an earlier one.
+        self.pending: defaultdict[Statement, dict[Any, Row]] = defaultdict(dict)
+        self.kv: dict[int, dict[str, Row]] = {}  # Unstored rows of each actor's layer of changes.
+        self.found: dict[ActorKey, records.Actor | None] = {}
+        self.touched: list[records.Actor] = []
+        self.created: list[records.Actor] = []
+        self.locked_late: list[ActorKey] = []  # Out of uid order. A retry locks these first.
+        self.uids: list[int] = []  # For new actors, the next one last.
+        self.fetches: list[tuple[Fetch, list[Envelope]]] = []  # With their answers.
+        self.no_jobs: set[Address] = set()
+        self.dropped_jobs: dict[tuple[int, int], records.JobState] = {}  # By uid and incarnation.
+        self.key_times: dict[tuple[int, str], int | None] = {}
+        self.open_requests: dict[tuple[int, str], str] = {}  # With their `askers`.
 
     @property
     def worker_id(self) -> str:
@@ -248,7 +245,7 @@ class Transaction:
         self.no_jobs.discard(job.address)
 
     def drop_job(self, address: Address) -> None:
-        del self.cache.jobs[address]
+        self.dropped_jobs[address[:2]] = self.cache.jobs.pop(address)
         self.no_jobs.add(address)
         self.pending[changes.DROP_JOB][address] = address
 

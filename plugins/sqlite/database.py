@@ -137,8 +137,7 @@ class SqliteDatabase(Database):
         if not self._writing.acquire(wait):
             raise _Busy
         try:
-            self.require_open()
-            if file_lock is not None and not file_lock.acquire(wait):
+            if self.closed.is_set() or (file_lock is not None and not file_lock.acquire(wait)):
                 self.require_open()
                 raise _Busy
             try:

@@ -69,7 +69,7 @@ def hot_paths(width):
     yield sends, 0, 2
     yield [*sends, *(step(uid, 0, taken={INBOX: (1, 0)}, read=1) for uid in uids)], 0, 4
     yield [step(uid, 1, effects=job(1), taken={INBOX: (2, 0)}, read=1) for uid in uids], 0, 4
-    yield [step(uid, 2, effects=job(2)) for uid in uids], 0, 4
+    yield [step(uid, 2, effects=job(2)) for uid in uids], 0, 3
     yield [step(uid, 3, ending=w.End("completed", b"")) for uid in uids], 0, 4
 
 

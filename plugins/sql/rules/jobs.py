@@ -25,8 +25,14 @@ def schedule(tx: Transaction, actor: Actor, effect: w.Schedule) -> None:
         tx.note_due(tx.now)
     actor.jobs += 1
     tx.cache_job(job)
-    row = (*address, *job_state_row(job), route, actor.id, b"", body)
-    tx.pending[changes.ADD_JOB][address] = row
+    pending, state, old = tx.pending, job_state_row(job), tx.dropped_jobs.pop(address[:2], None)
+    # In a sequence of activities, each takes over the row of the last, which spares a statement.
+    # One statement can move a row only once.
+    alike = old and job_state_row(old) == state and old.address not in pending[changes.REUSE_JOB]
+    if old and alike and job.owner and pending[changes.DROP_JOB].pop(old.address, None):
+        pending[changes.REUSE_JOB][address] = (effect.op, route, body, *old.address)
+    else:
+        pending[changes.ADD_JOB][address] = (*address, *state, route, actor.id, b"", body)
 
 
 def claimed_job(tx: Transaction, address: Address, claim: int) -> JobState | None:
