@@ -19,7 +19,7 @@ from perdure.engine.recording import Recording, latest_run, read_turns
 from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import events
 from perdure.journal.details import Opening, Start, opening_of
-from perdure.journal.events import Event, pack
+from perdure.journal.events import Event, new_event, pack
 from perdure.journal.failures import describe, encode_error
 from perdure.journal.notices import Claimed
 from perdure.journal.rows import POISON_AT
@@ -140,7 +140,7 @@ class Activation:
         turns = read_turns(claimed.chunks, row.base, row.turn)
         opening, rest = latest_run(next(turns))
         # The opening stays in memory with the actor, so its strings are shared among actors.
-        self.opening = Event(intern(opening.kind), 0, intern(opening.name), *opening[3:])
+        self.opening = new_event((intern(opening.kind), 0, intern(opening.name), *opening[3:]))
         detail = opening_of(opening)
         self.buffer.count, self.buffer.size = detail.get("events", 1), detail.get("size", 0)
         self.kv = Entries(claimed.kv)
@@ -178,7 +178,7 @@ class Activation:
         started: Start = {"version": version, "rules": events.RULES}
         if CANCEL in self.mailbox.channels and self.mailbox.unread(CANCEL):
             started["cancelled"] = True
-        return Event(events.STARTED, 0, self.name, now, 0, 0, started, b"")
+        return new_event((events.STARTED, 0, self.name, now, 0, 0, started, b""))
 
     def _close(self, engine: Incarnation, closing: Event) -> None:
         """The function has ended: for good, by a checkpoint, or by continuing as new."""
@@ -254,7 +254,7 @@ class Activation:
         if mailbox.taken:
             taken = {name: (position, left) for name, position, left in mailbox.taken}
             read, mailbox.taken[:] = _messages(mailbox.taken), ()
-        self.dirty = False
+        self.dirty, in_turn = False, self.results.in_turn
         undelivered = cancelled and (engine is None or engine.cancellable)
         probing, cancel_waits = due and not fresh, self.fault is not None or undelivered
         return Turn(
@@ -266,7 +266,7 @@ class Activation:
             _waits(engine) if engine is not None and self.ending is None else b"",
             taken,
             read,
-            [(result.address, result.claim) for result in self.results.in_turn],
+            [(result.address, result.claim) for result in in_turn] if in_turn else (),
             *(self.effects.of(fresh) if self.effects is not None else _NO_OUTPUTS),
             None if type(self.ending) is Continue else self.stamp,
             self.ending,

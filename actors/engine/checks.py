@@ -18,42 +18,35 @@ if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
 
-class Checks:
-    __slots__ = ("count", "status_count", "good_name")
-
-    def __init__(self) -> None:
-        # Code may add or drop `set_status` freely, so its checks are numbered apart, from -1 down.
-        self.count = self.status_count = 0
-        self.good_name: object = Checks  # The last name to pass; at first, what no name can be.
-
-
 def check_name(engine: Incarnation, name: str, what: str) -> None:
-    checks = engine.checks
-    checks.count += 1
-    if name is not checks.good_name or not engine.running:
-        _check(engine, checks.count, engine.config.limits.check_name, name, what)
-        checks.good_name = name
+    engine.checks += 1
+    if name is not engine.good_name or not engine.running:
+        _check(engine, engine.checks, engine.config.limits.check_name, name, what)
+        engine.good_name = name
 
 
 def check_payload(engine: Incarnation, what: str, payload: bytes) -> None:
-    engine.checks.count += 1
-    _check(engine, engine.checks.count, engine.config.limits.check_payload, payload, what)
+    engine.checks += 1
+    _check(engine, engine.checks, engine.config.limits.check_payload, payload, what)
 
 
 def check_kv_entry(engine: Incarnation, key: str, payload: bytes) -> None:
-    def check(payload: bytes, what: str) -> None:
-        engine.config.limits.check_payload(payload, what)
-        engine.kv.require_room(key, payload, engine.config.limits)
+    engine.checks += 1
+    _check(engine, engine.checks, engine.config.limits.check_name, key, "a KV key")
+    engine.checks += 1
+    _check(engine, engine.checks, _check_kv_value, (engine, key, payload), "a KV value")
 
-    check_name(engine, key, "a KV key")
-    engine.checks.count += 1
-    _check(engine, engine.checks.count, check, payload, "a KV value")
+
+def _check_kv_value(entry: tuple[Incarnation, str, bytes], what: str) -> None:
+    engine, key, payload = entry
+    engine.config.limits.check_payload(payload, what)
+    engine.kv.require_room(key, payload, engine.config.limits)
 
 
 def check_status(engine: Incarnation, payload: bytes) -> None:
-    engine.checks.status_count -= 1
-    limits = engine.config.limits
-    _check(engine, engine.checks.status_count, limits.check_payload, payload, "the status")
+    # Code may add or drop `set_status` freely, so its checks are numbered apart, from -1 down.
+    engine.status_checks -= 1
+    _check(engine, engine.status_checks, engine.config.limits.check_payload, payload, "the status")
 
 
 def require_no_namesake(engine: Incarnation, target: object) -> None:

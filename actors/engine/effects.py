@@ -8,7 +8,7 @@ import orjson
 from perdure.definitions.routes import job_route
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, details, events, writes
-from perdure.journal.events import Event, pack
+from perdure.journal.events import Event, new_event, pack
 from perdure.journal.outcomes import key_ticket, read_outcome, scoped_key
 from perdure.journal.rows import KvEntry
 from perdure.journal.signature import encode_arguments
@@ -154,4 +154,4 @@ def opening_chunk(
     detail: Any = {"seed": seed, **given}
     if trace:
         detail["trace"] = trace
-    return pack([Event(events.CREATED, 0, name, now, 0, 0, detail, arguments)])
+    return pack([new_event((events.CREATED, 0, name, now, 0, 0, detail, arguments))])

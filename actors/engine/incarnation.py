@@ -18,7 +18,7 @@ from perdure.definitions.catalog import Catalog
 from perdure.definitions.places import INSIDE_ACTOR, here, where
 from perdure.engine import mistakes
 from perdure.engine.alarms import Alarms
-from perdure.engine.checks import Checks, check_payload
+from perdure.engine.checks import check_payload
 from perdure.engine.context import Context
 from perdure.engine.fiber import Fiber
 from perdure.engine.forgotten import Unawaited, place
@@ -71,7 +71,7 @@ class Incarnation:
         "id", "number", "definition", "opening", "kv", "buffer", "config", "recording",
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
-        "requests", "checks", "unwinds", "unawaited",
+        "requests", "checks", "status_checks", "good_name", "unwinds", "unawaited",
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "alarms",
     )  # fmt: skip
 
@@ -122,7 +122,8 @@ class Incarnation:
 
         self.alarms: Alarms | None = None  # Set while a method of an entity runs.
 
-        self.checks = Checks()
+        self.checks = self.status_checks = 0  # See `checks`.
+        self.good_name: object = Incarnation  # The last name to pass; at first, what none can be.
         self.unwinds = 0
         # A cancel was waiting at the start, so no operation opens until the cancel is applied.
         self.cancel_is_next = False
@@ -358,7 +359,7 @@ class Incarnation:
             for position, ticket in self.requests.items():
                 self.refuse_ask(ticket, position, "it started afresh without answering")
         self.record(kind, payload=payload)
-        self.closing = Event(kind, 0, "", 0, 0, 0, None, payload)
+        self.closing = new_event((kind, 0, "", 0, 0, 0, None, payload))
         self.dead = True
         self.waits.mailbox.on_mail = None
         del self.root, self.current  # Break the cycles, so that no garbage collection is needed.

@@ -21,8 +21,8 @@ class LocalResults:
         """Queue all but the turn's first `kept` results, whose events have been discarded."""
         self.queued[:0], self.in_turn[kept:] = self.in_turn[kept:], ()
 
-    def take_in_turn(self) -> list[Finish]:
-        taken, self.in_turn = self.in_turn, []
+    def take_in_turn(self) -> tuple[Finish, ...]:
+        taken, self.in_turn[:] = (*self.in_turn,), ()
         return taken
 
     def take_queued(self) -> list[Finish]:
@@ -31,5 +31,5 @@ class LocalResults:
 
     def take_all(self) -> list[Finish]:
         taken = self.in_turn + self.queued + self.offered
-        self.offered, self.in_turn, self.queued = [], [], []
+        del self.offered[:], self.in_turn[:], self.queued[:]
         return taken

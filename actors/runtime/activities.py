@@ -174,19 +174,10 @@ class Activities:
         activity = self._catalog.activities[name]
         options = activity.defaults | overrides if overrides else activity.defaults
         running.threaded = not activity.is_async
-        running.context = context = ActivityContext(
-            name,
-            job.actor_id,
-            job.attempt,
-            key,
-            Retry(*options["retry"]) if "retry" in options else None,
-            trace,
-            self.clients[running.threaded],
-            self._deps,
-            False,
-            self._env.now,
-        )
-        _CURRENT.set(context)
+        retry = Retry(*options["retry"]) if "retry" in options else None
+        attempt = name, job.actor_id, job.attempt, key, retry, trace, self.clients[running.threaded]
+        running.context = ActivityContext(*attempt, self._deps, False, self._env.now)
+        _CURRENT.set(running.context)
         try:
             value = await self._call_in_time(running, activity, arguments, options.get("timeout"))
         except KeyboardInterrupt:

@@ -30,17 +30,14 @@ class Backend:
         self._native: Any = anyio.lowlevel.current_token().native_token
         self.is_trio = not isinstance(self._native, asyncio.AbstractEventLoop)
         # anyio's event looks up the backend each time, which costs more than the event itself.
-        self.event: Callable[[], Flag] = (sys.modules["trio"] if self.is_trio else asyncio).Event
+        self.event: Callable[[], Flag] = sys.modules["trio"].Event if self.is_trio else _Event
         self._blank = Context()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def let_others_run(self) -> None:
         """Return once every task that is runnable now has had a turn."""
-        if self.is_trio:
-            for _ in range(2):  # Trio runs each batch of tasks in any order.
-                await sys.modules["trio"].lowlevel.checkpoint()
-        else:
-            await asyncio.sleep(0)
+        for _ in range(1 + self.is_trio):  # Trio runs each batch of tasks in any order.
+            await (sys.modules["trio"].lowlevel.checkpoint() if self.is_trio else asyncio.sleep(0))
 
     def post(self, callback: Callable[[], object]) -> None:
         """Call back on the loop, from any thread, without waiting as `anyio.from_thread` does."""
@@ -82,6 +79,15 @@ class Backend:
         return trio.CancelScope() if trio else _TaskScope(self._native)
 
 
+class _Event(asyncio.Event):
+    _loop: Any
+
+    def _get_loop(self) -> Any:
+        """Ask once, and not for each waiter, because on Python 3.11 that is a system call."""
+        self._loop = self._loop or asyncio.get_running_loop()
+        return self._loop
+
+
 class _TaskScope:
     __slots__ = ("_task", "_cancelled")
 
@@ -120,7 +126,8 @@ class Isolation:
     def __enter__(self) -> None:
         self._loop = loop = asyncio._get_running_loop()
         # From Python 3.14 the current task is found without asking for the loop.
-        self._asyncio_task = loop and loop is not _NO_LOOP and asyncio.current_task(loop)
+        findable = _HAS_THREAD_TASK and loop and loop is not _NO_LOOP
+        self._asyncio_task = findable and asyncio.current_task(loop)
         if self._asyncio_task:
             asyncio._leave_task(self._loop, self._asyncio_task)
         asyncio._set_running_loop(_NO_LOOP)
@@ -141,3 +148,4 @@ class Isolation:
 
 
 _NO_LOOP: Any = _NoLoop()
+_HAS_THREAD_TASK = sys.version_info >= (3, 14)

@@ -88,7 +88,7 @@ class Claiming:
             if polled.actors_wait is not None:
                 self._actors_wait = polled.actors_wait
             self.search_by(polled.due)
-        if poll is None or not poll.search:
+        if receipt.due is not None and (poll is None or not poll.search):
             self.search_by(receipt.due)
         if isinstance(self.suspect, Resident) and self.suspect not in self._cache.newly_claimed:
             self.end_quarantine(self.suspect)

@@ -43,6 +43,7 @@ class GroupCommitter:
         self._shares_envelopes = not has_admission_hook
         self._next = self._latest = Commit(env.backend.event())
         self._wakeup: Flag | None = None
+        self._unawaited = env.backend.event()  # For commits that hold no caller's write.
         self._thread = threading.get_ident()
         _COMMITTERS.add(self)
 
@@ -138,7 +139,10 @@ class GroupCommitter:
         plan = Plan() if worker is None else worker.plan(len(commit.requests))
         if not (commit.requests or plan.writes or plan.poll):
             return
-        self._latest, self._next = commit, Commit(self._env.backend.event())
+        if commit.requests:
+            self._latest, self._next = commit, Commit(self._env.backend.event())
+        else:
+            commit = Commit(self._unawaited)
         commit.freeze(plan)
         asked = self._env.now()
         try:

@@ -44,12 +44,12 @@ class InlineCommitPolicy:
 def _size(write: Write[Any]) -> float:
     if type(write) is Turn:
         return len(write.chunk)
+    if type(write) is Poll:
+        return math.inf if write.search else 0
     if type(write) is Send:
         return sum([len(body) for _, body in write.parts])
     if type(write) is Spawn:
         return len(write.chunk) + (0 if write.send is None else _size(write.send))
     if type(write) is Finish:
         return len(write.body)
-    if type(write) is Poll:
-        return math.inf if write.search else 0
     return 0 if type(write) is Forget or type(write) is Release else math.inf

@@ -20,7 +20,7 @@ class Resident(Activation):
 
 
 # With the results of local jobs that it holds. If the turn fails, they are stored by themselves.
-PlannedTurn: TypeAlias = tuple[Resident, Turn, list[Finish]]
+PlannedTurn: TypeAlias = tuple[Resident, Turn, tuple[Finish, ...]]
 
 
 @dataclass(slots=True)

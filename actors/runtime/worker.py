@@ -172,7 +172,7 @@ class Worker:
         self._failures = 0
         if plan.writes and type(plan.writes[0]) is w.Join:
             self.joined()
-        polled = None if plan.poll is None else commit.result(plan.poll)
+        polled = None if plan.poll is None else commit.results[id(plan.poll)]
         if isinstance(polled, w.Outcome) or not self.lease.held:
             return self._lose_lease()
         if plan.fetches:

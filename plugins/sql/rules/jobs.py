@@ -43,7 +43,8 @@ def claimed_job(tx: Transaction, address: Address, claim: int) -> JobState | Non
 
 def remove(tx: Transaction, job: JobState) -> None:
     address = job.address
-    _end_claim(tx, job)
+    if job.quota or job.affinity:
+        _end_claim(tx, job)
     tx.drop_job(address)
     if (actor := tx.actor(address.uid)) is not None:
         actor.jobs -= 1
