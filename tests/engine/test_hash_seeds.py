@@ -74,6 +74,8 @@ def test_journals_are_byte_identical_and_replay_under_any_hash_seed():
     assert rigs[2].result == sorted(NAMES)
     assert [index for index, _ in rigs[3].result] == list(range(9, -1, -1))
 
+    for rig in rigs:
+        rig.stored.turns.clear()  # Replay needs none, and a turn cannot always be pickled.
     orders = set()
     for seed in SEEDS:
         environment = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": str(TESTS)}
