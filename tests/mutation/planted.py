@@ -20,7 +20,7 @@ from forks import BROKEN, CAUGHT, SURVIVED, in_forks
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-SECONDS = 180  # For one fault: several times what every seed together takes.
+SECONDS = 120  # Of real time for one seed, after which the fault counts as not tried.
 ENDLESS = 8  # Seconds of processor time for one seed. A runtime that spins stops virtual time.
 # A failure of this kind shows that the new text no longer fits the code around it.
 MISFIT = re.compile(r"\b(NameError|UnboundLocalError|AttributeError|TypeError)[:(].*")
@@ -57,13 +57,13 @@ def plant(file, old, new):
 def attempt(fault):
     """Without a fault, it shows that the seeds pass."""
     name, change = fault
-    signal.setitimer(signal.ITIMER_REAL, SECONDS)
     logging.disable()
     if change:
         plant(*change)
     from simulation.runner import SEEDS, simulate
 
     for seed in SEEDS:
+        signal.setitimer(signal.ITIMER_REAL, SECONDS)
         signal.setitimer(signal.ITIMER_PROF, ENDLESS)
         try:
             simulate(seed)
