@@ -74,7 +74,7 @@ class Trial:
                 return None if self.suite.strict else on_line
 
         # An engine test never waits, and a busy machine must not change the order of those.
-        clock = time.process_time if self.suite.strict else time.monotonic
+        clock = _processor_time if self.suite.strict else time.monotonic
         threading.settrace(on_call)
         for index in range(first, len(self.items), SURVEYS):
             began = clock()
@@ -146,6 +146,11 @@ def _in_process_and_once(items):
         and not {"forker", "postgres_server"} & set(item.fixturenames)
         and not ("trio" in item.nodeid and item.nodeid.replace("trio", "asyncio") in ids)
     ]
+
+
+def _processor_time():
+    """With that of child processes, so that a test which starts some is tried last."""
+    return time.process_time() + os.times().children_user
 
 
 def _key(code):
