@@ -122,7 +122,7 @@ def test_calling_a_namesake_of_registered_code_stalls_an_actor_but_not_its_repla
     call, namesake = {
         "activity": (lambda ctx: ctx.run(work), Activity(seconds, name="work")),
         "actor": (lambda ctx: ctx.call(Actor(idle, "kid")), Actor(actor, "kid")),
-        "entity": (lambda ctx: ctx.entity(counter()[0], "one").ask("add"), Actor(idle, "Counter")),
+        "entity": (lambda ctx: ctx.entity(counter()[0], "one").ask("add", 1), Actor(idle, "Counter")),
     }[kind]
     assert "has another function or class named" in start([actor, namesake]).error.message
     assert start(actor).deploy([actor, namesake]).restart().status == "running"
