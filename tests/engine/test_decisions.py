@@ -98,6 +98,18 @@ def test_a_pending_cancel_closes_the_branches_of_the_next_await():
     assert closed == [True]
 
 
+def test_a_cancel_from_before_the_start_closes_the_branches_of_the_first_await():
+    async def actor(ctx):
+        async def branch(): ...
+
+        both = ctx.gather(coroutine := branch())
+        with suppress(Cancelled):
+            await both
+        return coroutine.cr_frame is None
+
+    assert Rig(actor).cancel().work().result is True
+
+
 # Checks
 
 
@@ -111,6 +123,8 @@ def test_replay_does_not_give_a_kv_write_the_refusal_of_the_call_before_it():
 
     rig = start(actor, limits=Limits(payload=100)).restart()
     assert (rig.status, rig.kv) == ("running", {"a": 1, "b": 1})
+    # Stored journals hold these numbers, which count a key and its value as two checks.
+    assert [event.op for event in rig.events(events.REFUSED)] == [2, 6]
 
 
 @pytest.mark.parametrize("kind", ["activity", "actor", "entity"])
@@ -122,7 +136,10 @@ def test_calling_a_namesake_of_registered_code_stalls_an_actor_but_not_its_repla
     call, namesake = {
         "activity": (lambda ctx: ctx.run(work), Activity(seconds, name="work")),
         "actor": (lambda ctx: ctx.call(Actor(idle, "kid")), Actor(actor, "kid")),
-        "entity": (lambda ctx: ctx.entity(counter()[0], "one").ask("add", 1), Actor(idle, "Counter")),
+        "entity": (
+            lambda ctx: ctx.entity(counter()[0], "one").ask("add", 1),
+            Actor(idle, "Counter"),
+        ),
     }[kind]
     assert "has another function or class named" in start([actor, namesake]).error.message
     assert start(actor).deploy([actor, namesake]).restart().status == "running"
@@ -239,7 +256,7 @@ EXCUSED = {
         PAIR + "exec('with suppress(KeyError): pair()', {'suppress': suppress, 'pair': pair})"
     ),
     "it is returned to another function than the one called": (
-        "ops = []\n" + caught("ops.extend(map(make, [ctx, ctx], rows))")
+        "ops = []\n" + caught("ops.extend(map(make, [ctx, ctx], rows))") + "\nops.clear()"
     ),
     "it is kept in a global": f"global op\n{caught('op = ctx.run(work, 1)')}\nop = None",
     "one of its names is read": caught("unused = op = ctx.run(work, 1); int('x'); await op")
