@@ -1,9 +1,11 @@
 """Values to payloads and back.
 
-The bytes depend on the value alone. A hint decides how they are read, and `encode` reads them
-back before it returns, so whatever would not survive is refused while the caller can still act.
+A payload is plain JSON, with a note of what JSON cannot say. A hint decides how it is read:
+pydantic validates the JSON, and the note mends the result. `encode` reads its payload back before
+it returns, so whatever would not survive is refused while the caller can still act.
 """
 
+from perdure.journal.codec.fields import field_paths, from_dict, keep_unknown, to_dict, unknown_fields
 from perdure.journal.codec.line import (
     SEALED,
     SEPARATOR,
@@ -13,23 +15,34 @@ from perdure.journal.codec.line import (
     same,
     trace_of,
     with_trace,
+    without_note,
 )
-from perdure.journal.codec.reading import Decoder, decode, decoder
+from perdure.journal.codec.notes import FORMAT_1, Embedded
+from perdure.journal.codec.reading import Decoder, decode, decoder, untyped
 from perdure.journal.codec.writing import Encoder, encode, encoder
 
 __all__ = [
+    "FORMAT_1",
     "SEALED",
     "SEPARATOR",
     "Decoder",
+    "Embedded",
     "Encoder",
     "decode",
     "decoder",
     "encode",
     "encoder",
+    "field_paths",
+    "from_dict",
     "json_of",
+    "keep_unknown",
     "plain",
     "require_unsealed",
     "same",
+    "to_dict",
     "trace_of",
+    "unknown_fields",
+    "untyped",
     "with_trace",
+    "without_note",
 ]

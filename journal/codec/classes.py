@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Final, TypeVar
 
 T = TypeVar("T")
@@ -37,3 +37,39 @@ def tag_of(cls: Any) -> bytes:
         return b""
     name: str = cls.__name__
     return name.encode("unicode_escape")
+
+
+def values_of(record: Any) -> dict[str, Any]:
+    """The fields that a record has values for, and a model's extra ones."""
+    names = fields_of(type(record)) or ()
+    if not hasattr(type(record), "__pydantic_fields_set__"):
+        return {name: each for name in names if (each := getattr(record, name, ...)) is not ...}
+    held = vars(record)  # Reading a deprecated field as an attribute would warn.
+    return {name: held[name] for name in names if name in held} | (record.__pydantic_extra__ or {})
+
+
+def attributes_of(record: Any) -> dict[str, Any]:
+    """What a record holds besides its fields, except what a `cached_property` can make again."""
+    cls: Any = type(record)
+    held, fields = getattr(record, "__dict__", {}), fields_of(cls) or ()
+    private = getattr(record, "__pydantic_private__", None) if is_model(cls) else None
+    if not private and tuple(held) == fields:
+        return {}
+    return {
+        name: each
+        for name, each in (held | (private or {})).items()
+        if name not in fields
+        and not name.startswith("__")
+        and not isinstance(getattr(cls, name, None), cached_property)
+    }
+
+
+def put(record: Any, name: str, value: Any) -> None:
+    """Set a field or attribute, past any validation or freezing."""
+    cls: Any = type(record)
+    if name in getattr(cls, "__private_attributes__", ()):
+        record.__pydantic_private__[name] = value
+    elif is_model(cls) and name in (getattr(record, "__pydantic_extra__", None) or ()):
+        record.__pydantic_extra__[name] = value
+    else:
+        object.__setattr__(record, name, value)

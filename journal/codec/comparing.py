@@ -1,46 +1,121 @@
-"""Compare a value with the copy that was read back from its payload."""
+"""Compare a value with the copy that was read back from its payload, by how each behaves."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import suppress
+from datetime import datetime, time
+from decimal import Decimal
+from enum import Enum, IntEnum
 from types import NoneType
 from typing import Any, Final
 
-from perdure.journal.codec.classes import cached_by_class, fields_of
+from perdure.journal.codec.classes import attributes_of, cached_by_class, fields_of, values_of
+from perdure.journal.codec.lowering import lower
+from perdure.journal.codec.notes import CONTAINERS
+from perdure.journal.codec.shapes import shape_of
 from perdure.journal.codec.unfit import Unfit, brief
 
 _SCALARS: Final = frozenset({str, int, float, bool, NoneType})
 
 
-def require_equal(value: Any, copy: Any) -> None:
-    """Stricter than `==`, which a record may define to skip fields, or not define at all."""
-    _comparison(type(value))(value, copy)
+class Rigour(IntEnum):
+    EQUAL = 0  # All that format 1 asked.
+    UNTYPED = 1  # As ALIKE, but a record or enum may have become plain JSON.
+    ALIKE = 2
+
+
+def require_alike(value: Any, copy: Any, rigour: Rigour = Rigour.ALIKE) -> None:
+    """Stricter than `==`, which misses a zone or a bound, and which a record may define as it likes."""
+    _comparison(type(value))(value, copy, rigour)
+
+
+def alike(value: Any, copy: Any) -> bool:
+    try:
+        require_alike(value, copy)
+    except Unfit:
+        return False
+    return True
 
 
 @cached_by_class
-def _comparison(cls: Any) -> Callable[[Any, Any], None]:
+def _comparison(cls: Any) -> Callable[[Any, Any, Rigour], None]:
     if issubclass(cls, list | tuple | deque):
         return _sequence
-    if fields_of(cls) is not None:
-        return _model if hasattr(cls, "__pydantic_private__") else _record
+    if fields_of(cls) is not None and not issubclass(cls, Enum):
+        return _record
+    if issubclass(cls, datetime | time | Decimal | float):
+        return _written
     return _mapping if issubclass(cls, Mapping) else _set if issubclass(cls, Set) else _leaf
 
 
-def _leaf(value: Any, copy: Any) -> None:
-    if value != copy:
+def _leaf(value: Any, copy: Any, rigour: Rigour) -> None:
+    if rigour and (type(value) is bool) != (type(copy) is bool):
+        raise _changed(value, copy)
+    with suppress(Exception):  # `==` may raise anything, or give an array.
+        equal = value == copy
+        if equal if type(equal) is bool else type(value) is type(copy) and equal.all():
+            return
+    if rigour is Rigour.UNTYPED and lower(value)[0] == copy:
+        return
+    # An instance of a class with no `==` can only be judged by what it holds.
+    if type(value) is type(copy) and type(value).__eq__ is object.__eq__:
+        return _mapping(getattr(value, "__dict__", {0: 0}), getattr(copy, "__dict__", {}), rigour)
+    raise _changed(value, copy)
+
+
+def _written(value: Any, copy: Any, rigour: Rigour) -> None:
+    """NaN is not equal to itself, and equal moments may be in different zones."""
+    if not rigour or isinstance(value, Enum):
+        _leaf(value, copy, rigour)
+    elif _comparison(type(copy)) is not _written or lower(value) != lower(copy):
         raise _changed(value, copy)
 
 
-def _record(value: Any, copy: Any) -> None:
-    if type(value) is not type(copy) and _unparameterized(value) is not _unparameterized(copy):
+def _record(value: Any, copy: Any, rigour: Rigour) -> None:
+    cls = type(value)
+    if cls is not type(copy) and _unparameterized(value) is not _unparameterized(copy):
+        if rigour is Rigour.UNTYPED and fields_of(type(copy)) is None:
+            return
         raise _changed(value, copy)
-    for name in fields_of(type(value)) or ():
-        part, copied = getattr(value, name), getattr(copy, name, ...)
-        if type(part) not in _SCALARS or part != copied:
+    parts, copies = values_of(value), values_of(copy)
+    for name, part in parts.items():
+        copied = copies.get(name, ...)
+        if type(part) not in _SCALARS or type(part) is not type(copied) or part != copied:
             try:
-                _comparison(type(part))(part, copied)
+                inner = rigour and Rigour.UNTYPED if name in _untyped_fields(cls) else rigour
+                _comparison(type(part))(part, copied, inner)
             except Unfit as unfit:
                 unfit.in_field(value, name)
                 raise
+    if not rigour:
+        return
+    given = "__pydantic_fields_set__"
+    if hasattr(cls, given) and (getattr(value, given) ^ getattr(copy, given)) & parts.keys():
+        raise Unfit(f"which fields of {cls.__name__} were set would be lost")
+    if attributes := attributes_of(value):
+        for name in lost_attributes(attributes, copy):
+            raise Unfit(f"the attribute {name} of {cls.__name__} would be lost; make it a field")
+
+
+def lost_attributes(attributes: dict[str, Any], copy: Any) -> list[str]:
+    """One that cannot be stored, such as a lock, is not lost if construction makes another."""
+    made, lost = attributes_of(copy), []
+    for name, attribute in attributes.items():
+        try:
+            lower(attribute)
+        except Unfit:
+            kept = name in made and type(made[name]) is type(attribute)
+        else:
+            kept = name in made and alike(attribute, made[name])
+        if not kept:
+            lost.append(name)
+    return lost
+
+
+@cached_by_class
+def _untyped_fields(cls: Any) -> frozenset[str]:
+    shape = shape_of(cls)
+    return frozenset(name for name in shape.fields if shape.part(name).untyped)
 
 
 def _unparameterized(record: Any) -> Any:
@@ -48,39 +123,66 @@ def _unparameterized(record: Any) -> Any:
     return getattr(record, "__pydantic_generic_metadata__", {}).get("origin") or type(record)
 
 
-def _model(value: Any, copy: Any) -> None:
-    _record(value, copy)
-    if value.__pydantic_private__ != copy.__pydantic_private__:
-        raise Unfit(f"the private attributes of {type(value).__name__} would be lost")
-    if value.__pydantic_extra__:
-        _mapping(value.__pydantic_extra__, copy.__pydantic_extra__)
-
-
-def _sequence(value: Any, copy: Any) -> None:
-    if type(value) is not type(copy) and (fields_of(type(copy)) or value != copy):
+def _require_same_container(value: Any, copy: Any, rigour: Rigour) -> None:
+    cls = type(value)
+    if not rigour or CONTAINERS.get(cls.__name__) is not cls:
+        return
+    if cls is not type(copy) or getattr(value, "maxlen", 0) != getattr(copy, "maxlen", 0):
         raise _changed(value, copy)
+    if cls is defaultdict and value.default_factory is not copy.default_factory:
+        factories = value.default_factory, copy.default_factory
+        if None in factories or not alike(factories[0](), factories[1]()):
+            raise Unfit("its default_factory would be lost; use a class such as list or int")
+
+
+def _sequence(value: Any, copy: Any, rigour: Rigour) -> None:
+    if type(value) is not type(copy):
+        unnamed = rigour is Rigour.UNTYPED and fields_of(type(value)) and type(copy) is list
+        if not unnamed and (fields_of(type(copy)) or not isinstance(value, type(copy))):
+            raise _changed(value, copy)
     if len(value) != len(copy):
         raise _changed(value, copy)
-    _items(value, enumerate(value), copy)
+    _require_same_container(value, copy, rigour)
+    _items(value, enumerate(value), copy, rigour)
 
 
-def _mapping(value: Any, copy: Any) -> None:
-    if not isinstance(copy, Mapping) or value.keys() != copy.keys():
+def _mapping(value: Any, copy: Any, rigour: Rigour) -> None:
+    if not isinstance(copy, Mapping) or len(value) != len(copy):
         raise _changed(value, copy)
-    _items(value, value.items(), map(copy.__getitem__, value))
+    _require_same_container(value, copy, rigour)
+    if set(map(type, value)) <= {str} or not rigour:
+        if value.keys() != copy.keys():
+            raise _changed(value, copy)
+        _items(value, value.items(), map(copy.__getitem__, value), rigour)
+    else:
+        _items(value, zip(value, value, strict=True), copy, rigour)
+        _items(value, value.items(), copy.values(), rigour)
 
 
-def _set(value: Any, copy: Any) -> None:
-    _leaf(value, copy)
-    twins = {item: item for item in copy}
-    _items(value, enumerate(value), map(twins.__getitem__, value))
+def _set(value: Any, copy: Any, rigour: Rigour) -> None:
+    if rigour is Rigour.UNTYPED and type(copy) is list and any(map(_is_record, value)):
+        return
+    if not isinstance(copy, Set) or len(value) != len(copy):
+        raise _changed(value, copy)
+    _require_same_container(value, copy, rigour)
+    if value == copy:
+        twins = {item: item for item in copy}
+        _items(value, enumerate(value), map(twins.__getitem__, value), rigour)
+    elif lower(value) != lower(copy):  # Its items may not be equal to themselves.
+        raise _changed(value, copy)
 
 
-def _items(container: Any, items: Iterable[tuple[Any, Any]], copies: Iterable[Any]) -> None:
+def _is_record(value: Any) -> bool:
+    return fields_of(type(value)) is not None
+
+
+def _items(
+    container: Any, items: Iterable[tuple[Any, Any]], copies: Iterable[Any], rigour: Rigour
+) -> None:
     for (key, part), copied in zip(items, copies):  # noqa: B905 - the callers compared lengths
-        if type(part) not in _SCALARS or part != copied:
+        if type(part) not in _SCALARS or type(part) is not type(copied) or part != copied:
             try:
-                _comparison(type(part))(part, copied)
+                _comparison(type(part))(part, copied, rigour)
             except Unfit as unfit:
                 unfit.in_item(container, key)
                 raise

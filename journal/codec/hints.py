@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache, reduce
 from types import NoneType, UnionType
 from typing import (
@@ -24,7 +25,8 @@ from typing import (
 )
 
 from perdure.journal.codec.classes import CACHE_SIZE
-from perdure.journal.errors import UsageError
+from perdure.journal.codec.unfit import brief
+from perdure.journal.errors import PayloadError, UsageError
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -85,7 +87,7 @@ def members_of(hint: Any) -> Iterator[Any]:
     elif isinstance(hint, NewType):
         yield from members_of(hint.__supertype__)
     elif _is_alias(alias := origin or hint):
-        yield from members_of(_bound(alias.__value__, _bindings(alias, get_args(hint))))
+        yield from members_of(bound(alias.__value__, _bindings(alias, get_args(hint))))
     else:
         yield NoneType if hint is None else hint
 
@@ -102,18 +104,18 @@ def _bindings(alias: Any, arguments: tuple[Any, ...]) -> dict[Any, Any]:
     bindings = dict(zip(alias.__type_params__, arguments, strict=False))
     for variable in alias.__type_params__[len(arguments) :]:
         if getattr(variable, "has_default", bool)():
-            bindings[variable] = _bound(variable.__default__, bindings)
+            bindings[variable] = bound(variable.__default__, bindings)
     return bindings
 
 
-def _bound(hint: Any, bindings: dict[Any, Any]) -> Any:
+def bound(hint: Any, bindings: dict[Any, Any]) -> Any:
     if isinstance(hint, TypeVar):
         return bindings.get(hint, hint)
     # A generic model is a class, which hides its variables from `get_args`.
     if isinstance(hint, type) and (generic := getattr(hint, "__pydantic_generic_metadata__", None)):
         given = tuple(bindings.get(variable, variable) for variable in generic["parameters"])
         return hint if given == generic["parameters"] else cast(Any, hint)[given]
-    return _map_arguments(lambda argument: _bound(argument, bindings), hint)
+    return _map_arguments(lambda argument: bound(argument, bindings), hint)
 
 
 def _map_arguments(change: Callable[[Any], Any], hint: Any) -> Any:
@@ -170,14 +172,80 @@ def _with_backported_typed_dicts(hint: Any) -> Any:
     return _map_arguments(_with_backported_typed_dicts, hint)
 
 
-def leaves_json(schema: Any) -> bool:
+@cached_by_hint
+def validator(hint: Any) -> Callable[[bytes | str], Any]:
+    """Reads JSON as `hint`, or raises `PayloadError`."""
+    return _validator(hint, keep_keys=False)
+
+
+@cached_by_hint
+def key_keeping_validator(hint: Any) -> Callable[[bytes | str], Any]:
+    """As `validator`, but a `TypedDict` keeps the keys that it does not declare."""
+    return _validator(hint, keep_keys=True)
+
+
+def _validator(hint: Any, keep_keys: bool) -> Callable[[bytes | str], Any]:
+    from pydantic_core import SchemaValidator
+
+    schema, validate = adapter(hint).core_schema, adapter(hint).validator.validate_json
+    if (adjusted := _adjusted(schema, keep_keys)) is not schema:
+        validate = SchemaValidator(adjusted, {"strict": True, "val_json_bytes": "base64"}).validate_json
+    *first, last = (None, False) if _leaves_json(schema) else (True,)
+
+    def read(text: bytes | str) -> Any:
+        for strict in first:
+            with suppress(Exception):
+                return validate(text, strict=strict, by_name=True)
+        try:
+            return validate(text, strict=last, by_name=True)
+        except Exception as error:  # `__post_init__` and validators may raise anything.
+            raise misfit(hint, error) from None
+
+    return read
+
+
+def _adjusted(schema: Any, keep_keys: bool) -> Any:
+    """The schema with a list for each `Iterable`, which pydantic would read lazily and once."""
+    if type(schema) in (list, tuple):
+        items = [_adjusted(item, keep_keys) for item in schema]
+        return schema if all(map(operator.is_, items, schema)) else type(schema)(items)
+    if type(schema) is not dict:
+        return schema
+    result = {key: _adjusted(item, keep_keys) for key, item in schema.items()}
+    if schema.get("type") == "generator":
+        return result | {"type": "list"}
+    if keep_keys and schema.get("type") == "typed-dict":
+        forbids = "forbid" in (
+            schema.get("extra_behavior"),
+            schema.get("config", {}).get("extra_fields_behavior"),
+        )
+        return result if forbids else result | {"extra_behavior": "allow"}
+    return schema if all(map(operator.is_, result.values(), schema.values())) else result
+
+
+def _leaves_json(schema: Any) -> bool:
     """Whether a validator of the user's sees raw input, after which pydantic forgets it was JSON.
 
-    Strict validation would then refuse a datetime's text, so such a model keeps its own config.
+    Strict validation would then refuse a datetime's text.
     """
     if isinstance(schema, list | tuple):
-        return any(map(leaves_json, schema))
+        return any(map(_leaves_json, schema))
     if not isinstance(schema, dict):
         return False
     early = schema.get("type") in ("function-before", "function-wrap")
-    return early or schema.get("custom_init") is True or any(map(leaves_json, schema.values()))
+    return early or schema.get("custom_init") is True or any(map(_leaves_json, schema.values()))
+
+
+def misfit(hint: Any, error: Exception) -> PayloadError:
+    from pydantic import ValidationError
+
+    if not isinstance(error, ValidationError):
+        return PayloadError(f"expected {name_of(hint)}: building it raised {brief(error)}")
+    faults = []
+    for fault in error.errors(include_url=False, include_context=False)[:3]:
+        path = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:100]}" for s in fault["loc"])
+        got = "" if fault["type"] == "missing" else f", got {brief(fault['input'])}"
+        faults.append(f"value{path}: {fault['msg'][:500]}{got}")
+    if more := error.error_count() - len(faults):
+        faults.append(f"and {more} more")
+    return PayloadError(f"expected {name_of(hint)}: {'; '.join(faults)}")

@@ -1,5 +1,6 @@
 """A payload is one line: compact JSON, then optionally a tab and a tag, then a tab and a trace.
 
+The tag is the name of the value's class, if it has one, and then optionally `NOTED` and a note.
 JSON escapes control characters, so a payload holds no other tab, no newline and no `SEPARATOR`.
 """
 
@@ -10,6 +11,7 @@ import orjson
 from perdure.journal.errors import CorruptJournal, PayloadError, UsageError
 
 SEPARATOR: Final = b"\x1f"  # Joins payloads into a bundle.
+NOTED: Final = b"\x1e"  # In a tag, comes before the note.
 SEALED: Final = b"\0"  # Opens bytes that went through a payload plugin.
 TAB: Final = 9  # Looking for an int in bytes is several times faster than looking for bytes.
 
@@ -32,6 +34,17 @@ def refuse_sealed(data: bytes) -> None:
 
 def json_of(payload: bytes) -> bytes:
     return payload.partition(b"\t")[0]
+
+
+def parts_of(payload: bytes) -> tuple[bytes, bytes, bytes]:
+    """Its JSON, its class's name and its note."""
+    text, _, rest = payload.partition(b"\t")
+    name, _, note = rest.partition(b"\t")[0].partition(NOTED)
+    return text, name, note
+
+
+def without_note(payload: bytes) -> bytes:
+    return payload.partition(NOTED)[0].rstrip(b"\t")
 
 
 def plain(data: bytes) -> Any:

@@ -1,87 +1,95 @@
-"""Turn any supported value into plain JSON values, refusing what orjson would change silently."""
+"""Turn any supported value into plain JSON, and a note of what the JSON does not say."""
 
-import math
-from base64 import b64encode
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Set
-from datetime import UTC, date, datetime, time
-from decimal import Decimal
+from contextlib import suppress
 from enum import Enum
+from types import NoneType
 from typing import Any, Final, TypeAlias
-from uuid import UUID
 
 import orjson
 
-from perdure.journal.codec.classes import cached_by_class, fields_of, is_model
+from perdure.journal.codec import notes
+from perdure.journal.codec.classes import cached_by_class, fields_of, is_model, values_of
 from perdure.journal.codec.hints import adapter
+from perdure.journal.codec.notes import CONTAINERS, FACTORIES, LEAVES, Note, Noted
 from perdure.journal.codec.unfit import Unfit, brief
 
 MAX_DEPTH: Final = 254  # As deep as orjson writes.
-MIN_INT: Final = -(2**63)
-MAX_INT: Final = 2**64 - 1
-_NESTED: Final = (list, dict)
+_NO_DUMP: Final = object()
 
-# Called with each outermost part that only its own class can read back, and that part's JSON.
-Check: TypeAlias = Callable[[Any, Any], None] | None
-_Lower: TypeAlias = Callable[[Any, int, Check], Any]
+# Lowers each outermost part that only its own class can read back, given the part and its depth.
+Careful: TypeAlias = Callable[[Any, int], Noted] | None
 
 
-def lower(value: Any, check: Check) -> Any:
-    return _lowering(type(value))(value, 0, check)
+def lower(value: Any, depth: int = 0, careful: Careful = None, dump: Any = _NO_DUMP) -> Noted:
+    """Inside a model, `dump` is what pydantic made of the value, and so decides its JSON."""
+    return _lowering(type(value))(value, depth, careful, dump)
 
 
-def _as_is(value: Any, depth: int, check: Check) -> Any:
-    return value
+def lower_fields(record: Any, depth: int, careful: Careful, dump: Any = _NO_DUMP) -> Noted:
+    """A record, from its fields' values."""
+    cls: Any = type(record)
+    note: Note = {"class": cls.__name__}
+    if isinstance(record, tuple):
+        data, parts = _sequence(record, depth, careful, dump)
+        return data, note | (parts or {})
+    values = values_of(record)
+    if is_model(cls) and hasattr(record, "__pydantic_fields_set__"):
+        given = record.__pydantic_fields_set__
+        if unset := [name for name in {**cls.__pydantic_fields__, **values} if name not in given]:
+            note["unset"] = unset
+        if cls.__pydantic_root_model__:
+            data, root = lower(record.root, depth, careful, dump)
+            return data, note | notes.of_parts(["root"], [root])
+    elif missing := [name for name in fields_of(cls) or () if name not in values]:
+        raise Unfit(f"its field {missing[0]} was never set")
+    if dump is not _NO_DUMP and type(dump) is not dict:
+        return lower(dump, depth)[0], note
+    depth, data, part_notes = _deeper(depth), {}, []
+    for name in values if dump is _NO_DUMP else dump:
+        dumped = dump if dump is _NO_DUMP else dump[name]
+        item = values.get(name, dumped)
+        try:
+            data[name], part = _lowering(type(item))(item, depth, careful, dumped)
+        except Unfit as unfit:
+            unfit.in_field(record, name)
+            raise
+        part_notes.append(part)
+    return data, note | notes.of_parts(data, part_notes)
 
 
-def _text(value: str, depth: int, check: Check) -> str:
+def _as_dumped(dump: Any, depth: int) -> Noted:
+    return lower(dump, depth)[0], None
+
+
+def _constant(value: Any, depth: int, careful: Careful, dump: Any) -> Noted:
+    return (value, None) if dump is _NO_DUMP or dump is value else _as_dumped(dump, depth)
+
+
+def _text(value: str, depth: int, careful: Careful, dump: Any) -> Noted:
+    if dump is not _NO_DUMP and dump is not value:
+        return _as_dumped(dump, depth)
     if not value.isascii():
         try:
             value.encode()
         except UnicodeEncodeError as error:
             raise Unfit(f"the text has a lone surrogate at index {error.start}") from None
-    return value if type(value) is str else str.__str__(value)
+    return value if type(value) is str else str.__str__(value), None
 
 
-def _integer(value: int, depth: int, check: Check) -> int:
-    if not MIN_INT <= value <= MAX_INT:
-        raise Unfit("the integer does not fit in 64 bits; use a str or a Decimal")
-    return value if type(value) is int else int.__int__(value)
+def _leaf(write: Callable[[Any], Noted]) -> Callable[..., Noted]:
+    def lowering(value: Any, depth: int, careful: Careful, dump: Any) -> Noted:
+        data, note = write(value)
+        if dump is _NO_DUMP or dump is value or (note and isinstance(value, int | float)):
+            return data, note
+        if note is None or (dump != data and isinstance(value, bytes | bytearray)):
+            return _as_dumped(dump, depth)
+        if dump in (data, data.replace("+00:00", "Z")):
+            return dump, note
+        return lower(dump, depth)[0], note | {"text": data}
 
-
-def _float(value: float, depth: int, check: Check) -> float:
-    if not math.isfinite(value):
-        raise Unfit(f"JSON has no {value}; use None or a str")
-    return value if type(value) is float else float.__float__(value)
-
-
-def _decimal(value: Decimal, depth: int, check: Check) -> str:
-    if not value.is_finite():
-        raise Unfit(f"{value!r} is not finite; use None or a str")
-    return str(value)
-
-
-def _binary(value: bytes, depth: int, check: Check) -> str:
-    return b64encode(value).decode()
-
-
-def _uuid(value: UUID, depth: int, check: Check) -> str:
-    return str(value)
-
-
-def _date(value: date, depth: int, check: Check) -> str:
-    return value.isoformat()
-
-
-def _clock(value: datetime | time, depth: int, check: Check) -> str:
-    """Only the zone's offset is kept, which compares equal except where the clocks change."""
-    if value.tzinfo is not None and value.tzinfo is not UTC:
-        offset = value.utcoffset()
-        if offset is None or offset != value.replace(fold=1 - value.fold).utcoffset():
-            raise Unfit(f"{value} has no single offset in {value.tzinfo}; convert it to UTC")
-        if offset.total_seconds() % 60:
-            raise Unfit(f"the offset of {value} is not whole minutes; convert it to UTC")
-    return value.isoformat()
+    return lowering
 
 
 def _deeper(depth: int) -> int:
@@ -90,153 +98,153 @@ def _deeper(depth: int) -> int:
     return depth + 1
 
 
-def _sequence(value: Iterable[Any], depth: int, check: Check) -> list[Any]:
+def _dumps(value: Any, dump: Any, cls: type) -> Iterable[Any] | None:
+    """What pydantic made of each part; None if a serializer gave the whole another form."""
+    if dump is _NO_DUMP:
+        return [dump] * len(value)
+    if type(dump) is not cls or len(dump) != len(value):
+        return None
+    parts: Iterable[Any] = dump.values() if cls is dict else dump
+    return parts
+
+
+def _sequence(value: Any, depth: int, careful: Careful, dump: Any) -> Noted:
+    if (dumps := _dumps(value, dump, list)) is None:
+        return _as_dumped(dump, depth)
     depth = _deeper(depth)
-    items: list[Any] = []
+    items: list[Noted] = []
     try:
-        for item in value:
-            items.append(_lowering(type(item))(item, depth, check))
+        for item, dumped in zip(value, dumps, strict=True):
+            items.append(_lowering(type(item))(item, depth, careful, dumped))
     except Unfit as unfit:
         unfit.in_item(value, len(items))
         raise
-    return items
+    if isinstance(value, Set):  # Its own order changes with the hash seed.
+        natural = {type(data) for data, _ in items} in ({int}, {str})
+        items.sort(key=lambda item: (item[0] if natural else _json(item[0]), _json(item[1])))
+    note = _kind(value) | notes.of_parts(range(len(items)), [note for _, note in items])
+    return [data for data, _ in items], note or None
 
 
-def _set(value: Set[Any], depth: int, check: Check) -> list[Any]:
-    items = _sequence(value, depth, check)
-    _sort(items)
-    return items
+def _json(data: Any) -> str:
+    return orjson.dumps(data).decode()
 
 
-def _sort(items: list[Any]) -> None:
-    """A set's own order changes with the hash seed."""
-    if set(map(type, items)) in ({int}, {str}):
-        items.sort()
-    else:
-        items.sort(key=lambda item: orjson.dumps(item).decode())
-
-
-def _mapping(value: Mapping[Any, Any], depth: int, check: Check) -> dict[str, Any]:
+def _mapping(value: Mapping[Any, Any], depth: int, careful: Careful, dump: Any) -> Noted:
+    if (dumps := _dumps(value, dump, dict)) is None:
+        return _as_dumped(dump, depth)
     depth = _deeper(depth)
-    items: dict[str, Any] = {}
-    for key, item in value.items():
+    data: dict[str, Any] = {}
+    key_notes, part_notes = [], []
+    names = [None] * len(value) if dump is _NO_DUMP else dump
+    for (key, item), dumped, name in zip(value.items(), dumps, names, strict=True):
         try:
-            name = key if type(key) is str and key.isascii() else _key(key, depth, check)
-            if name in items:
+            name, key_note = _key(key, depth, careful, name)
+            if name in data:
                 raise Unfit(f"this key collides with another: both are {brief(name)} in JSON")
-            items[name] = _lowering(type(item))(item, depth, check)
+            data[name], part = _lowering(type(item))(item, depth, careful, dumped)
         except Unfit as unfit:
             unfit.in_item(value, key)
             raise
-    return items
+        key_notes.append(key_note)
+        part_notes.append(part)
+    return data, _kind(value) | notes.of_keys(key_notes) | notes.of_parts(data, part_notes) or None
 
 
-def _key(key: Any, depth: int, check: Check) -> str:
-    name = _lowering(type(key))(key, depth, check)
+def _key(key: Any, depth: int, careful: Careful, dumped: str | None) -> Noted:
+    if type(key) is str and key.isascii():
+        return key if dumped is None else dumped, None
+    name, note = lower(key, depth, careful)
     if name is None or isinstance(name, list | dict):
+        if dumped is not None:
+            return dumped, None
         raise Unfit(f"a {type(key).__name__} cannot be a key in JSON; use a str or a number")
-    return name if isinstance(name, str) else orjson.dumps(name).decode()
+    if not isinstance(name, str):
+        name, note = _json(name), (note or {}) | {"unquoted": 1}
+    if dumped in (None, name):
+        return name, note
+    return dumped, note | {"text": name} if note and note.get("is") in LEAVES else None
 
 
-def _dataclass(value: Any, depth: int, check: Check) -> dict[str, Any]:
-    depth = _deeper(depth)
-    items = {}
-    for name in fields_of(type(value)) or ():
-        try:
-            item = getattr(value, name)
-            items[name] = _lowering(type(item))(item, depth, None)
-        except AttributeError:
-            raise Unfit(f"its field {name} was never set") from None
-        except Unfit as unfit:
-            unfit.in_field(value, name)
-            raise
-    if check:
-        check(value, items)
-    return items
+def _kind(container: Any) -> Note:
+    name = type(container).__name__
+    if CONTAINERS.get(name) is not type(container):
+        return {}
+    if isinstance(container, deque) and container.maxlen is not None:
+        return {"is": name, "maxlen": container.maxlen}
+    if isinstance(container, defaultdict) and container.default_factory is not None:
+        return {"is": name, "factory": _factory_name(container.default_factory)}
+    return {"is": name}
 
 
-def _named_tuple(value: Any, depth: int, check: Check) -> list[Any]:
-    items = _sequence(value, depth, None)
-    if check:
-        check(value, items)
-    return items
+def _factory_name(factory: Callable[[], Any]) -> str:
+    """The name of the class that makes the same default; "" if there is none."""
+    with suppress(Exception):  # A factory may raise anything.
+        if not isinstance(factory, type):
+            made = factory()
+            factory = type(made) if repr(made) == repr(type(made)()) else factory
+    name = getattr(factory, "__name__", "")
+    return name if FACTORIES.get(name) is factory else ""
 
 
-def _enum(value: Enum, depth: int, check: Check) -> Any:
-    item = _lowering(type(value.value))(value.value, depth, None)
-    if check:
-        check(value, item)
-    return item
+def _careful_mapping(value: Any, depth: int, careful: Careful, dump: Any) -> Noted:
+    data, note = _mapping(value, depth, careful, dump)
+    if careful and note and note.get("factory") == "" and not notes.FORMAT_1.get():
+        raise Unfit("its default_factory would be lost; use a class such as list or int")
+    return data, note
 
 
-def _by_pydantic(value: Any, depth: int, check: Check) -> Any:
-    """A model, or anything else that pydantic has a schema for, such as a timedelta or a path."""
+def _record(value: Any, depth: int, careful: Careful, dump: Any) -> Noted:
+    if careful:
+        return careful(value, depth)
+    if dump is _NO_DUMP and is_model(type(value)):
+        dump = _dumped(value)
+    return lower_fields(value, depth, None, dump)
+
+
+def _enum(value: Enum, depth: int, careful: Careful, dump: Any) -> Noted:
+    if careful:
+        return careful(value, depth)
+    return lower(value.value, depth, None, dump)[0], {"class": type(value).__name__}
+
+
+def _other(value: Any, depth: int, careful: Careful, dump: Any) -> Noted:
+    """Anything else that pydantic has a schema for, such as a path."""
+    if careful:
+        return careful(value, depth)
+    return lower(_dumped(value) if dump is _NO_DUMP else dump, depth)[0], {"is": "other"}
+
+
+def _dumped(value: Any) -> Any:
+    cls = type(value)
     try:
-        dumped = adapter(type(value)).serializer.to_python(
+        return adapter(cls).serializer.to_python(
             value, mode="json", by_alias=False, round_trip=True, warnings="error"
         )
     except Exception as error:  # The class's own serializers may raise anything.
-        raise Unfit(_why_not(type(value), error)) from None
-    item = _lowering(type(dumped))(dumped, depth, None)
-    _sort_sets(value, item)
-    if check:
-        check(value, item)
-    return item
-
-
-def _why_not(cls: type, error: Exception) -> str:
-    if hasattr(cls, "__await__"):
-        return "it has not been awaited; put `await` before the call that made it"
-    if not is_model(cls):
-        return f"{cls.__name__} is not a supported class; use JSON types, a dataclass or a model"
-    cause = f"pydantic cannot write this {cls.__name__}: {error}"
-    if "utf-8" in cause:
-        cause += '; for binary data, set its ser_json_bytes and val_json_bytes to "base64"'
-    return cause
-
-
-def _sort_sets(value: Any, dumped: Any) -> None:
-    """Sort the lists that pydantic made of the sets in `value`."""
-    pairs: Iterable[tuple[Any, Any]] = ()
-    fields = fields_of(type(value))
-    if fields == ("root",) and hasattr(value, "__pydantic_root_model__"):
-        pairs = [(value.root, dumped)]
-    elif type(dumped) is list and isinstance(value, list | tuple | deque | Set):
-        pairs = zip(value, dumped, strict=False)
-    elif type(dumped) is dict and fields is not None:
-        pairs = [(getattr(value, k, None), v) for k, v in dumped.items() if type(v) in _NESTED]
-    elif type(dumped) is dict and isinstance(value, Mapping):
-        pairs = zip(value.values(), dumped.values(), strict=False)
-    for part, dumped_part in pairs:
-        if type(dumped_part) in _NESTED:
-            _sort_sets(part, dumped_part)
-    if type(dumped) is list and isinstance(value, Set):
-        _sort(dumped)
+        if hasattr(cls, "__await__"):
+            cause = "it has not been awaited; put `await` before the call that made it"
+        elif is_model(cls):
+            cause = f"pydantic cannot write this {cls.__name__}: {error}"
+        else:
+            cause = f"{cls.__name__} is not a supported class; use JSON types, a dataclass or a model"
+        raise Unfit(cause) from None
 
 
 # The first base that matches decides.
-_BY_BASE: Final[tuple[tuple[type | tuple[type, ...], _Lower], ...]] = (
-    ((bool, type(None)), _as_is),
+_BY_BASE: Final[tuple[tuple[Any, Callable[..., Noted]], ...]] = (
+    (Enum, _enum),
+    ((bool, NoneType), _constant),
     (str, _text),
-    (int, _integer),
-    (float, _float),
+    *((leaf.cls, _leaf(leaf.write)) for leaf in LEAVES.values()),
+    (defaultdict, _careful_mapping),
     (Mapping, _mapping),
-    ((list, tuple, deque), _sequence),
-    (Set, _set),
-    ((bytes, bytearray), _binary),
-    ((datetime, time), _clock),
-    (date, _date),
-    (UUID, _uuid),
-    (Decimal, _decimal),
+    ((list, tuple, deque, Set), _sequence),
 )
 
 
 @cached_by_class
-def _lowering(cls: Any) -> _Lower:
-    if issubclass(cls, Enum):
-        return _enum
-    if is_model(cls):
-        return _by_pydantic
-    if fields_of(cls) is not None:
-        return _named_tuple if issubclass(cls, tuple) else _dataclass
-    return next((how for base, how in _BY_BASE if issubclass(cls, base)), _by_pydantic)
+def _lowering(cls: Any) -> Callable[[Any, int, Careful, Any], Noted]:
+    if fields_of(cls) is not None and not issubclass(cls, Enum | notes.Embedded):
+        return _record
+    return next((how for base, how in _BY_BASE if issubclass(cls, base)), _other)

@@ -2,16 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import NoneType
 from typing import Any, Final, TypeAlias
 
+import orjson
+
 from perdure.journal.codec import hints
 from perdure.journal.codec.classes import tag_of
-from perdure.journal.codec.line import TAB, json_of, plain, refuse_sealed
+from perdure.journal.codec.line import TAB, parts_of, plain, refuse_sealed
+from perdure.journal.codec.notes import FORMAT_1, Note
+from perdure.journal.codec.restoring import Restorer, with_numbers
+from perdure.journal.codec.shapes import ANY, Shape, shape_of
 from perdure.journal.codec.unfit import brief
 from perdure.journal.errors import PayloadError
 
 Decoder: TypeAlias = Callable[[bytes], Any]
+_Reader: TypeAlias = Callable[[bytes, bytes, bytes], Any]  # Takes the parts of a payload.
 
 # The hints that orjson's output can be checked against by its class alone.
 _JSON_HINTS: Final = (
@@ -22,63 +29,146 @@ _JSON_HINTS: Final = (
 
 
 def decode(data: bytes, hint: Any = Any) -> Any:
-    return plain(data) if hint is Any else _decoders(hint)[0](data)
+    return untyped(data) if hint is Any else _value_decoder(hint)(data)
 
 
 def decoder(hint: Any, *, message: bool = False) -> Decoder:
     """A function that reads a payload as `hint`, or raises `PayloadError`.
 
-    A `message` that is tagged with one class never becomes another. Anything else may, by its
-    shape, because the class can have been renamed since it was journaled.
+    A record in a `message` never becomes one of another class. Any other may, by its shape,
+    because the class can have been renamed since it was journaled.
     """
-    return plain if hint is Any else _decoders(hint)[message]
+    if hint is Any:
+        return untyped
+    if not message:
+        return _value_decoder(hint)
+    return _old_message_decoder(hint) if FORMAT_1.get() else _message_decoder(hint)
 
 
-@hints.cached_by_hint
-def _decoders(hint: Any) -> tuple[Decoder, Decoder]:
+def untyped(data: bytes) -> Any:
+    """The value as plain JSON, but for the parts that need no hint to come back as themselves."""
+    if TAB not in data:
+        try:
+            return orjson.loads(data)
+        except orjson.JSONDecodeError:
+            pass
+    value, note = plain(data), parts_of(data)[2]
+    return Restorer().mend(value, value, plain(note), ANY) if note else value
+
+
+def _decoder(hint: Any, message: bool = False, keep_keys: bool = False) -> Decoder:
+    shape = shape_of(hint)
     by_tag: dict[bytes, list[Any]] = {}
     for member in hints.members_of(hint):
         cls = hints.class_of(member)
         by_tag.setdefault(tag_of(cls) if isinstance(cls, type) else b"", []).append(member)
-    whole = _by_shape(hint)
+    if shape.untyped and list(by_tag) == [b""]:
+        return untyped
+    by_shape = _by_shape(hint, keep_keys)
+    whole = _noted(shape, by_shape, message)
     if list(by_tag) == [b""]:
-        return whole, whole
-    readers = {tag: _by_shape(hints.union_of(members)) for tag, members in by_tag.items()}
-    return _by_tag(hint, readers, whole), _by_tag(hint, readers, whole, message=True)
+
+        def read(data: bytes) -> Any:
+            return whole(*parts_of(data)) if TAB in data else by_shape(data)
+
+    else:
+        unions = {tag: hints.union_of(members) for tag, members in by_tag.items()}
+        readers = {
+            tag: _noted(shape_of(union), _by_shape(union, keep_keys), message)
+            for tag, union in unions.items()
+        }
+        read = _by_tag(hint, readers, whole, message)
+    return read
 
 
-def _by_tag(
-    hint: Any, readers: dict[bytes, Decoder], whole: Decoder, *, message: bool = False
-) -> Decoder:
+_value_decoder: Final = hints.cached_by_hint(_decoder)
+_message_decoder: Final = hints.cached_by_hint(partial(_decoder, message=True, keep_keys=True))
+_old_message_decoder: Final = hints.cached_by_hint(partial(_decoder, message=True))
+
+
+def _by_tag(hint: Any, readers: dict[bytes, _Reader], whole: _Reader, message: bool) -> Decoder:
     classless = readers.get(b"")
 
     def read(data: bytes) -> Any:
-        text, _, rest = data.partition(b"\t")
-        tag = rest.partition(b"\t")[0]
+        text, tag, note = parts_of(data)
         if tag and tag in readers:
-            return readers[tag](text)
+            return readers[tag](text, tag, note)
         for name, reader in readers.items():
             # A generic model's name has its parameters, which one side may have left out.
             if tag and (name.startswith(tag + b"[") or tag.startswith(name + b"[")):
-                return reader(text)
+                return reader(text, tag, note)
         if classless and (message or not tag):
             with suppress(PayloadError):
-                return classless(text)
+                return classless(text, tag, note)
         if tag and message:
             refuse_sealed(data)
             raise PayloadError(f"expected {hints.name_of(hint)}, got {tag.decode()}")
-        return whole(text)
+        return whole(text, tag, note)
 
     return read
 
 
-def _by_shape(hint: Any) -> Decoder:
-    members = list(hints.members_of(hint))
-    if any(map(hints.is_untyped, members)):
+def _noted(shape: Shape, by_shape: Callable[[Any], Any], message: bool) -> _Reader:
+    restorer = Restorer(message)
+
+    def read(text: bytes, tag: bytes, noted: bytes) -> Any:
+        if not noted:
+            return by_shape(text)
+        data, note = plain(text), plain(noted)
+        if tag:
+            note["class"] = tag.decode("unicode_escape")
+        if "exact" in note and not tag:
+            with suppress(PayloadError):
+                return _built(Restorer(message, exact=True), data, note, shape)
+        try:
+            numbers = b'"is":"float"' in noted or b'"is":"int"' in noted
+            typed = numbers and not _is_json(shape)
+            copy = by_shape(with_numbers(data, note) if typed else text)
+        except PayloadError as error:
+            with suppress(PayloadError):
+                return _built(restorer, data, note, shape)
+            raise error from None
+        return restorer.mend(copy, data, note, shape)
+
+    return read
+
+
+def _built(restorer: Restorer, data: Any, note: Note, shape: Shape) -> Any:
+    """The value from its parts. The hint's own rules hold, though not those inside its records."""
+    from typing_extensions import is_typeddict
+
+    value = restorer.build(data, note, shape)
+    if not _is_json(shape) and not any(map(is_typeddict, shape.outside_records)):
+        try:
+            if "class" not in note:
+                hints.adapter(shape.hint).validator.validate_python(value, strict=True)
+        except Exception as error:  # Validators may raise anything.
+            raise hints.misfit(shape.hint, error) from None
+    return value
+
+
+def _is_json(shape: Shape) -> bool:
+    return shape.untyped or all(member in _JSON_HINTS for member in shape.members)
+
+
+def _by_shape(hint: Any, keep_keys: bool) -> Callable[[Any], Any]:
+    """Reads JSON text."""
+    shape = shape_of(hint)
+    if any(map(hints.is_untyped, hints.members_of(hint))):
         return plain
-    if all(member in _JSON_HINTS for member in members):
-        return _by_json_class(hint, frozenset(map(hints.class_of, members)))
-    return _by_pydantic(hint)
+    if not shape.untyped and _is_json(shape):
+        return _by_json_class(hint, frozenset(shape.classes))
+    validate = hints.key_keeping_validator(hint) if keep_keys else hints.validator(hint)
+
+    def read(text: Any) -> Any:
+        try:
+            return validate(text)
+        except PayloadError:
+            if type(text) is bytes:
+                refuse_sealed(text)
+            raise
+
+    return read
 
 
 def _by_json_class(hint: Any, classes: frozenset[type]) -> Decoder:
@@ -91,32 +181,3 @@ def _by_json_class(hint: Any, classes: frozenset[type]) -> Decoder:
         raise PayloadError(f"expected {hints.name_of(hint)}, got {brief(value)}")
 
     return read
-
-
-def _by_pydantic(hint: Any) -> Decoder:
-    adapter = hints.adapter(hint)
-    validate = adapter.validator.validate_json
-    strict = None if hints.leaves_json(adapter.core_schema) else True
-
-    def read(data: bytes) -> Any:
-        try:
-            return validate(json_of(data) if TAB in data else data, strict=strict, by_name=True)
-        except Exception as error:  # `__post_init__` and validators may raise anything.
-            refuse_sealed(data)
-            raise PayloadError(f"expected {hints.name_of(hint)}: {_faults(error)}") from None
-
-    return read
-
-
-def _faults(error: Exception) -> str:
-    from pydantic import ValidationError
-
-    if not isinstance(error, ValidationError):
-        return f"building it raised {brief(error)}"
-    faults = []
-    for fault in error.errors(include_url=False, include_context=False)[:3]:
-        path = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:100]}" for s in fault["loc"])
-        got = "" if fault["type"] == "missing" else f", got {brief(fault['input'])}"
-        faults.append(f"value{path}: {fault['msg'][:500]}{got}")
-    more = error.error_count() - len(faults)
-    return "; ".join(faults) + (f"; and {more} more" if more else "")

@@ -1,18 +1,21 @@
 """Write a value as a payload, and prove that it can be read back."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from contextlib import suppress
+from enum import Enum
+from functools import partial
 from types import NoneType
 from typing import Any, Final, TypeAlias
 
 import orjson
 
 from perdure.journal.codec import hints
-from perdure.journal.codec.classes import CACHE_SIZE, fields_of, tag_of
-from perdure.journal.codec.comparing import require_equal
-from perdure.journal.codec.line import plain
-from perdure.journal.codec.lowering import MAX_INT, MIN_INT, lower
-from perdure.journal.codec.reading import Decoder, decoder
+from perdure.journal.codec.classes import attributes_of, cached_by_class, fields_of, is_model, tag_of
+from perdure.journal.codec.comparing import Rigour, lost_attributes, require_alike
+from perdure.journal.codec.lowering import lower, lower_fields
+from perdure.journal.codec.notes import FORMAT_1, MAX_INT, MIN_INT, Note, Noted, join
+from perdure.journal.codec.reading import Decoder, decoder, untyped
+from perdure.journal.codec.shapes import shape_of
 from perdure.journal.codec.unfit import Unfit
 from perdure.journal.errors import PayloadError, UsageError
 
@@ -38,16 +41,24 @@ def encode(value: Any, hint: Any = Any) -> bytes:
 def encoder(hint: Any) -> Encoder:
     """`encode` for one hint."""
     read = decoder(hint)
-    if read is plain:
+    if read is untyped:
         return encode
     # Where the hint names only JSON's classes, a value of one of them need not be read back.
     members = list(hints.members_of(hint))
     certain = members if all(member in _JSON_CLASSES for member in members) else []
+    # orjson writes an enum as its value, which it may equal.
+    named = shape_of(hint).outside_records
+    enums = any(isinstance(cls, type) and issubclass(cls, Enum) for cls in named)
 
     def write(value: Any) -> bytes:
-        data = _plain_json(value)
-        if data and (type(value) in certain or read(data) == value):
-            return data
+        if not enums and (data := _plain_json(value)):
+            if type(value) in certain:
+                return data
+            try:
+                if read(data) == value:
+                    return data
+            except (PayloadError, ValueError):  # An array's `==` has no truth value.
+                pass
         return _payload(value, read)
 
     return write
@@ -73,58 +84,84 @@ def _plain_json(value: Any) -> bytes | None:
 
 def _payload(value: Any, read: Decoder | None) -> bytes:
     """Without `read`, the reader's hint is unknown, so each part is tried as its own class."""
-    cls: Any = type(value)
-    tag = tag_of(cls)
-    if tag and not read:
-        read = _own_decoder(cls)
-    records: list[tuple[type, bytes]] = []
     try:
-        data = orjson.dumps(lower(value, None if read else partial(_check_part, records)))
-        data = b"%b\t%b" % (data, tag) if tag else bytes(memoryview(data))
-        if read:
-            require_equal(value, read(data))
-        elif records:
-            _require_distinct(records)
+        if read is None:
+            return _join(value, *lower(value, 0, _careful))
+        try:
+            return _proven(value, lower(value), read, _rigour())
+        except (Unfit, PayloadError) as error:
+            data, note = lower(value, 0, partial(_careful, hinted=True))
+            try:
+                return _proven(value, (data, (note or {}) | {"exact": 1}), read)
+            except PayloadError:
+                raise error from None
     except Unfit as unfit:
         raise unfit.as_error() from None
-    except RecursionError:
+    except (RecursionError, orjson.JSONEncodeError):
         raise PayloadError("cannot store value: it is too deep, or contains itself") from None
-    return data
 
 
-@lru_cache(CACHE_SIZE)
-def _own_decoder(*classes: Any) -> Decoder | None:
-    """None where the classes alone do not say how to read their instances."""
-    if any(getattr(cls, "__parameters__", ()) for cls in classes):
+def _rigour() -> Rigour:
+    return Rigour.EQUAL if FORMAT_1.get() else Rigour.ALIKE
+
+
+def _join(value: Any, data: Any, note: Note | None) -> bytes:
+    if note and "class" in note:
+        rest = {key: item for key, item in note.items() if key != "class"}
+        return join(data, rest, tag_of(type(value)))
+    return join(data, note)
+
+
+def _proven(value: Any, noted: Noted, read: Decoder, rigour: Rigour = Rigour.ALIKE) -> bytes:
+    payload = _join(value, *noted)
+    require_alike(value, read(payload), rigour)
+    return payload
+
+
+def _careful(part: Any, depth: int, hinted: bool = False) -> Noted:
+    """Lower a part so that its own class reads it back: by validation, or else from its fields."""
+    cls: Any = type(part)
+    read, is_record = _own_decoder(cls), fields_of(cls) is not None
+    inner = partial(_careful, hinted=hinted)
+    if read is None and not (hinted and is_record):
+        by_fields = is_record and not is_model(cls)
+        return lower_fields(part, depth, inner) if by_fields else lower(part, depth)
+    if read is None:
+        return _built(part, depth, inner, None)
+    copy = None
+    try:
+        noted = lower(part, depth)
+        copy = read(_join(part, *noted))
+        require_alike(part, copy, _rigour())
+    except (Unfit, PayloadError) as error:
+        try:
+            if not is_record and not isinstance(part, Enum):
+                raise
+            noted = _built(part, depth, inner, copy)
+            _proven(part, noted, read)
+        except PayloadError:
+            raise (error if isinstance(error, Unfit) else Unfit(str(error))) from None
+    return noted
+
+
+def _built(part: Any, depth: int, careful: Callable[[Any, int], Noted], copy: Any) -> Noted:
+    """`copy` is what validation made of the part, if anything."""
+    if isinstance(part, Enum):
+        return lower(part, depth)[0], {"class": type(part).__name__, "built": part.name}
+    data, note = lower_fields(part, depth, careful)
+    attributes, stored = attributes_of(part), {}
+    for name in lost_attributes(attributes, copy):
+        with suppress(Unfit):  # The comparison will name it.
+            stored[name] = lower(attributes[name], depth + 1)
+    return data, (note or {}) | {"built": 1} | ({"attrs": stored} if stored else {})
+
+
+@cached_by_class
+def _own_decoder(cls: Any) -> Decoder | None:
+    """None where the class alone does not say how to read its instances."""
+    if getattr(cls, "__parameters__", ()):
         return None
     try:
-        return decoder(hints.union_of(classes))
+        return decoder(cls)
     except UsageError:
         return None
-
-
-def _check_part(records: list[tuple[type, bytes]], part: Any, lowered: Any) -> None:
-    cls: Any = type(part)
-    if read := _own_decoder(cls):
-        data = bytes(memoryview(orjson.dumps(lowered)))
-        try:
-            require_equal(part, read(data))
-        except PayloadError as error:
-            raise Unfit(str(error)) from None
-        if fields_of(cls) is not None:
-            records.append((cls, data))
-
-
-def _require_distinct(records: list[tuple[type, bytes]]) -> None:
-    """Parts carry no tag, so the reader's union has only their shapes to tell them apart by."""
-    classes = dict.fromkeys(cls for cls, _ in records)
-    if len(classes) < 2:
-        return
-    # A tie goes to a union's first member, so each class is tried in the last place.
-    unions = {cls: _own_decoder(*(c for c in classes if c is not cls), cls) for cls in classes}
-    for cls, data in records:
-        if (read := unions[cls]) and (rival := type(read(data))) is not cls:
-            raise Unfit(
-                f"{cls.__name__} and {rival.__name__} look alike inside one value; send them one "
-                "by one, or give each a Literal field that tells them apart"
-            )

@@ -1,0 +1,198 @@
+"""Stored fields that a worker's classes lack, and stored state as a dict for a migration.
+
+A path is written `lines[].price`, where `[]` stands for any item of a list or value of a dict.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, Final
+
+import orjson
+
+from perdure.journal.codec import hints, notes
+from perdure.journal.codec.line import parts_of
+from perdure.journal.codec.notes import Note, Noted, note_at
+from perdure.journal.codec.reading import decode
+from perdure.journal.codec.restoring import Restorer
+from perdure.journal.codec.shapes import ANY, Shape, shape_of
+from perdure.journal.codec.writing import encode
+
+_MOST_PAIRS: Final = 250_000  # Of changed items in one list that are compared with each other.
+
+
+def field_paths(hint: Any) -> frozenset[str]:
+    """The paths of the fields that the hint has. A class that holds itself is entered once."""
+    return _field_paths(hint)
+
+
+def unknown_fields(payload: bytes, hint: Any) -> set[str]:
+    """The paths of the stored fields that reading the payload as `hint` would leave out."""
+    return {path.lstrip(".") for path in _unknown(*_split(payload), shape_of(hint), "")}
+
+
+def keep_unknown(old: bytes, new: bytes, hint: Any) -> bytes:
+    """`new`, with the fields of `old` that the hint lacks put back in the records that remain."""
+    shape, before = shape_of(hint), _split(old)
+    if not any(_unknown(*before, shape, "")):
+        return new
+    data, note = _merged(before, _split(new), shape)
+    name = parts_of(new)[1]
+    return notes.join(data, {k: v for k, v in (note or {}).items() if k != "class"}, name)
+
+
+def to_dict(payload: bytes) -> Any:
+    """The stored value with each record as a dict, and everything else as it was written."""
+    return Restorer(exact=True).build(*notes.split(payload), ANY)
+
+
+def from_dict(state: Any, hint: Any) -> bytes:
+    """The payload of the `hint` that `state` spells out, or `PayloadError` if it spells none."""
+    payload = encode(state)
+    return keep_unknown(payload, encode(decode(payload, hint), hint), hint)
+
+
+@hints.cached_by_hint
+def _field_paths(hint: Any) -> frozenset[str]:
+    return frozenset(path.lstrip(".") for path in _paths(shape_of(hint), "", ()))
+
+
+def _paths(shape: Shape, path: str, within: tuple[Any, ...]) -> Iterator[str]:
+    for member in shape.members:
+        if hints.is_untyped(member) or member in within:
+            continue
+        own, inside = shape_of(member), (*within, member)
+        if _is_root(own):
+            yield from _paths(own.part("root"), path, inside)
+            continue
+        for name in own.fields:
+            yield f"{path}.{name}"
+            yield from _paths(own.part(name), f"{path}.{name}", inside)
+        for part in own.items:
+            yield from _paths(part, f"{path}[]", inside)
+
+
+def _is_root(shape: Shape) -> bool:
+    return len(shape.members) == 1 and getattr(shape.classes[0], "__pydantic_root_model__", False)
+
+
+def _split(payload: bytes) -> Noted:
+    data, note = notes.split(payload)
+    name = parts_of(payload)[1]
+    return data, (note or {}) | {"class": name.decode("unicode_escape")} if name else note
+
+
+def _narrowed(note: Note | None, shape: Shape) -> tuple[Note | None, Shape]:
+    """Down to the member that the note names, and into a root model."""
+    if note and "class" in note and len(shape.members) > 1:
+        members = shape.named(note["class"])
+        shape = shape.only(hints.class_of(members[0])) if len(members) == 1 else shape
+    return (note_at(note, "root"), shape.part("root")) if _is_root(shape) else (note, shape)
+
+
+def _unknown(data: Any, note: Note | None, shape: Shape, path: str) -> Iterator[str]:
+    if type(data) not in (dict, list) or not shape.has_fields:
+        return
+    note, shape = _narrowed(note, shape)
+    for key, item in data.items() if type(data) is dict else enumerate(data):
+        if type(key) is str and shape.drops(key):
+            yield f"{path}.{key}"
+        elif type(item) in (dict, list):
+            step = f".{key}" if key in shape.fields else "[]"
+            yield from _unknown(item, note_at(note, key), shape.part(key), path + step)
+
+
+def _merged(old: Noted, new: Noted, shape: Shape) -> Noted:
+    (before, old_note), (data, note) = old, new
+    if type(data) is not type(before) or not any(_unknown(before, old_note, shape, "")):
+        return new
+    names = [(each or {}).get("class") for each in (old_note, note)]
+    if None not in names and names[0] != names[1] and shape.named(str(names[0])):
+        return new  # A record of another class has taken its place.
+    own = {key: item for key, item in (note or {}).items() if key[0] not in ".*"}
+    if _is_root(shape):
+        inner = (before, note_at(old_note, "root")), (data, note_at(note, "root"))
+        data, root = _merged(*inner, shape.part("root"))
+        return data, own | notes.of_parts(["root"], [root])
+    shape = _narrowed(note, shape)[1]
+    keys = data if type(data) is dict else range(len(data))
+    parts = {key: (data[key], note_at(note, key)) for key in keys}
+    if type(data) is list:
+        origins: dict[Any, Any] = _origins(before, data)
+    else:
+        origins = {key: key for key in data if key in before}
+        if not shape.fields:
+            origins |= _moved(before, data)
+        for key in filter(shape.drops, before):
+            parts.setdefault(key, (before[key], note_at(old_note, key)))
+            if key in (old_note or {}).get("unset", ()):
+                own["unset"] = [*own.get("unset", ()), key]
+    for key, origin in origins.items():
+        earlier = before[origin], note_at(old_note, origin)
+        parts[key] = _merged(earlier, parts[key], shape.part(key))
+    items = {key: item for key, (item, _) in parts.items()}
+    own |= notes.of_parts(parts, [part for _, part in parts.values()])
+    return items if type(data) is dict else [*items.values()], own or None
+
+
+def _moved(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
+    """For each new key of a dict, the key that has gone whose value it has, if any."""
+    gone, come = [key for key in before if key not in after], [k for k in after if k not in before]
+    pairs = _unchanged([before[key] for key in gone], [after[key] for key in come])
+    return {come[new]: gone[old] for new, old in pairs.items()}
+
+
+def _origins(before: list[Any], after: list[Any]) -> dict[int, int]:
+    """For each item of `after` that was in `before`, its index there.
+
+    Unchanged items are paired first, in order. Of the rest, those that agree most are paired, if
+    they agree on at least half of their fields and do not differ in a field called `id`.
+    """
+    origins = _unchanged(before, after)
+    taken = set(origins.values())
+    olds = [index for index in range(len(before)) if index not in taken]
+    news = [index for index in range(len(after)) if index not in origins]
+    many = len(olds) * len(news) > _MOST_PAIRS
+    pairs = zip(olds, news, strict=False) if many else product(olds, news)
+    scored = [(_likeness(before[o], after[n]), -abs(o - n), o, n) for o, n in pairs]
+    for likeness, _, old, new in sorted(scored, reverse=True):
+        if likeness >= 0.5 and old not in taken and new not in origins:
+            origins[new] = old
+            taken.add(old)
+    return origins
+
+
+def _unchanged(before: list[Any], after: list[Any]) -> dict[int, int]:
+    known = _names(after)
+    waiting: dict[bytes, list[int]] = {}
+    for index in reversed(range(len(before))):
+        waiting.setdefault(_outline(before[index], known), []).append(index)
+    found = ((index, waiting.get(_outline(item, known))) for index, item in enumerate(after))
+    return {index: olds.pop() for index, olds in found if olds}
+
+
+def _names(data: Any) -> set[str]:
+    if type(data) is dict:
+        return set(data).union(*map(_names, data.values()))
+    return set().union(*map(_names, data)) if type(data) is list else set()
+
+
+def _outline(data: Any, known: set[str]) -> bytes:
+    """The JSON of an item, with only these names in its objects."""
+
+    def cut(part: Any) -> Any:
+        if type(part) is dict:
+            return {name: cut(item) for name, item in part.items() if name in known}
+        return [*map(cut, part)] if type(part) is list else part
+
+    return orjson.dumps(cut(data), option=orjson.OPT_SORT_KEYS)
+
+
+def _likeness(old: Any, new: Any) -> float:
+    if type(old) is list and type(new) is list:
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if type(old) is not dict or type(new) is not dict:
+        return float(old == new)
+    if "id" in old and "id" in new:
+        return float(old["id"] == new["id"])
+    shared = old.keys() & new.keys()
+    return sum(_likeness(old[key], new[key]) for key in shared) / len(shared) if shared else 0
