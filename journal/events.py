@@ -21,6 +21,7 @@ from perdure.journal.time import to_datetime
 
 FORMAT: Final = 1
 RULES: Final = 1  # Rises whenever the same events would make the same code act differently.
+NEWEST_RULES: Final = 2  # What a run starts under. From 2, values are exact and the KV is a dict.
 
 # An incarnation opens with these two.
 CREATED: Final = "created"  # payload: arguments; detail: Opening

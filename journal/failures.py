@@ -11,6 +11,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 from uuid import UUID
 
 from perdure.journal.codec import decode, encode, plain
+from perdure.journal.codec.classes import cached_by_class, fields_of
 from perdure.journal.errors import Fail, PayloadError, RetryAfter, UsageError
 from perdure.journal.time import seconds
 
@@ -19,6 +20,8 @@ Declared: TypeAlias = tuple[type[BaseException], ...]
 MAX_MESSAGE: Final = 16_384  # Characters.
 MAX_TRACEBACK: Final = 65_536
 MAX_STATE: Final = 1_048_576  # Bytes, for all of an exception's arguments and attributes.
+_TEXT: Final = "_perdure_text"
+_OF_A_GROUP: Final = ("message", "exceptions")
 
 # An exception's arguments have no annotations, so these classes are noted beside the value.
 _NOTED: Final = {
@@ -85,7 +88,7 @@ def rebuild(data: bytes, declared: Declared) -> BaseException | None:
     for module, name in stored.get("classes", ()):
         for cls in _candidates(module, name, declared):
             with suppress(Exception):  # An extension's class may refuse; its base will do.
-                return _instance(cls, stored)
+                return _speaking(cls, stored, declared)
     return None
 
 
@@ -128,6 +131,8 @@ def _state(error: BaseException, declared: Declared) -> dict[str, Any]:
         if room < 0:
             raise PayloadError("the exception holds too much")
         noted = type(value).__name__ if type(value) in _NOTED.values() else ""
+        if fields_of(type(value)) is not None and not isinstance(value, tuple):
+            noted = "record"
         try:
             payload = encode(value)
         except Exception:
@@ -140,7 +145,8 @@ def _state(error: BaseException, declared: Declared) -> dict[str, Any]:
 
     attributes = dict(_attributes(error))
     names = {id(value): name for name, value in attributes.items()}
-    return {
+    return _parts(error, pack) | {
+        "exact": True,  # Format 1 lacks this, and its errors are rebuilt as they were then.
         "classes": [
             [cls.__module__, cls.__qualname__]
             for cls in type(error).__mro__
@@ -152,6 +158,21 @@ def _state(error: BaseException, declared: Declared) -> dict[str, Any]:
     }
 
 
+def _parts(error: BaseException, pack: Callable[[Any], list[str]]) -> dict[str, Any]:
+    """What an exception that is written in C or Rust holds, and cannot be made without."""
+    if isinstance(error, BaseExceptionGroup):
+        members = [plain(encode_error(member, (Exception,))) for member in error.exceptions]
+        return {"members": pack(members)}
+    if _is_validation_error(type(error)):
+        return {"faults": pack(plain(error.json().encode())), "title": error.title}  # type: ignore[attr-defined]
+    return {}
+
+
+def _is_validation_error(cls: type) -> bool:
+    """Whether it is pydantic's. Asking does not import pydantic."""
+    return hasattr(cls, "from_exception_data")
+
+
 def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
     """Those in slots, such as an `OSError`'s errno, and those in `__dict__`."""
     for cls in type(error).__mro__:
@@ -161,24 +182,87 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
                 # A built-in's slot reads as None while unset, and prints differently once set.
                 if value is not ... and (value is not None or cls.__module__ != "builtins"):
                     yield name, value
-    yield from vars(error).items()
+    yield from (item for item in vars(error).items() if item[0] != _TEXT)
 
 
 def _candidates(module: str, name: str, declared: Declared) -> list[type[BaseException]]:
     family = list(declared)
     for cls in family:
         family.extend(reversed(cls.__subclasses__()))  # The newest first, in case of a reload.
+    family = [cls for cls in family if _TEXT not in vars(cls)]
     exact = [cls for cls in family if (cls.__module__, cls.__qualname__) == (module, name)]
     # A declared class may have moved, or be `__main__`'s in one process and not in another.
     return exact or [cls for cls in declared if cls.__qualname__ == name]
 
 
-def _instance(cls: type[BaseException], stored: dict[str, Any]) -> BaseException:
+def _speaking(
+    cls: type[BaseException], stored: dict[str, Any], declared: Declared
+) -> BaseException:
+    """An instance whose `str` is the stored text: of the class if it can be, else of a subclass."""
+    error = _instance(cls, stored, declared)
+    if "exact" in stored and storable(_text(str, error)) != stored["message"]:
+        with suppress(Exception):  # The class may allow no subclass.
+            error = _instance(_with_fixed_text(cls), stored, declared)
+            vars(error)[_TEXT] = stored["message"]
+    return error
+
+
+@cached_by_class
+def _with_fixed_text(cls: Any) -> Any:
+    namespace = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__str__": lambda self: vars(self)[_TEXT],
+        _TEXT: "",
+    }
+    return type(cls)(cls.__name__, (cls,), namespace)
+
+
+def _blank(cls: Any, built_in: Any, stored: dict[str, Any], declared: Declared) -> Any:
+    if "faults" in stored:
+        faults = _unpack(*stored["faults"])
+        lines = [*map(_fault, faults)] if type(faults) is list else []
+        return (
+            cls.from_exception_data(stored["title"], lines)
+            if _is_validation_error(cls)
+            else built_in.__new__(cls)
+        )
+    if "members" in stored and issubclass(cls, BaseExceptionGroup):
+        members = _unpack(*stored["members"])
+        errors = [
+            rebuild(encode(member), (*declared, Exception)) or Exception(member["message"])
+            for member in (members if type(members) is list else ())
+        ]
+        message = _unpack(*stored["attributes"]["message"])
+        return built_in.__new__(cls, message, errors or [Exception(stored["message"])])
+    return built_in.__new__(cls)
+
+
+def _fault(fault: dict[str, Any]) -> dict[str, Any]:
+    """One of a `ValidationError`'s faults, in the form that makes it again."""
+    from pydantic_core import PydanticCustomError, PydanticKnownError
+
+    line = {"loc": tuple(fault["loc"]), "input": fault["input"]}
+    kind, context = fault["type"], fault.get("ctx")
+    if context and kind == "value_error":
+        context["error"] = ValueError(context["error"])
+    with suppress(KeyError, TypeError):  # The type is not one of pydantic's own.
+        if PydanticKnownError(kind, context).message() == fault["msg"]:
+            return line | {"type": kind} | ({"ctx": context} if context else {})
+    return line | {"type": PydanticCustomError(kind, fault["msg"], context)}
+
+
+def _instance(
+    cls: type[BaseException], stored: dict[str, Any], declared: Declared
+) -> BaseException:
     """Made without its own `__new__` and `__init__`, whose parameters could be anything."""
     built_in: Any = next(
         base for base in cls.__mro__ if base.__module__ == "builtins" and base is not object
     )
-    error: BaseException = built_in.__new__(cls)
+    error: BaseException = _blank(cls, built_in, stored, declared)
+    if isinstance(error, BaseExceptionGroup):  # Its own two attributes cannot be set.
+        own = {name: each for name, each in stored["attributes"].items() if name not in _OF_A_GROUP}
+        stored = stored | {"attributes": own, "args": []}
     hints = _hints(cls.__init__) | _hints(cls)
     attributes = {}
     for name, (payload, noted) in stored["attributes"].items():
@@ -186,7 +270,9 @@ def _instance(cls: type[BaseException], stored: dict[str, Any]) -> BaseException
         if noted != "repr" or not hasattr(built_in, name):  # C code trusts its slots' types.
             object.__setattr__(error, name, attributes[name])
     args = [attributes[arg] if isinstance(arg, str) else _unpack(*arg) for arg in stored["args"]]
-    if not args and stored["message"] and not str(error):
+    if isinstance(error, BaseExceptionGroup):
+        return error
+    if not args and stored["message"] and not _text(str, error):
         args = [stored["message"]]  # A subclass that is not loaded here made the text.
     object.__setattr__(error, "args", tuple(args))
     return error
@@ -205,4 +291,20 @@ def _unpack(payload: str, noted: str, hint: Any = Any) -> Any:
         if attempt is not Any:
             with suppress(PayloadError, UsageError):
                 return decode(data, attempt)
-    return plain(data)
+    value = decode(data)
+    return _with_attributes(value) if noted == "record" else value
+
+
+class _Record(dict[str, Any]):
+    """A record whose class no annotation names. Its fields can still be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def _with_attributes(value: Any) -> Any:
+    if type(value) is dict:
+        return _Record({name: _with_attributes(item) for name, item in value.items()})
+    return [*map(_with_attributes, value)] if type(value) is list else value

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 from itertools import accumulate
 from typing import Final
 
-from perdure.journal.codec import SEPARATOR, json_of
+from perdure.journal.codec import SEPARATOR
+from perdure.journal.codec.line import parts_of
 from perdure.journal.codec.lowering import MAX_DEPTH
 from perdure.journal.codec.unfit import brief
 from perdure.journal.errors import LimitError, PayloadError, UsageError
@@ -13,6 +14,7 @@ from perdure.journal.errors import LimitError, PayloadError, UsageError
 MIB: Final = 1024 * 1024
 MAX_NAME: Final = 1024  # A PostgreSQL index entry holds 2,704 bytes, and may need two names.
 
+_NOTE_ROOM: Final = 4  # A note can be longer than the JSON that it describes.
 _STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes.
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'[]{}"'))
 
@@ -39,7 +41,12 @@ class Limits:
         size = len(data)
         if size <= 2 * self.depth and size <= self.payload:
             return
-        for text in map(json_of, data.split(SEPARATOR)):
+        for text, _, note in map(parts_of, data.split(SEPARATOR)):
+            if len(note) > _NOTE_ROOM * max(self.payload, MIB // 16):
+                raise PayloadError(
+                    f"the note of the types in {what} takes {len(note):,} bytes, over {_NOTE_ROOM} "
+                    "times the payload limit; store the value elsewhere and pass a reference"
+                )
             if len(text) > self.payload:
                 raise PayloadError(
                     f"{what} takes {len(text):,} bytes, and the limit is {self.payload:,}; store "

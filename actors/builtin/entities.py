@@ -97,7 +97,9 @@ class _Call:
         self.engine.alarms = self.alarms
         try:
             result = getattr(self.state, name)(ctx, *args)
-            return signature.encode_result(await result if inspect.iscoroutine(result) else result)
+            result = await result if inspect.iscoroutine(result) else result
+            self.kv.flush()
+            return signature.encode_result(result)
         finally:
             self.engine.alarms = None
 
@@ -156,6 +158,7 @@ class _UndoableKV(KV):
         return None if entry is None else entry[0]
 
     def undo(self) -> None:
+        self.forget()
         for key, payload in self._before.items():
             if payload is not None:
                 self._engine.record(events.KV_SET, 0, key, None, payload)

@@ -106,7 +106,7 @@ class Ref(Generic[R_co]):
             return versions[version].signature.decode_result
         if self._definition is not None and self._definition[0] == name:
             return self._definition[1].decode_result
-        return codec.plain
+        return codec.untyped
 
     async def watch(self) -> AsyncIterator[Info]:
         """Yield `info()` now and whenever it changes, until the actor ends. It may skip states."""

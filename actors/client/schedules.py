@@ -74,6 +74,7 @@ async def every(host: Host) -> AsyncIterator[Schedule]:
         for listed in page:
             row, plan, due = await _read(host, listed.id)
             if row is not None:
+                plan = codec.plain(codec.encode(plan))
                 id, fields = row.id.removeprefix(_PREFIX), ("actor", "args", "cron", "tz")
                 yield Schedule(id, due=to_datetime(due), **{name: plan[name] for name in fields})
 
@@ -91,7 +92,7 @@ async def _read(host: Host, id: str) -> tuple[ActorRow | None, dict[str, Any], i
         row, payloads = await host.read(lambda: reading.arguments(host.store, id))
         if row.name != SCHEDULE.name:
             raise ActorExists(f"the id {id!r} is taken by {row.name}, which is not a schedule")
-        return row, codec.plain(payloads[0]), codec.plain(payloads[1])
+        return row, codec.untyped(payloads[0]), codec.plain(payloads[1])
     return None, {}, 0
 
 

@@ -1,4 +1,4 @@
-"""A call's positional arguments as plain JSON, to travel inside a message or another argument."""
+"""A call's positional arguments as one value, to travel inside a message or another argument."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ _NO_KEYWORDS = encode_arguments(())
 
 def to_plain(arguments: bytes) -> dict[str, Any]:
     """`args` holds the values, and `types` their classes' names, which tell a union apart."""
-    payloads = arguments.split(codec.SEPARATOR)[1:]
-    plain: dict[str, Any] = {"args": [*map(codec.plain, payloads)]}
-    if b"\t" in arguments:
-        plain["types"] = [payload.partition(b"\t")[2].decode() for payload in payloads]
+    parts = [*map(codec.embed, arguments.split(codec.SEPARATOR)[1:])]
+    plain: dict[str, Any] = {"args": [value for value, _ in parts]}
+    if any(name for _, name in parts):
+        plain["types"] = [name for _, name in parts]
     return plain
 
 
@@ -22,12 +22,8 @@ def from_plain(plain: dict[str, Any]) -> bytes:
     args, types = plain.get("args", []), plain.get("types")
     if type(args) is not list:
         raise PayloadError(f'"args" must be a list, not {type(args).__name__}')
-    payloads = [*map(codec.encode, args)]
-    if types is not None:
-        if type(types) is not list or [*map(type, types)] != [str] * len(args):
-            raise PayloadError('"types" must be a list with a str for each of "args"')
-        payloads = [
-            b"%b\t%b" % (payload, name.encode()) if name else payload
-            for payload, name in zip(payloads, types, strict=True)
-        ]
-    return codec.SEPARATOR.join([_NO_KEYWORDS, *payloads])
+    if types is None:
+        types = [""] * len(args)
+    elif type(types) is not list or [*map(type, types)] != [str] * len(args):
+        raise PayloadError('"types" must be a list with a str for each of "args"')
+    return codec.SEPARATOR.join([_NO_KEYWORDS, *map(codec.extract, args, types)])

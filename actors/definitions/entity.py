@@ -42,7 +42,8 @@ class Interface(Definition[Any]):
                 f"pass a method of {self.name} and its arguments separately, not {method!r}"
             )
         if self.cls is None:
-            return {"method": name, **arguments.to_plain(encode_arguments(args))}, codec.plain
+            return {"method": name, **arguments.to_plain(encode_arguments(args))}, codec.untyped
+        codec.require_storable(self.cls)
         signature = self.signature(name)
         if not isinstance(method, str) and not _defines(self.cls, name, method):
             raise UsageError(f"{method.__qualname__} is not a method of the entity {self.name}")

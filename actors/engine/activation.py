@@ -175,7 +175,7 @@ class Activation:
             self.stamp = (actor_route(self.name, detail["version"]), 0)
             return None
         self.engine, self.phase = self._new_engine(version), LIVE
-        started: Start = {"version": version, "rules": events.RULES}
+        started: Start = {"version": version, "rules": events.NEWEST_RULES}
         if CANCEL in self.mailbox.channels and self.mailbox.unread(CANCEL):
             started["cancelled"] = True
         return new_event((events.STARTED, 0, self.name, now, 0, 0, started, b""))

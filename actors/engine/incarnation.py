@@ -73,6 +73,7 @@ class Incarnation:
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
         "requests", "checks", "status_checks", "good_name", "unwinds", "unawaited",
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "alarms",
+        "rules_version", "flush_kv",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -98,6 +99,8 @@ class Incarnation:
         self.config = config
         self.recording: Recording | None = None  # Set while replaying.
 
+        self.rules_version = events.NEWEST_RULES  # Those under which it started.
+        self.flush_kv: Callable[[], None] | None = None  # Set while a KV value may be changed.
         self.inputs = 0
         self.now = opening.at
         self.frontier = (0, 0)  # The arrival time and position of the latest input so far.
@@ -179,9 +182,12 @@ class Incarnation:
     def _accept(self, event: Event) -> None:
         if event.kind == events.STARTED and self.inputs == 1:
             self.cancel_is_next = "cancelled" in start_of(event)
+            self.rules_version = start_of(event)["rules"]
             args, kwargs = self.definition.signature.decode(self.opening.payload)
             coroutine = self.definition.function(Context(self), *args, **kwargs)
             self.root = Fiber(self, coroutine, _BLANK.copy())
+            if self.rules_version == 1:
+                self.root.context.run(codec.FORMAT_1.set, True)
             self.root.waiter = self
             self.root.open()
         elif event.kind == events.CANCEL_REQUESTED and not self.dead:
@@ -199,6 +205,8 @@ class Incarnation:
         for step, value, error in self.ready:  # Steps append to the list during the loop.
             step(value, error)
         self.ready.clear()
+        if self.flush_kv is not None and not self.dead:
+            self.flush_kv()
         if self.unawaited.origin:
             self.halt_forgotten()
 

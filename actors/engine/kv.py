@@ -8,8 +8,9 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from perdure.engine.checks import check_kv_entry
+from perdure.engine.watching import SCALARS, Watch
 from perdure.journal import codec, events
-from perdure.journal.errors import LimitError
+from perdure.journal.errors import LimitError, PayloadError
 from perdure.journal.limits import Limits
 from perdure.journal.rows import KvEntry
 from perdure.journal.time import from_datetime
@@ -73,33 +74,102 @@ class Entries:
 
 
 class KV(MutableMapping[str, Any]):
-    """A mapping in key order. Reads return copies: assign a value again to change it."""
+    """A mapping in key order. A change made in place to a value that it gave is stored."""
 
-    __slots__ = ("_engine", "_entries")
+    __slots__ = ("_engine", "_entries", "_given", "_watched")
 
     def __init__(self, engine: Incarnation) -> None:
         self._engine = engine
         self._entries = engine.kv
+        self._given: dict[str, list[Watch]] = {}  # For each key, one for each type it was read as.
+        self._watched: set[str] = set()  # The keys whose values the actor's code may still hold.
 
     def __getitem__(self, key: str) -> Any:
-        return codec.plain(self._entries.by_key[key][0])
+        return self._read(key, Any)
 
     def get(self, key: str, default: Any = None, type: Any = Any) -> Any:
-        """The value as `type`, or as plain JSON if none is given."""
-        entry = self._entries.by_key.get(key)
-        return default if entry is None else codec.decode(entry[0], type)
+        """The value, as `type` if one is given."""
+        return self._read(key, type) if key in self._entries.by_key else default
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key in self:
+            return self[key]
+        self[key] = default
+        return default if self._engine.rules_version == 1 else self[key]
+
+    def _read(self, key: str, hint: Any) -> Any:
+        engine = self._engine
+        if key in self._given:
+            if len(self._given[key]) > 1 or self._given[key][0].hint != hint:
+                self._store_changes(key)
+            for watch in self._given[key]:
+                if watch.hint == hint:
+                    return self._watch(key, watch)
+        value = codec.decode(self._entries.by_key[key][0], hint)
+        if type(value) in SCALARS or engine.rules_version == 1 or not engine.running:
+            return value
+        self._given.setdefault(key, []).append(watch := Watch(value, hint))
+        return self._watch(key, watch)
+
+    def _watch(self, key: str, watch: Watch) -> Any:
+        self._watched.add(key)
+        self._engine.flush_kv = self.flush
+        return watch.value
+
+    def flush(self) -> None:
+        """Assign each value that was changed in place. The engine does so after every input."""
+        for key in sorted(self._watched):
+            self._store_changes(key)
+            watches = self._given[key]
+            # This saves work and memory, and makes no difference that the actor could see.
+            if not any(watch.reachable() for watch in watches):
+                self._watched.remove(key)
+                if not any(watch.edited for watch in watches):
+                    del self._given[key]
+        if not self._watched:
+            self._engine.flush_kv = None
+
+    def forget(self) -> None:
+        """Drop the changes that have not been flushed, and follow no value given so far."""
+        self._given.clear()
+        self._watched.clear()
+
+    def _store_changes(self, key: str) -> None:
+        for watch in self._given[key]:
+            if watch.changed():
+                try:
+                    self[key] = watch.value
+                except (LimitError, PayloadError) as error:
+                    message = f"ctx.kv[{key!r}] was changed in place: {error}"
+                    raise type(error)(message) from None
+                return
 
     def __setitem__(self, key: str, value: Any) -> None:
         engine = self._engine
         payload = codec.encode(value)
+        if engine.rules_version == 1:
+            payload = codec.without_note(payload)
         check_kv_entry(engine, key, payload)
         engine.record(events.KV_SET, 0, key, None, payload)
         self._entries.put(key, payload, engine.now)
+        if key in self._given:
+            self._replace(key, value)
+
+    def _replace(self, key: str, value: Any) -> None:
+        """The values given so far are no longer the key's, except for `value`."""
+        self._watched.discard(key)
+        for watch in self._given.pop(key, ()):
+            if watch.value is value:
+                watch.edited = watch.edited or watch.changed()
+                watch.remember()
+                self._given[key] = [watch]
+                self._watch(key, watch)
 
     def __delitem__(self, key: str) -> None:
         self._engine.require_running()
         self._entries.remove(key)
         self._engine.record(events.KV_DELETE, 0, key)
+        self._replace(key, None)
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries.by_key
@@ -123,6 +193,7 @@ class KV(MutableMapping[str, Any]):
 
     def prune(self, updated_before: datetime) -> list[str]:
         """Delete the keys that were last set before this time, and return them."""
+        self.flush()
         cutoff, by_key = from_datetime(updated_before), self._entries.by_key
         stale = [key for key in self if by_key[key][1] < cutoff]
         self._delete_all(stale)

@@ -101,7 +101,7 @@ class SignalWait(Listener[T_co]):
 
 def _clash(plain: object, grouped: object) -> bool:
     """Whether a read with one decoder could bury a message that a group's read waits to take."""
-    return plain is not grouped and plain is not codec.plain
+    return plain is not grouped and plain is not codec.untyped
 
 
 class Read(Listener[T_co]):

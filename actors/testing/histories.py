@@ -139,10 +139,10 @@ def _replay_run(catalog: Catalog, run: _Run) -> None:
     definition = catalog.actors.get(name, {}).get(stamp["version"])
     if definition is None:
         raise _missing_version(catalog, name, stamp["version"])
-    if stamp["rules"] != events.RULES:
+    if stamp["rules"] > events.NEWEST_RULES:
         raise JournalMismatch(
             f"this history follows version {stamp['rules']} of the engine's rules, and this "
-            f"release of perdure has version {events.RULES}"
+            f"release of perdure has version {events.NEWEST_RULES}"
         )
     if kv is None:
         raise UsageError(

@@ -5,11 +5,17 @@ pydantic validates the JSON, and the note mends the result. `encode` reads its p
 it returns, so whatever would not survive is refused while the caller can still act.
 """
 
-from perdure.journal.codec.fields import field_paths, from_dict, keep_unknown, to_dict, unknown_fields
+from perdure.journal.codec.embedding import embed, extract
+from perdure.journal.codec.fields import (
+    field_paths,
+    from_dict,
+    keep_unknown,
+    to_dict,
+    unknown_fields,
+)
 from perdure.journal.codec.line import (
     SEALED,
     SEPARATOR,
-    json_of,
     plain,
     require_unsealed,
     same,
@@ -17,8 +23,9 @@ from perdure.journal.codec.line import (
     with_trace,
     without_note,
 )
-from perdure.journal.codec.notes import FORMAT_1, Embedded
+from perdure.journal.codec.notes import FORMAT_1
 from perdure.journal.codec.reading import Decoder, decode, decoder, untyped
+from perdure.journal.codec.vetting import require_storable
 from perdure.journal.codec.writing import Encoder, encode, encoder
 
 __all__ = [
@@ -26,17 +33,18 @@ __all__ = [
     "SEALED",
     "SEPARATOR",
     "Decoder",
-    "Embedded",
     "Encoder",
     "decode",
     "decoder",
+    "embed",
     "encode",
     "encoder",
+    "extract",
     "field_paths",
     "from_dict",
-    "json_of",
     "keep_unknown",
     "plain",
+    "require_storable",
     "require_unsealed",
     "same",
     "to_dict",

@@ -25,7 +25,7 @@ class Rigour(IntEnum):
 
 
 def require_alike(value: Any, copy: Any, rigour: Rigour = Rigour.ALIKE) -> None:
-    """Stricter than `==`, which misses a zone or a bound, and which a record may define as it likes."""
+    """Stricter than `==`, which misses a zone or a bound, and which a record may redefine."""
     _comparison(type(value))(value, copy, rigour)
 
 
@@ -51,16 +51,18 @@ def _comparison(cls: Any) -> Callable[[Any, Any, Rigour], None]:
 def _leaf(value: Any, copy: Any, rigour: Rigour) -> None:
     if rigour and (type(value) is bool) != (type(copy) is bool):
         raise _changed(value, copy)
+    equal = None
     with suppress(Exception):  # `==` may raise anything, or give an array.
         equal = value == copy
-        if equal if type(equal) is bool else type(value) is type(copy) and equal.all():
+        if equal if type(equal) is bool else equal.all() and repr(value) == repr(copy):
             return
-    if rigour is Rigour.UNTYPED and lower(value)[0] == copy:
+    if rigour is Rigour.UNTYPED and type(value) not in _SCALARS and lower(value)[0] == copy:
         return
-    # An instance of a class with no `==` can only be judged by what it holds.
-    if type(value) is type(copy) and type(value).__eq__ is object.__eq__:
-        return _mapping(getattr(value, "__dict__", {0: 0}), getattr(copy, "__dict__", {}), rigour)
-    raise _changed(value, copy)
+    # An instance with no `==` of any use can only be judged by what it holds.
+    unjudged = equal is None or type(value).__eq__ is object.__eq__
+    if not (unjudged and type(value) is type(copy) and hasattr(value, "__dict__")):
+        raise _changed(value, copy)
+    _mapping(vars(value), vars(copy), rigour)
 
 
 def _written(value: Any, copy: Any, rigour: Rigour) -> None:

@@ -10,7 +10,6 @@ from typing import Any, Final
 import orjson
 
 from perdure.journal.codec import hints, notes
-from perdure.journal.codec.line import parts_of
 from perdure.journal.codec.notes import Note, Noted, note_at
 from perdure.journal.codec.reading import decode
 from perdure.journal.codec.restoring import Restorer
@@ -27,22 +26,20 @@ def field_paths(hint: Any) -> frozenset[str]:
 
 def unknown_fields(payload: bytes, hint: Any) -> set[str]:
     """The paths of the stored fields that reading the payload as `hint` would leave out."""
-    return {path.lstrip(".") for path in _unknown(*_split(payload), shape_of(hint), "")}
+    return {path.lstrip(".") for path in _unknown(*notes.split(payload), shape_of(hint), "")}
 
 
 def keep_unknown(old: bytes, new: bytes, hint: Any) -> bytes:
     """`new`, with the fields of `old` that the hint lacks put back in the records that remain."""
-    shape, before = shape_of(hint), _split(old)
+    shape, before = shape_of(hint), notes.split(old)
     if not any(_unknown(*before, shape, "")):
         return new
-    data, note = _merged(before, _split(new), shape)
-    name = parts_of(new)[1]
-    return notes.join(data, {k: v for k, v in (note or {}).items() if k != "class"}, name)
+    return notes.join(*_merged(before, notes.split(new), shape))
 
 
 def to_dict(payload: bytes) -> Any:
     """The stored value with each record as a dict, and everything else as it was written."""
-    return Restorer(exact=True).build(*notes.split(payload), ANY)
+    return Restorer(exact=True, remembering=True).build(*notes.split(payload), ANY)
 
 
 def from_dict(state: Any, hint: Any) -> bytes:
@@ -73,12 +70,6 @@ def _paths(shape: Shape, path: str, within: tuple[Any, ...]) -> Iterator[str]:
 
 def _is_root(shape: Shape) -> bool:
     return len(shape.members) == 1 and getattr(shape.classes[0], "__pydantic_root_model__", False)
-
-
-def _split(payload: bytes) -> Noted:
-    data, note = notes.split(payload)
-    name = parts_of(payload)[1]
-    return data, (note or {}) | {"class": name.decode("unicode_escape")} if name else note
 
 
 def _narrowed(note: Note | None, shape: Shape) -> tuple[Note | None, Shape]:

@@ -189,7 +189,9 @@ def _validator(hint: Any, keep_keys: bool) -> Callable[[bytes | str], Any]:
 
     schema, validate = adapter(hint).core_schema, adapter(hint).validator.validate_json
     if (adjusted := _adjusted(schema, keep_keys)) is not schema:
-        validate = SchemaValidator(adjusted, {"strict": True, "val_json_bytes": "base64"}).validate_json
+        validate = SchemaValidator(
+            adjusted, {"strict": True, "val_json_bytes": "base64"}
+        ).validate_json
     *first, last = (None, False) if _leaves_json(schema) else (True,)
 
     def read(text: bytes | str) -> Any:

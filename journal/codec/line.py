@@ -32,10 +32,6 @@ def refuse_sealed(data: bytes) -> None:
         raise PayloadError(f"cannot read the payload: {_STILL_SEALED}") from None
 
 
-def json_of(payload: bytes) -> bytes:
-    return payload.partition(b"\t")[0]
-
-
 def parts_of(payload: bytes) -> tuple[bytes, bytes, bytes]:
     """Its JSON, its class's name and its note."""
     text, _, rest = payload.partition(b"\t")

@@ -83,8 +83,12 @@ def _leaf(write: Callable[[Any], Noted]) -> Callable[..., Noted]:
         data, note = write(value)
         if dump is _NO_DUMP or dump is value or (note and isinstance(value, int | float)):
             return data, note
-        if note is None or (dump != data and isinstance(value, bytes | bytearray)):
+        if note is None:
             return _as_dumped(dump, depth)
+        if type(value) is bytes and type(dump) is str:  # Too long to be noted as `text`.
+            if dump.encode() == value:
+                return dump, note | {"utf8": 1}
+            return dump, note if dump.replace("-", "+").replace("_", "/") == data else None
         if dump in (data, data.replace("+00:00", "Z")):
             return dump, note
         return lower(dump, depth)[0], note | {"text": data}
@@ -167,6 +171,8 @@ def _key(key: Any, depth: int, careful: Careful, dumped: str | None) -> Noted:
 
 
 def _kind(container: Any) -> Note:
+    if type(container) is notes.Fields:
+        return container.note()
     name = type(container).__name__
     if CONTAINERS.get(name) is not type(container):
         return {}
@@ -215,10 +221,15 @@ def _other(value: Any, depth: int, careful: Careful, dump: Any) -> Noted:
     return lower(_dumped(value) if dump is _NO_DUMP else dump, depth)[0], {"is": "other"}
 
 
-def _dumped(value: Any) -> Any:
+def lower_by_pydantic(value: Any, hint: Any, depth: int = 0) -> Noted:
+    """With the serializers that the hint holds."""
+    return lower(value, depth, None, _dumped(value, hint))
+
+
+def _dumped(value: Any, hint: Any = None) -> Any:
     cls = type(value)
     try:
-        return adapter(cls).serializer.to_python(
+        return adapter(hint or cls).serializer.to_python(
             value, mode="json", by_alias=False, round_trip=True, warnings="error"
         )
     except Exception as error:  # The class's own serializers may raise anything.
@@ -227,7 +238,9 @@ def _dumped(value: Any) -> Any:
         elif is_model(cls):
             cause = f"pydantic cannot write this {cls.__name__}: {error}"
         else:
-            cause = f"{cls.__name__} is not a supported class; use JSON types, a dataclass or a model"
+            cause = (
+                f"{cls.__name__} is not a supported class; use JSON types, a dataclass or a model"
+            )
         raise Unfit(cause) from None
 
 
@@ -248,3 +261,8 @@ def _lowering(cls: Any) -> Callable[[Any, int, Careful, Any], Noted]:
     if fields_of(cls) is not None and not issubclass(cls, Enum | notes.Embedded):
         return _record
     return next((how for base, how in _BY_BASE if issubclass(cls, base)), _other)
+
+
+def is_supported(cls: type) -> bool:
+    """Whether its instances are stored with no help from a schema."""
+    return _lowering(cls) is not _other

@@ -57,16 +57,32 @@ class Embedded:
     payload: bytes
 
 
-def join(data: Any, note: Note | None, name: bytes = b"") -> bytes:
-    text = orjson.dumps(data)
-    if note:
-        return b"%b\t%b%b%b" % (text, name, NOTED, orjson.dumps(note))
-    return b"%b\t%b" % (text, name) if name else bytes(memoryview(text))  # Its own hold 4 KB.
+class Fields(dict[str, Any]):
+    """A stored record as a dict. Stored again, it is still known as a record of its class."""
+
+    def __init__(self, values: dict[str, Any], note: Note) -> None:
+        super().__init__(values)
+        self._note = {key: note[key] for key in ("class", "built", "attrs") if key in note}
+        self._unset = {name: values.get(name) for name in note.get("unset", ())}
+
+    def note(self) -> Note:
+        unset = [name for name, value in self._unset.items() if self.get(name) is value]
+        return self._note | ({"unset": unset} if unset else {})
+
+
+def join(data: Any, note: Note | None) -> bytes:
+    """The payload. The name of its outermost class stands before the note."""
+    text, rest = orjson.dumps(data), dict(note or {})
+    tag = rest.pop("class", "").encode("unicode_escape")
+    if rest:
+        tag += NOTED + orjson.dumps(rest)
+    return b"%b\t%b" % (text, tag) if tag else bytes(memoryview(text))  # Its own hold 4 KB.
 
 
 def split(payload: bytes) -> Noted:
-    note = parts_of(payload)[2]
-    return plain(payload), plain(note) if note else None
+    _, name, noted = parts_of(payload)
+    data, note = plain(payload), plain(noted) if noted else {}
+    return data, {"class": name.decode("unicode_escape")} | note if name else note or None
 
 
 def note_at(note: Note | None, key: object) -> Note | None:
@@ -168,6 +184,11 @@ def _base64(value: bytes) -> str:
     return b64encode(value).decode()
 
 
+def _read_bytes(text: str, note: Note) -> bytes:
+    """A model may have written them as UTF-8, or in the base64 of URLs."""
+    return text.encode() if "utf8" in note else b64decode(text.replace("-", "+").replace("_", "/"))
+
+
 # A subclass comes before its base.
 LEAVES: Final = {
     leaf.cls.__name__: leaf
@@ -180,7 +201,7 @@ LEAVES: Final = {
         Leaf(Embedded, _write_embedded, lambda data, note: Embedded(join(data, note["note"]))),
         _as_text(date, date.isoformat, date.fromisoformat),
         _as_text(UUID, str, UUID),
-        _as_text(bytes, _base64, b64decode),
+        Leaf(bytes, lambda value: (_base64(value), {"is": "bytes"}), _read_bytes),
         _as_text(bytearray, _base64, lambda text: bytearray(b64decode(text))),
         _as_text(
             timedelta,

@@ -15,6 +15,7 @@ from perdure.journal.codec.notes import (
     CONTAINERS,
     FACTORIES,
     LEAVES,
+    Fields,
     Note,
     key_notes,
     note_at,
@@ -54,6 +55,7 @@ class Restorer:
     message: bool = False  # A record may not become one of another class.
     exact: bool = False  # A tuple or set is restored even where no hint asks for it.
     checked: bool = True  # Each part must be of a class that its hint allows.
+    remembering: bool = False  # A record that has no class here becomes `Fields`.
 
     def mend(self, copy: Any, data: Any, note: Note | None, shape: Shape) -> Any:
         """`copy`, which was read from `data` alone, with what the note adds."""
@@ -64,13 +66,13 @@ class Restorer:
                 return read_leaf(data, note) if shape.untyped or shape.admits(leaf.cls) else copy
             exact = read_leaf(data, note)
             # A validator of the reader's may have changed it on purpose.
-            return exact if "text" in note or _same_text(copy, exact) else copy
+            return exact if "text" in note or _is_inexact(copy, exact) else copy
         is_record = fields_of(type(copy)) is not None
         if "class" in note:
             if members := shape.named(note["class"]):
                 if "built" in note or not _is_one_of(copy, members):
                     return self._record(data, note, shape, members)
-            elif is_record and self.message:
+            elif is_record and self.message and type(copy).__name__ != note["class"]:
                 raise PayloadError(f"expected {type(copy).__name__}, got {note['class']}")
         if is_record and not isinstance(copy, Enum):
             return self._mend_record(copy, data, note, shape.only(type(copy)))
@@ -160,6 +162,8 @@ class Restorer:
             value = self._container(self._items(data, note, shape), note, shape, data)
         elif type(data) is dict:
             value = self._container(self._entries(data, note, shape), note, shape, data)
+            if self.remembering and "class" in note:
+                value = Fields(value, note)
         if not self.checked or shape.untyped or _allows(shape, value):
             return value
         return self._by_shape(data, note, shape)
@@ -181,6 +185,8 @@ class Restorer:
     def _record(self, data: Any, note: Note, shape: Shape, members: list[Any]) -> Any:
         try:
             copy = validated(data, note, hints.union_of(members))
+            if not _is_one_of(copy, members):  # A validator in the hint chose another class.
+                copy = validated(data, note, hints.union_of(map(hints.class_of, members)))
         except PayloadError:
             if "built" not in note:
                 raise
@@ -218,10 +224,11 @@ class Restorer:
             put(record, name, self.build(item, item_note, ANY))
 
 
-def _same_text(copy: Any, exact: Any) -> bool:
-    if hasattr(copy, "fold"):  # Equality does not hold across zones when the clocks change.
+def _is_inexact(copy: Any, exact: Any) -> bool:
+    """pydantic loses a zone, and a model may take base64 text for the bytes themselves."""
+    if hasattr(copy, "fold"):
         return bool(copy.replace(tzinfo=None) == exact.replace(tzinfo=None))
-    return False  # pydantic reads any other leaf exactly.
+    return isinstance(copy, bytes)
 
 
 def _is_one_of(copy: Any, members: list[Any]) -> bool:

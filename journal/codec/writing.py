@@ -10,10 +10,16 @@ from typing import Any, Final, TypeAlias
 import orjson
 
 from perdure.journal.codec import hints
-from perdure.journal.codec.classes import attributes_of, cached_by_class, fields_of, is_model, tag_of
+from perdure.journal.codec.classes import (
+    attributes_of,
+    cached_by_class,
+    fields_of,
+    is_model,
+    tag_of,
+)
 from perdure.journal.codec.comparing import Rigour, lost_attributes, require_alike
-from perdure.journal.codec.lowering import lower, lower_fields
-from perdure.journal.codec.notes import FORMAT_1, MAX_INT, MIN_INT, Note, Noted, join
+from perdure.journal.codec.lowering import lower, lower_by_pydantic, lower_fields
+from perdure.journal.codec.notes import FORMAT_1, MAX_INT, MIN_INT, Noted, join
 from perdure.journal.codec.reading import Decoder, decoder, untyped
 from perdure.journal.codec.shapes import shape_of
 from perdure.journal.codec.unfit import Unfit
@@ -33,7 +39,7 @@ _JSON_ONLY: Final = (
 def encode(value: Any, hint: Any = Any) -> bytes:
     """The payload of `value`, or `PayloadError` if reading it as `hint` would not give it back."""
     if hint is Any:
-        return _plain_json(value) or _payload(value, None)
+        return _plain_json(value) or _payload(value, Any, untyped)
     return encoder(hint)(value)
 
 
@@ -59,7 +65,7 @@ def encoder(hint: Any) -> Encoder:
                     return data
             except (PayloadError, ValueError):  # An array's `==` has no truth value.
                 pass
-        return _payload(value, read)
+        return _payload(value, hint, read)
 
     return write
 
@@ -82,40 +88,38 @@ def _plain_json(value: Any) -> bytes | None:
     return None
 
 
-def _payload(value: Any, read: Decoder | None) -> bytes:
-    """Without `read`, the reader's hint is unknown, so each part is tried as its own class."""
+def _payload(value: Any, hint: Any, read: Decoder) -> bytes:
     try:
-        if read is None:
-            return _join(value, *lower(value, 0, _careful))
-        try:
-            return _proven(value, lower(value), read, _rigour())
-        except (Unfit, PayloadError) as error:
-            data, note = lower(value, 0, partial(_careful, hinted=True))
-            try:
-                return _proven(value, (data, (note or {}) | {"exact": 1}), read)
-            except PayloadError:
-                raise error from None
+        if read is untyped:  # The reader's hint is unknown, so each part is tried as its own class.
+            return join(*lower(value, 0, _careful))
+        ways = [partial(lower, value), partial(lower_by_pydantic, value, hint)]
+        return join(*_first_proven(value, read, *ways, last=partial(_exactly, value)))
     except Unfit as unfit:
         raise unfit.as_error() from None
     except (RecursionError, orjson.JSONEncodeError):
         raise PayloadError("cannot store value: it is too deep, or contains itself") from None
 
 
-def _rigour() -> Rigour:
-    return Rigour.EQUAL if FORMAT_1.get() else Rigour.ALIKE
+def _first_proven(
+    value: Any, read: Decoder, *ways: Callable[[], Noted], last: Callable[[], Noted]
+) -> Noted:
+    """The value, lowered in the first way from which `read` gives it back."""
+    errors: list[Exception] = []
+    for way in (*ways, last):
+        try:
+            noted = way()
+            lenient = FORMAT_1.get() and not errors
+            require_alike(value, read(join(*noted)), Rigour.EQUAL if lenient else Rigour.ALIKE)
+            return noted
+        except (Unfit, PayloadError) as error:
+            errors.append(error)
+    # The last way overcomes the most, so what stops it is the real cause, if it can name a place.
+    raise errors[-1] if isinstance(errors[-1], Unfit) else errors[0]
 
 
-def _join(value: Any, data: Any, note: Note | None) -> bytes:
-    if note and "class" in note:
-        rest = {key: item for key, item in note.items() if key != "class"}
-        return join(data, rest, tag_of(type(value)))
-    return join(data, note)
-
-
-def _proven(value: Any, noted: Noted, read: Decoder, rigour: Rigour = Rigour.ALIKE) -> bytes:
-    payload = _join(value, *noted)
-    require_alike(value, read(payload), rigour)
-    return payload
+def _exactly(value: Any) -> Noted:
+    data, note = lower(value, 0, partial(_careful, hinted=True))
+    return data, (note or {}) | {"exact": 1}
 
 
 def _careful(part: Any, depth: int, hinted: bool = False) -> Noted:
@@ -123,37 +127,35 @@ def _careful(part: Any, depth: int, hinted: bool = False) -> Noted:
     cls: Any = type(part)
     read, is_record = _own_decoder(cls), fields_of(cls) is not None
     inner = partial(_careful, hinted=hinted)
-    if read is None and not (hinted and is_record):
+    if read is None:
+        if is_record and hinted:
+            return _built(part, depth, inner, None)
         by_fields = is_record and not is_model(cls)
         return lower_fields(part, depth, inner) if by_fields else lower(part, depth)
-    if read is None:
-        return _built(part, depth, inner, None)
-    copy = None
+    ways = [partial(lower, part, depth)]
+    if is_record and not is_model(cls):
+        ways.append(partial(lower_by_pydantic, part, cls, depth))
+    last = partial(_built, part, depth, inner, read)
     try:
-        noted = lower(part, depth)
-        copy = read(_join(part, *noted))
-        require_alike(part, copy, _rigour())
-    except (Unfit, PayloadError) as error:
-        try:
-            if not is_record and not isinstance(part, Enum):
-                raise
-            noted = _built(part, depth, inner, copy)
-            _proven(part, noted, read)
-        except PayloadError:
-            raise (error if isinstance(error, Unfit) else Unfit(str(error))) from None
-    return noted
+        return _first_proven(part, read, *ways, last=last if tag_of(cls) else ways[0])
+    except PayloadError as error:
+        raise Unfit(str(error)) from None
 
 
-def _built(part: Any, depth: int, careful: Callable[[Any, int], Noted], copy: Any) -> Noted:
-    """`copy` is what validation made of the part, if anything."""
+def _built(
+    part: Any, depth: int, careful: Callable[[Any, int], Noted], read: Decoder | None
+) -> Noted:
     if isinstance(part, Enum):
         return lower(part, depth)[0], {"class": type(part).__name__, "built": part.name}
     data, note = lower_fields(part, depth, careful)
-    attributes, stored = attributes_of(part), {}
+    note = (note or {}) | {"built": 1}
+    attributes, stored, copy = attributes_of(part), {}, None
+    if attributes and read:
+        copy = read(join(data, note))
     for name in lost_attributes(attributes, copy):
         with suppress(Unfit):  # The comparison will name it.
             stored[name] = lower(attributes[name], depth + 1)
-    return data, (note or {}) | {"built": 1} | ({"attrs": stored} if stored else {})
+    return data, note | ({"attrs": stored} if stored else {})
 
 
 @cached_by_class

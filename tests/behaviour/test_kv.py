@@ -1,9 +1,14 @@
 """G10: the KV, and what else a client can see of a running actor."""
 
+import heapq
+from dataclasses import dataclass
+from decimal import Decimal
+
 import pytest
-from behaviour.harness import HOUR, briefly, recorded, together, waiting
+from behaviour.harness import HOUR, briefly, once, recorded, together, until, waiting
 
 import perdure
+from perdure.engine.watching import Watch
 
 pytestmark = pytest.mark.anyio
 
@@ -56,12 +61,11 @@ async def test_g10_replay_starts_from_the_kv_as_it_was_at_the_start(rig, app, af
         assert (pruned, await rt.ref("a").kv()) == (["added", "n"], {})
 
 
-async def test_g10_reads_and_writes_copy(rig, app):
+async def test_g10_a_write_copies(rig, app):
     @app.actor
     async def keeper(ctx):
         ctx.kv["list"] = written = [1]
         written.append("after writing")
-        ctx.kv["list"].append("after reading")
         ctx.kv["none"] = None
         for key in ctx.kv:
             ctx.kv[f"{key} copy"] = ctx.kv[key]
@@ -74,6 +78,138 @@ async def test_g10_reads_and_writes_copy(rig, app):
         ref = await rt.spawn(keeper)
         expected = {"list": [1], "list copy": [1], "none": None, "none copy": None}
         assert await ref.result() == await ref.kv() == expected
+
+
+@dataclass
+class Line:
+    count: int
+
+
+@briefly
+async def test_g10_a_change_in_place_is_stored_and_replayed(rig, app):
+    @app.actor
+    async def keeper(ctx):
+        ctx.kv.setdefault("items", []).append(1)
+        ctx.kv.update(price=Decimal("1.10"), nested={"a": {"b": []}}, heap=[], lines=[Line(1)])
+        ctx.kv["price"] *= 2
+        inner, heap, added = ctx.kv["nested"]["a"]["b"], ctx.kv["heap"], {}
+        line = ctx.kv.get("lines", type=list[Line])[0]
+        ctx.kv["items"].append(added)
+        for _ in range(2):
+            number = await ctx.receive("go")
+            inner.append((number,))
+            heapq.heappush(heap, -number)
+            added[number] = True
+            line.count += 1
+        await ctx.receive("go")
+        assert ctx.kv["heap"] is heap
+        return repr(ctx.kv["price"]), repr(ctx.kv["items"])
+
+    async with rig.open(app) as rt:
+        ref = await rt.spawn(keeper, id="a")
+        await ref.send("go", 1)
+        await until_kv(ref, "heap", [-1])
+    async with rig.open(app) as rt:
+        await (ref := rt.ref("a")).send("go", 2)
+        await until_kv(ref, "heap", [-2, -1])
+        assert await ref.kv() == {
+            "heap": [-2, -1],
+            "items": [1, {"1": True, "2": True}],
+            "lines": [{"count": 3}],
+            "nested": {"a": {"b": [[1], [2]]}},
+            "price": "2.20",
+        }
+        await ref.send("go", 0)
+        assert await ref.result() == ["Decimal('2.20')", "[1, {1: True, 2: True}]"]
+
+
+async def until_kv(ref, key, value):
+    async def stored():
+        return (await ref.kv()).get(key) == value
+
+    await until(stored)
+
+
+@once
+@pytest.mark.parametrize("afresh", ["continue_as_new", "checkpoint"])
+async def test_g10_a_change_in_place_outlasts_the_run_but_not_its_key(rig, app, afresh):
+    @app.actor
+    async def keeper(ctx, again: bool = False):
+        if again:
+            ctx.kv["kept"].append(2)
+            return
+        ctx.kv.update(kept=[], replaced=[], deleted=[], flag=[1])
+        replaced, deleted = ctx.kv["replaced"], ctx.kv.pop("deleted")
+        ctx.kv["replaced"] = "new"
+        replaced.append(1)
+        deleted.append(1)
+        ctx.kv["flag"][0] = True
+        ctx.kv["kept"] = kept = ctx.kv["kept"]
+        kept.append(1)
+        getattr(ctx, afresh)(True)
+
+    async with rig.open(app) as rt:
+        await (ref := await rt.spawn(keeper)).result()
+        assert repr(await ref.kv()) == "{'flag': [True], 'kept': [1, 2], 'replaced': 'new'}"
+
+
+@once
+async def test_g10_reading_writes_nothing_and_only_what_is_held_is_looked_at(rig, app, monkeypatch):
+    looks, changed = [], Watch.changed
+    monkeypatch.setattr(Watch, "changed", lambda self: looks.append(self.value[0]) or changed(self))
+
+    @app.actor
+    async def reader(ctx):
+        ctx.kv.update(held=["held", {}], read=["read", {}], edited=["edited"])
+        held = ctx.kv["held"][1]
+        len(ctx.kv["read"])
+        ctx.kv["edited"].append((1, []))
+        await ctx.sleep(0)
+        looks.clear()
+        for _ in range(3):
+            await ctx.sleep(0)
+        return held
+
+    async with rig.open(app) as rt:
+        await (ref := await rt.spawn(reader)).result()
+        written = [event.name for event in await recorded(ref, "kv_set")]
+    assert written == ["held", "read", "edited", "edited"]
+    assert set(looks) == {"held"}
+
+
+@once
+async def test_g10_a_change_in_place_that_cannot_be_stored_stalls_the_actor(rig, app):
+    @app.actor
+    async def keeper(ctx):
+        ctx.kv.setdefault("items", []).append(object())
+
+    async with rig.open(app) as rt:
+        ref = await rt.spawn(keeper)
+        with pytest.raises(perdure.ActorStalled, match=r"kv\['items'\] was changed.*value\[0\]"):
+            await ref.result()
+        assert await ref.kv() == {}
+
+
+@once
+async def test_g10_an_entity_that_fails_loses_its_changes_in_place(rig, app):
+    @app.entity
+    @dataclass
+    class Log:
+        async def add(self, ctx, item: str) -> None:
+            items = ctx.kv.setdefault("items", [])
+            items.append(item)
+            await ctx.sleep(0)
+            items.append(object() if item == "unfit" else item)
+            if item == "bad":
+                raise perdure.Fail("no")
+
+    async with rig.open(app) as rt:
+        log = rt.entity(Log, "k")
+        await log.ask(Log.add, "a")
+        for item in ("bad", "unfit"):
+            with pytest.raises(perdure.AskFailed):
+                await log.ask(Log.add, item)
+        assert await rt.ref("Log:k").kv() == {"items": ["a", "a"]}
 
 
 async def test_wait_for_kv_gives_the_value_or_says_why_it_never_will(rig, app):

@@ -247,7 +247,7 @@ async def test_g12_an_incarnation_keeps_its_version_and_a_new_one_takes_the_newe
         assert [await rt.ref(id).result() for id in ("stays", "moves")] == ["one", "two"]
         assert [info.id async for info in rt.list(name="flow", version=2)] == ["moves", "new"]
         [started] = await recorded(rt.ref("stays"), "started")
-        assert started.detail == {"version": 1, "rules": 1}
+        assert started.detail == {"version": 1, "rules": 2}
 
 
 async def test_g12_older_code_never_runs_what_newer_code_spawned_or_continued(rig):

@@ -24,20 +24,7 @@ from perdure.plugins.sql import migrator
 from perdure.plugins.sql.migrations import steps
 
 HERE = Path(__file__).parent
-RELEASE = "927d0e7"
 on_postgres = pytest.mark.parametrize("store_url", ["postgres"], indirect=True)
-
-
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """A directory from which `import perdure` gives the release that wrote format 1."""
-    root = tmp_path_factory.mktemp("release")
-    parts = {"actors": "", "journal": "journal/", "mailbox": "mailbox/", "plugins": "plugins/"}
-    for folder, place in parts.items():
-        command = ["git", "archive", f"--prefix=perdure/{place}", f"{RELEASE}:{folder}"]
-        archive = subprocess.check_output(command, cwd=HERE.parents[1])
-        subprocess.run(["tar", "-x"], input=archive, cwd=root, check=True)
-    return root
 
 
 @pytest.fixture

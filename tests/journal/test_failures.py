@@ -2,6 +2,9 @@ import json
 from dataclasses import dataclass
 from decimal import Decimal
 
+import anthropic
+import httpx
+import openai
 import pydantic
 import pytest
 
@@ -120,10 +123,71 @@ def test_a_subclass_that_is_not_loaded_comes_back_as_the_declared_class():
     assert (type(copy), copy.card) == (Declined, Card("1"))
 
 
-def test_a_class_that_cannot_be_built_comes_back_as_the_declared_one():
-    error = raised(pydantic.TypeAdapter(int).validate_python, "x")
-    copy = round_trip(error, ValueError)
-    assert (type(copy), str(copy)) == (ValueError, str(error))
+class Form(pydantic.BaseModel):
+    age: int = pydantic.Field(gt=0)
+    name: str
+    code: str
+
+    @pydantic.field_validator("code")
+    @classmethod
+    def check(cls, code):
+        raise ValueError("no such code")
+
+
+@pytest.mark.parametrize("declared", [pydantic.ValidationError, ValueError])
+def test_a_validation_error_comes_back_with_its_faults(declared):
+    error = raised(Form.model_validate, {"age": 0, "code": "x"})
+    copy = round_trip(error, declared)
+    assert type(copy) is pydantic.ValidationError
+    assert (str(copy), copy.json()) == (str(error), error.json())
+
+
+class Reply:
+    status = 503
+
+
+class ApiError(Exception):
+    def __init__(self, reply):
+        self.reply = reply
+
+    def __str__(self):
+        return f"status {self.reply.status}"
+
+
+def test_an_error_keeps_its_text_when_an_attribute_is_lost():
+    once = round_trip(ApiError(Reply()), ApiError)
+    for copy in (once, round_trip(once, ApiError)):
+        assert isinstance(copy, ApiError)
+        assert (type(copy).__name__, str(copy)) == ("ApiError", "status 503")
+    assert type(round_trip(ApiError(Status(Decimal(1), Card("1"))), ApiError)) is ApiError
+
+
+@dataclass
+class Status:
+    status: Decimal
+    card: Card
+
+
+def test_an_unannotated_record_in_an_error_keeps_its_attributes():
+    reply = round_trip(ApiError(Status(Decimal(5), Card("1"))), ApiError).reply
+    assert (reply.status, reply.card.number, reply["card"]) == (Decimal(5), "1", {"number": "1"})
+
+
+def test_a_declared_group_comes_back_with_its_members():
+    group = ExceptionGroup(
+        "two", [KeyError("a"), ExceptionGroup("one", [Stolen(Card("1"), amount=5)])]
+    )
+    copy = round_trip(group, ExceptionGroup)
+    assert (type(copy), str(copy)) == (ExceptionGroup, str(group))
+    assert copy.exceptions[1].exceptions[0].card == Card("1")
+
+
+def test_the_errors_of_the_model_sdks_keep_their_text_and_status():
+    request = httpx.Request("POST", "https://example.invalid")
+    reply = httpx.Response(429, request=request)
+    for cls in (openai.RateLimitError, anthropic.RateLimitError):
+        copy = round_trip(cls("slow down", response=reply, body={"code": "busy"}), cls.__base__)
+        assert (type(copy), str(copy), copy.status_code) == (cls, "slow down", 429)
 
 
 def test_a_declared_class_may_move_to_another_module():

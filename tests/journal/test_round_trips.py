@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
@@ -96,22 +95,6 @@ def test_g14_records_come_back_equal(parcel):
     assert decoder(Address | Parcel, message=True)(data) == parcel
     assert encode(decode(data, Parcel), Parcel) == data
     assert decode(encode([parcel], list[Parcel]), list[Parcel]) == [parcel]
-
-
-@seeded
-@given(
-    st.datetimes(
-        datetime(2030, 10, 27, 1),
-        datetime(2030, 10, 27, 4),
-        timezones=st.just(ZoneInfo("Europe/Berlin")),
-    )
-)
-def test_g14_a_named_zone_is_equal_or_refused(moment):
-    if moment.hour == 2:
-        with pytest.raises(PayloadError, match="convert it to UTC"):
-            encode({"at": moment})
-    else:
-        assert decode(encode(moment), datetime) == moment
 
 
 def depth_of(value):
