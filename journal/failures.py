@@ -75,6 +75,10 @@ def encode_error(error: BaseException, declared: Declared = ()) -> bytes:
     """It never raises: a failure that cannot be recorded would be tried for ever."""
     if isinstance(member := decisive(error, declared), declared):
         error = member
+    return _encoded(error, declared)
+
+
+def _encoded(error: BaseException, declared: Declared) -> bytes:
     stored = _description(type(error).__name__, _text(str, error), _text(_traceback, error))
     if isinstance(error, declared):
         with suppress(Exception):
@@ -161,7 +165,7 @@ def _state(error: BaseException, declared: Declared) -> dict[str, Any]:
 def _parts(error: BaseException, pack: Callable[[Any], list[str]]) -> dict[str, Any]:
     """What an exception that is written in C or Rust holds, and cannot be made without."""
     if isinstance(error, BaseExceptionGroup):
-        members = [plain(encode_error(member, (Exception,))) for member in error.exceptions]
+        members = [plain(_encoded(member, (Exception,))) for member in error.exceptions]
         return {"members": pack(members)}
     if _is_validation_error(type(error)):
         return {"faults": pack(plain(error.json().encode())), "title": error.title}  # type: ignore[attr-defined]

@@ -335,7 +335,8 @@ class Incarnation:
             error = decisive(error)  # As `except*` leaves it.
         if error is None:
             try:
-                self.ending = (events.COMPLETED, self.definition.signature.encode_result(value))
+                result = self.root.context.run(self.definition.signature.encode_result, value)
+                self.ending = (events.COMPLETED, result)
                 check_payload(self, "the result", self.ending[1])
             except PayloadError as unfit:
                 self.halt(unfit)

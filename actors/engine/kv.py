@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from perdure.engine.checks import check_kv_entry
 from perdure.engine.watching import SCALARS, Watch
 from perdure.journal import codec, events
-from perdure.journal.errors import LimitError, PayloadError
+from perdure.journal.errors import LimitError, PayloadError, UsageError
 from perdure.journal.limits import Limits
 from perdure.journal.rows import KvEntry
 from perdure.journal.time import from_datetime
@@ -100,7 +100,7 @@ class KV(MutableMapping[str, Any]):
     def _read(self, key: str, hint: Any) -> Any:
         engine = self._engine
         if key in self._given:
-            if len(self._given[key]) > 1 or self._given[key][0].hint != hint:
+            if any(watch.hint != hint and watch.changed() for watch in self._given[key]):
                 self._store_changes(key)
             for watch in self._given[key]:
                 if watch.hint == hint:
@@ -135,14 +135,14 @@ class KV(MutableMapping[str, Any]):
         self._watched.clear()
 
     def _store_changes(self, key: str) -> None:
-        for watch in self._given[key]:
-            if watch.changed():
-                try:
-                    self[key] = watch.value
-                except (LimitError, PayloadError) as error:
-                    message = f"ctx.kv[{key!r}] was changed in place: {error}"
-                    raise type(error)(message) from None
-                return
+        changed = [watch for watch in self._given[key] if watch.changed()]
+        if len(changed) > 1:
+            raise UsageError(f"ctx.kv[{key!r}] was changed in place as two types; read it as one")
+        for watch in changed:
+            try:
+                self[key] = watch.value
+            except (LimitError, PayloadError) as error:
+                raise type(error)(f"ctx.kv[{key!r}] was changed in place: {error}") from None
 
     def __setitem__(self, key: str, value: Any) -> None:
         engine = self._engine

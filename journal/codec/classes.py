@@ -35,24 +35,44 @@ def tag_of(cls: Any) -> bytes:
     """The name that travels with an instance of a record or enum; b"" for any other class."""
     if fields_of(cls) is None and not issubclass(cls, Enum):
         return b""
-    name: str = cls.__name__
+    return escaped(cls.__name__)
+
+
+@lru_cache(CACHE_SIZE)
+def escaped(name: str) -> bytes:
     return name.encode("unicode_escape")
 
 
+@cached_by_class
+def _tracks_fields(cls: Any) -> bool:
+    """Whether it is a pydantic model. Asking one for what it lacks is slow, so it is asked once."""
+    return hasattr(cls, "__pydantic_fields_set__")
+
+
+def fields_set_of(record: Any) -> set[str] | None:
+    """The fields that a model was given values for; None for any other record."""
+    cls: Any = type(record)
+    return record.__pydantic_fields_set__ if _tracks_fields(cls) else None
+
+
 def values_of(record: Any) -> dict[str, Any]:
-    """The fields that a record has values for, and a model's extra ones."""
-    names = fields_of(type(record)) or ()
-    if not hasattr(type(record), "__pydantic_fields_set__"):
-        return {name: each for name in names if (each := getattr(record, name, ...)) is not ...}
-    held = vars(record)  # Reading a deprecated field as an attribute would warn.
-    return {name: held[name] for name in names if name in held} | (record.__pydantic_extra__ or {})
+    """The fields that a record has values for, and a model's extra ones. Do not change the dict."""
+    cls: Any = type(record)
+    names, held = fields_of(cls) or (), getattr(record, "__dict__", {})
+    if _tracks_fields(cls):
+        if tuple(held) != names:
+            held = {name: held[name] for name in names if name in held}
+        return held | extra if (extra := record.__pydantic_extra__) else held
+    if tuple(held) == names:
+        return held
+    return {name: each for name in names if (each := getattr(record, name, ...)) is not ...}
 
 
 def attributes_of(record: Any) -> dict[str, Any]:
     """What a record holds besides its fields, except what a `cached_property` can make again."""
     cls: Any = type(record)
     held, fields = getattr(record, "__dict__", {}), fields_of(cls) or ()
-    private = getattr(record, "__pydantic_private__", None) if is_model(cls) else None
+    private = record.__pydantic_private__ if _tracks_fields(cls) else None
     if not private and tuple(held) == fields:
         return {}
     return {

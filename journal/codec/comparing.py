@@ -9,13 +9,20 @@ from enum import Enum, IntEnum
 from types import NoneType
 from typing import Any, Final
 
-from perdure.journal.codec.classes import attributes_of, cached_by_class, fields_of, values_of
+from perdure.journal.codec.classes import (
+    attributes_of,
+    cached_by_class,
+    fields_of,
+    fields_set_of,
+    values_of,
+)
 from perdure.journal.codec.lowering import lower
 from perdure.journal.codec.notes import CONTAINERS
 from perdure.journal.codec.shapes import shape_of
 from perdure.journal.codec.unfit import Unfit, brief
 
 _SCALARS: Final = frozenset({str, int, float, bool, NoneType})
+_VAGUE: Final = frozenset({Any, object, NoneType})
 
 
 class Rigour(IntEnum):
@@ -59,7 +66,7 @@ def _leaf(value: Any, copy: Any, rigour: Rigour) -> None:
     if rigour is Rigour.UNTYPED and type(value) not in _SCALARS and lower(value)[0] == copy:
         return
     # An instance with no `==` of any use can only be judged by what it holds.
-    unjudged = equal is None or type(value).__eq__ is object.__eq__
+    unjudged = equal is None or getattr(type(value), "__eq__", None) is object.__eq__
     if not (unjudged and type(value) is type(copy) and hasattr(value, "__dict__")):
         raise _changed(value, copy)
     _mapping(vars(value), vars(copy), rigour)
@@ -91,8 +98,8 @@ def _record(value: Any, copy: Any, rigour: Rigour) -> None:
                 raise
     if not rigour:
         return
-    given = "__pydantic_fields_set__"
-    if hasattr(cls, given) and (getattr(value, given) ^ getattr(copy, given)) & parts.keys():
+    given, copied = fields_set_of(value), fields_set_of(copy)
+    if given is not None and (given ^ (copied or set())) & parts.keys():
         raise Unfit(f"which fields of {cls.__name__} were set would be lost")
     if attributes := attributes_of(value):
         for name in lost_attributes(attributes, copy):
@@ -116,8 +123,11 @@ def lost_attributes(attributes: dict[str, Any], copy: Any) -> list[str]:
 
 @cached_by_class
 def _untyped_fields(cls: Any) -> frozenset[str]:
-    shape = shape_of(cls)
-    return frozenset(name for name in shape.fields if shape.part(name).untyped)
+    """Those that list `Any` beside other types, as a place for whatever can be made into JSON."""
+    shapes = {name: shape_of(cls).part(name) for name in shape_of(cls).fields}
+    return frozenset(
+        name for name, shape in shapes.items() if shape.untyped and {*shape.classes} - _VAGUE
+    )
 
 
 def _unparameterized(record: Any) -> Any:
@@ -144,7 +154,8 @@ def _sequence(value: Any, copy: Any, rigour: Rigour) -> None:
             raise _changed(value, copy)
     if len(value) != len(copy):
         raise _changed(value, copy)
-    _require_same_container(value, copy, rigour)
+    if type(value) is not list:
+        _require_same_container(value, copy, rigour)
     _items(value, enumerate(value), copy, rigour)
 
 

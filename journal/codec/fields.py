@@ -64,7 +64,7 @@ def _paths(shape: Shape, path: str, within: tuple[Any, ...]) -> Iterator[str]:
         for name in own.fields:
             yield f"{path}.{name}"
             yield from _paths(own.part(name), f"{path}.{name}", inside)
-        for part in own.items:
+        for part in own.values:
             yield from _paths(part, f"{path}[]", inside)
 
 
@@ -135,8 +135,8 @@ def _moved(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
 def _origins(before: list[Any], after: list[Any]) -> dict[int, int]:
     """For each item of `after` that was in `before`, its index there.
 
-    Unchanged items are paired first, in order. Of the rest, those that agree most are paired, if
-    they agree on at least half of their fields and do not differ in a field called `id`.
+    Unchanged items are paired first, in order. Of the rest, those that are most alike are paired,
+    if they are at least half alike.
     """
     origins = _unchanged(before, after)
     taken = set(origins.values())
@@ -179,11 +179,18 @@ def _outline(data: Any, known: set[str]) -> bytes:
 
 
 def _likeness(old: Any, new: Any) -> float:
+    """From 0 to 1. A record is known by its `id`, and else above all by a first field of text."""
     if type(old) is list and type(new) is list:
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if type(old) is not dict or type(new) is not dict:
         return float(old == new)
     if "id" in old and "id" in new:
         return float(old["id"] == new["id"])
-    shared = old.keys() & new.keys()
-    return sum(_likeness(old[key], new[key]) for key in shared) / len(shared) if shared else 0
+    shared = [key for key in new if key in old]
+    scores = [_likeness(old[key], new[key]) for key in shared]
+    if not shared:
+        return float(not new)
+    mean = sum(scores) / len(scores)
+    if type(new[shared[0]]) is str:
+        return (1 + mean) / 2 if scores[0] else mean * 0.9
+    return mean if len(shared) > 1 else (1 + mean) / 2

@@ -25,6 +25,7 @@ from typing import (
 )
 
 from perdure.journal.codec.classes import CACHE_SIZE
+from perdure.journal.codec.line import refuse_sealed
 from perdure.journal.codec.unfit import brief
 from perdure.journal.errors import PayloadError, UsageError
 
@@ -184,6 +185,15 @@ def key_keeping_validator(hint: Any) -> Callable[[bytes | str], Any]:
     return _validator(hint, keep_keys=True)
 
 
+@cached_by_hint
+def checker(hint: Any) -> Callable[[Any], Any]:
+    """Validates a Python value. A `Decimal` may be infinite unless the hint says otherwise."""
+    from pydantic_core import SchemaValidator
+
+    config: Any = {"strict": True, "allow_inf_nan": True}
+    return SchemaValidator(adapter(hint).core_schema, config).validate_python
+
+
 def _validator(hint: Any, keep_keys: bool) -> Callable[[bytes | str], Any]:
     from pydantic_core import SchemaValidator
 
@@ -192,15 +202,17 @@ def _validator(hint: Any, keep_keys: bool) -> Callable[[bytes | str], Any]:
         validate = SchemaValidator(
             adjusted, {"strict": True, "val_json_bytes": "base64"}
         ).validate_json
-    *first, last = (None, False) if _leaves_json(schema) else (True,)
+    strict = None if _leaves_json(schema) else True
 
     def read(text: bytes | str) -> Any:
-        for strict in first:
-            with suppress(Exception):
-                return validate(text, strict=strict, by_name=True)
         try:
-            return validate(text, strict=last, by_name=True)
+            return validate(text, strict=strict, by_name=True)
         except Exception as error:  # `__post_init__` and validators may raise anything.
+            if strict is None:
+                with suppress(Exception):
+                    return validate(text, strict=False, by_name=True)
+            if isinstance(text, bytes):
+                refuse_sealed(text)
             raise misfit(hint, error) from None
 
     return read

@@ -5,18 +5,24 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from enum import Enum
 from types import NoneType
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, cast
 
 import orjson
 
 from perdure.journal.codec import notes
-from perdure.journal.codec.classes import cached_by_class, fields_of, is_model, values_of
+from perdure.journal.codec.classes import (
+    cached_by_class,
+    fields_of,
+    fields_set_of,
+    is_model,
+    values_of,
+)
 from perdure.journal.codec.hints import adapter
 from perdure.journal.codec.notes import CONTAINERS, FACTORIES, LEAVES, Note, Noted
 from perdure.journal.codec.unfit import Unfit, brief
 
 MAX_DEPTH: Final = 254  # As deep as orjson writes.
-_NO_DUMP: Final = object()
+_NO_DUMP: Final[Any] = object()
 
 # Lowers each outermost part that only its own class can read back, given the part and its depth.
 Careful: TypeAlias = Callable[[Any, int], Noted] | None
@@ -35,28 +41,28 @@ def lower_fields(record: Any, depth: int, careful: Careful, dump: Any = _NO_DUMP
         data, parts = _sequence(record, depth, careful, dump)
         return data, note | (parts or {})
     values = values_of(record)
-    if is_model(cls) and hasattr(record, "__pydantic_fields_set__"):
-        given = record.__pydantic_fields_set__
+    if (given := fields_set_of(record)) is not None:
         if unset := [name for name in {**cls.__pydantic_fields__, **values} if name not in given]:
             note["unset"] = unset
         if cls.__pydantic_root_model__:
             data, root = lower(record.root, depth, careful, dump)
             return data, note | notes.of_parts(["root"], [root])
-    elif missing := [name for name in fields_of(cls) or () if name not in values]:
-        raise Unfit(f"its field {missing[0]} was never set")
-    if dump is not _NO_DUMP and type(dump) is not dict:
+    elif len(values) < len(names := fields_of(cls) or ()):
+        raise Unfit(f"its field {min({*names} - {*values})} was never set")
+    dumped = dump is not _NO_DUMP
+    if dumped and not isinstance(dump, dict):
         return lower(dump, depth)[0], note
-    depth, data, part_notes = _deeper(depth), {}, []
-    for name in values if dump is _NO_DUMP else dump:
-        dumped = dump if dump is _NO_DUMP else dump[name]
-        item = values.get(name, dumped)
+    depth, data = _deeper(depth), {}
+    for name, item in (dump if dumped else values).items():
+        part, own = (values.get(name, item), item) if dumped else (item, dump)
         try:
-            data[name], part = _lowering(type(item))(item, depth, careful, dumped)
+            data[name], part_note = _lowering(type(part))(part, depth, careful, own)
         except Unfit as unfit:
             unfit.in_field(record, name)
             raise
-        part_notes.append(part)
-    return data, note | notes.of_parts(data, part_notes)
+        if part_note:
+            note[f".{name}"] = part_note
+    return data, note
 
 
 def _as_dumped(dump: Any, depth: int) -> Noted:
@@ -78,6 +84,12 @@ def _text(value: str, depth: int, careful: Careful, dump: Any) -> Noted:
     return value if type(value) is str else str.__str__(value), None
 
 
+def _integer(value: int, depth: int, careful: Careful, dump: Any) -> Noted:
+    if (dump is _NO_DUMP or dump is value) and notes.MIN_INT <= value <= notes.MAX_INT:
+        return value, None
+    return _any_integer(value, depth, careful, dump)
+
+
 def _leaf(write: Callable[[Any], Noted]) -> Callable[..., Noted]:
     def lowering(value: Any, depth: int, careful: Careful, dump: Any) -> Noted:
         data, note = write(value)
@@ -96,38 +108,50 @@ def _leaf(write: Callable[[Any], Noted]) -> Callable[..., Noted]:
     return lowering
 
 
+_any_integer: Final = _leaf(LEAVES["int"].write)
+
+
 def _deeper(depth: int) -> int:
     if depth >= MAX_DEPTH:
         raise Unfit(f"it is nested more than {MAX_DEPTH} deep")
     return depth + 1
 
 
-def _dumps(value: Any, dump: Any, cls: type) -> Iterable[Any] | None:
+def _dumps(value: Any, dump: Any, cls: type[Any]) -> Iterable[Any] | None:
     """What pydantic made of each part; None if a serializer gave the whole another form."""
     if dump is _NO_DUMP:
         return [dump] * len(value)
-    if type(dump) is not cls or len(dump) != len(value):
+    if not isinstance(dump, cls) or len(dump) != len(value):
         return None
-    parts: Iterable[Any] = dump.values() if cls is dict else dump
-    return parts
+    return cast(Iterable[Any], dump.values() if isinstance(dump, dict) else dump)
 
 
 def _sequence(value: Any, depth: int, careful: Careful, dump: Any) -> Noted:
     if (dumps := _dumps(value, dump, list)) is None:
         return _as_dumped(dump, depth)
     depth = _deeper(depth)
-    items: list[Noted] = []
+    data: list[Any] = []
+    parts: list[Note | None] = []
     try:
-        for item, dumped in zip(value, dumps, strict=True):
-            items.append(_lowering(type(item))(item, depth, careful, dumped))
+        for item, dumped in zip(value, dumps):  # noqa: B905 - `_dumps` compared the lengths
+            lowered, part = _lowering(type(item))(item, depth, careful, dumped)
+            data.append(lowered)
+            parts.append(part)
     except Unfit as unfit:
-        unfit.in_item(value, len(items))
+        unfit.in_item(value, len(data))
         raise
-    if isinstance(value, Set):  # Its own order changes with the hash seed.
-        natural = {type(data) for data, _ in items} in ({int}, {str})
-        items.sort(key=lambda item: (item[0] if natural else _json(item[0]), _json(item[1])))
-    note = _kind(value) | notes.of_parts(range(len(items)), [note for _, note in items])
-    return [data for data, _ in items], note or None
+    if type(value) is list and not any(parts):
+        return data, None
+    if isinstance(value, Set):
+        data, parts = _sorted(data, parts)
+    return data, _kind(value) | notes.of_parts(range(len(data)), parts) or None
+
+
+def _sorted(data: list[Any], parts: list[Note | None]) -> tuple[list[Any], list[Note | None]]:
+    """A set's own order changes with the hash seed."""
+    keys = data if {*map(type, data)} in ({int}, {str}) else [*map(_json, data)]
+    order = sorted(range(len(data)), key=lambda i: (keys[i], _json(parts[i]) if parts[i] else ""))
+    return [data[i] for i in order], [parts[i] for i in order]
 
 
 def _json(data: Any) -> str:
@@ -258,6 +282,8 @@ _BY_BASE: Final[tuple[tuple[Any, Callable[..., Noted]], ...]] = (
 
 @cached_by_class
 def _lowering(cls: Any) -> Callable[[Any, int, Careful, Any], Noted]:
+    if cls is int:
+        return _integer
     if fields_of(cls) is not None and not issubclass(cls, Enum | notes.Embedded):
         return _record
     return next((how for base, how in _BY_BASE if issubclass(cls, base)), _other)

@@ -28,6 +28,7 @@ from zoneinfo import ZoneInfo
 import orjson
 
 from perdure.journal.codec import hints
+from perdure.journal.codec.classes import escaped
 from perdure.journal.codec.line import NOTED, parts_of, plain
 from perdure.journal.codec.unfit import Unfit, brief
 from perdure.journal.errors import PayloadError
@@ -72,8 +73,8 @@ class Fields(dict[str, Any]):
 
 def join(data: Any, note: Note | None) -> bytes:
     """The payload. The name of its outermost class stands before the note."""
-    text, rest = orjson.dumps(data), dict(note or {})
-    tag = rest.pop("class", "").encode("unicode_escape")
+    text, rest = orjson.dumps(data), {**note} if note else {}
+    tag = escaped(rest.pop("class", ""))
     if rest:
         tag += NOTED + orjson.dumps(rest)
     return b"%b\t%b" % (text, tag) if tag else bytes(memoryview(text))  # Its own hold 4 KB.

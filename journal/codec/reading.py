@@ -1,8 +1,10 @@
 """Read a payload as a type hint."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from datetime import datetime, time
+from functools import lru_cache, partial
 from types import NoneType
 from typing import Any, Final, TypeAlias
 
@@ -20,12 +22,9 @@ from perdure.journal.errors import PayloadError
 Decoder: TypeAlias = Callable[[bytes], Any]
 _Reader: TypeAlias = Callable[[bytes, bytes, bytes], Any]  # Takes the parts of a payload.
 
-# The hints that orjson's output can be checked against by its class alone.
-_JSON_HINTS: Final = (
-    *(int, str, float, bool, NoneType),
-    *(dict, dict[str, Any], dict[str, object]),
-    *(list, list[Any], list[object]),
-)
+# pydantic reads these only from text that is mended first, or not exactly.
+_NEVER_IMPLIED: Final = (int, float, bytes, datetime, time, defaultdict)
+_SHORT_NOTE: Final = 1024  # Bytes. What is learned about such a note is cached.
 
 
 def decode(data: bytes, hint: Any = Any) -> Any:
@@ -67,18 +66,13 @@ def _decoder(hint: Any, message: bool = False, keep_keys: bool = False) -> Decod
     by_shape = _by_shape(hint, keep_keys)
     whole = _noted(shape, by_shape, message)
     if list(by_tag) == [b""]:
-
-        def read(data: bytes) -> Any:
-            return whole(*parts_of(data)) if TAB in data else by_shape(data)
-
-    else:
-        unions = {tag: hints.union_of(members) for tag, members in by_tag.items()}
-        readers = {
-            tag: _noted(shape_of(union), _by_shape(union, keep_keys), message)
-            for tag, union in unions.items()
-        }
-        read = _by_tag(hint, readers, whole, message)
-    return read
+        return lambda data: whole(*parts_of(data)) if TAB in data else by_shape(data)
+    unions = {tag: hints.union_of(members) for tag, members in by_tag.items()}
+    readers = {
+        tag: _noted(shape_of(union), _by_shape(union, keep_keys), message)
+        for tag, union in unions.items()
+    }
+    return _by_tag(hint, readers, whole, message)
 
 
 _value_decoder: Final = hints.cached_by_hint(_decoder)
@@ -111,9 +105,17 @@ def _by_tag(hint: Any, readers: dict[bytes, _Reader], whole: _Reader, message: b
 def _noted(shape: Shape, by_shape: Callable[[Any], Any], message: bool) -> _Reader:
     restorer = Restorer(message)
 
+    @lru_cache(64)
+    def is_implied(tag: bytes, noted: bytes) -> bool:
+        note = plain(noted) | ({"class": tag.decode("unicode_escape")} if tag else {})
+        return _is_implied(note, shape)
+
     def read(text: bytes, tag: bytes, noted: bytes) -> Any:
         if not noted:
             return by_shape(text)
+        if len(noted) < _SHORT_NOTE and is_implied(tag, noted):
+            with suppress(PayloadError):
+                return by_shape(text)
         data, note = plain(text), plain(noted)
         if tag:
             note["class"] = tag.decode("unicode_escape")
@@ -122,7 +124,7 @@ def _noted(shape: Shape, by_shape: Callable[[Any], Any], message: bool) -> _Read
                 return _built(Restorer(message, exact=True), data, note, shape)
         try:
             numbers = b'"is":"float"' in noted or b'"is":"int"' in noted
-            typed = numbers and not _is_json(shape)
+            typed = numbers and not shape.is_json
             copy = by_shape(with_numbers(data, note) if typed else text)
         except PayloadError as error:
             with suppress(PayloadError):
@@ -133,22 +135,39 @@ def _noted(shape: Shape, by_shape: Callable[[Any], Any], message: bool) -> _Read
     return read
 
 
+def _is_implied(note: Note, shape: Shape) -> bool:
+    """Whether the hint alone says all that the note does, so that there is nothing to mend."""
+    classes = [cls for cls in shape.classes if cls is not NoneType]
+    if len(classes) != 1 or not isinstance(cls := classes[0], type):
+        return False
+    if note.get("class", note.get("is", cls.__name__)) != cls.__name__ or cls in _NEVER_IMPLIED:
+        return False
+    for key, inner in note.items():
+        if key == "*":
+            parts = [*map(shape.part, shape.fields)] or shape.values
+        elif key[0] == ".":
+            parts = [shape.part(key[1:])] if key[1:] in shape.fields else shape.values
+        elif key in ("class", "is"):
+            continue
+        else:
+            return False
+        if not parts or not all(_is_implied(inner, part) for part in parts):
+            return False
+    return True
+
+
 def _built(restorer: Restorer, data: Any, note: Note, shape: Shape) -> Any:
     """The value from its parts. The hint's own rules hold, though not those inside its records."""
     from typing_extensions import is_typeddict
 
     value = restorer.build(data, note, shape)
-    if not _is_json(shape) and not any(map(is_typeddict, shape.outside_records)):
+    if not shape.is_json and not any(map(is_typeddict, shape.outside_records)):
         try:
             if "class" not in note:
-                hints.adapter(shape.hint).validator.validate_python(value, strict=True)
+                hints.checker(shape.hint)(value)
         except Exception as error:  # Validators may raise anything.
             raise hints.misfit(shape.hint, error) from None
     return value
-
-
-def _is_json(shape: Shape) -> bool:
-    return shape.untyped or all(member in _JSON_HINTS for member in shape.members)
 
 
 def _by_shape(hint: Any, keep_keys: bool) -> Callable[[Any], Any]:
@@ -156,24 +175,17 @@ def _by_shape(hint: Any, keep_keys: bool) -> Callable[[Any], Any]:
     shape = shape_of(hint)
     if any(map(hints.is_untyped, hints.members_of(hint))):
         return plain
-    if not shape.untyped and _is_json(shape):
+    if not shape.untyped and shape.is_json:
         return _by_json_class(hint, frozenset(shape.classes))
-    validate = hints.key_keeping_validator(hint) if keep_keys else hints.validator(hint)
-
-    def read(text: Any) -> Any:
-        try:
-            return validate(text)
-        except PayloadError:
-            if type(text) is bytes:
-                refuse_sealed(text)
-            raise
-
-    return read
+    return hints.key_keeping_validator(hint) if keep_keys else hints.validator(hint)
 
 
 def _by_json_class(hint: Any, classes: frozenset[type]) -> Decoder:
     def read(data: bytes) -> Any:
-        value = plain(data)
+        try:
+            value = orjson.loads(data)
+        except orjson.JSONDecodeError:
+            value = plain(data)  # It says what is wrong.
         if type(value) in classes:
             return value
         if type(value) is int and float in classes:

@@ -5,12 +5,20 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from types import NoneType
+from typing import Annotated, Any, Final, Literal, TypeVar, get_args, get_origin
 
 import typing_extensions
 
 from perdure.journal.codec import hints
 from perdure.journal.codec.classes import fields_of, is_model, tag_of
+
+# The hints that orjson's output can be checked against by its class alone.
+_JSON_HINTS: Final = (
+    *(int, str, float, bool, NoneType),
+    *(dict, dict[str, Any], dict[str, object]),
+    *(list, list[Any], list[object]),
+)
 
 
 class Shape:
@@ -49,9 +57,19 @@ class Shape:
         return ANY if self.untyped else Shape(found or [str])
 
     @cached_property
-    def items(self) -> list["Shape"]:
-        """The shapes of what its containers hold."""
-        return [Shape(arguments) for _, arguments in self._containers]
+    def values(self) -> list["Shape"]:
+        """The shapes of what its containers hold, apart from a mapping's keys."""
+        return [
+            Shape([hint])
+            for cls, arguments in self._containers
+            for hint in (arguments[-1:] if _maps(cls) else arguments)
+            if hint is not ...
+        ]
+
+    @cached_property
+    def is_json(self) -> bool:
+        """Whether it can be read without pydantic."""
+        return self.untyped or all(member in _JSON_HINTS for member in self.members)
 
     @cached_property
     def has_fields(self) -> bool:
@@ -97,8 +115,8 @@ class Shape:
 
     def part(self, key: str | int) -> "Shape":
         """The shape of the field, value or item at `key`."""
-        if self.untyped:
-            return ANY
+        if self.untyped:  # Any classes that it names beside `Any` may recur further in.
+            return self
         if isinstance(key, int):
             key = min(key, self._longest)
         elif key not in self.fields:
@@ -123,7 +141,7 @@ class Shape:
             if not shape.untyped and (spelling := repr(shape.members)) not in seen:
                 seen.add(spelling)
                 found += shape.classes
-                shapes += shape.items
+                shapes += [*shape.values, shape.key] if shape.values else []
                 shapes += [Shape(_field_hints(cls).values()) for cls in shape.typed_dicts]
         return found
 

@@ -1,6 +1,6 @@
 """Write a value as a payload, and prove that it can be read back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -92,25 +92,31 @@ def _payload(value: Any, hint: Any, read: Decoder) -> bytes:
     try:
         if read is untyped:  # The reader's hint is unknown, so each part is tried as its own class.
             return join(*lower(value, 0, _careful))
-        ways = [partial(lower, value), partial(lower_by_pydantic, value, hint)]
-        return join(*_first_proven(value, read, *ways, last=partial(_exactly, value)))
+        return _first_proven(value, read, _ways(value, hint))[1]
     except Unfit as unfit:
         raise unfit.as_error() from None
     except (RecursionError, orjson.JSONEncodeError):
         raise PayloadError("cannot store value: it is too deep, or contains itself") from None
 
 
+def _ways(value: Any, hint: Any) -> Iterator[Callable[[], Noted]]:
+    yield partial(lower, value)
+    if not shape_of(hint).is_json:
+        yield partial(lower_by_pydantic, value, hint)
+    yield partial(_exactly, value)
+
+
 def _first_proven(
-    value: Any, read: Decoder, *ways: Callable[[], Noted], last: Callable[[], Noted]
-) -> Noted:
-    """The value, lowered in the first way from which `read` gives it back."""
+    value: Any, read: Decoder, ways: Iterable[Callable[[], Noted]]
+) -> tuple[Noted, bytes]:
+    """The value, lowered in the first way from which `read` gives it back, and its payload."""
     errors: list[Exception] = []
-    for way in (*ways, last):
+    for way in ways:
         try:
-            noted = way()
+            payload = join(*(noted := way()))
             lenient = FORMAT_1.get() and not errors
-            require_alike(value, read(join(*noted)), Rigour.EQUAL if lenient else Rigour.ALIKE)
-            return noted
+            require_alike(value, read(payload), Rigour.EQUAL if lenient else Rigour.ALIKE)
+            return noted, payload
         except (Unfit, PayloadError) as error:
             errors.append(error)
     # The last way overcomes the most, so what stops it is the real cause, if it can name a place.
@@ -123,31 +129,32 @@ def _exactly(value: Any) -> Noted:
 
 
 def _careful(part: Any, depth: int, hinted: bool = False) -> Noted:
-    """Lower a part so that its own class reads it back: by validation, or else from its fields."""
+    """Lower a part so that its own class reads it back: by validation, or else from its fields.
+
+    A generic class says too little. It is `hinted` if a check of something around it will follow.
+    """
     cls: Any = type(part)
     read, is_record = _own_decoder(cls), fields_of(cls) is not None
-    inner = partial(_careful, hinted=hinted)
     if read is None:
-        if is_record and hinted:
-            return _built(part, depth, inner, None)
+        if is_record and (hinted or attributes_of(part)):
+            return _built(part, depth, None)
         by_fields = is_record and not is_model(cls)
-        return lower_fields(part, depth, inner) if by_fields else lower(part, depth)
+        return lower_fields(part, depth, _careful) if by_fields else lower(part, depth)
     ways = [partial(lower, part, depth)]
     if is_record and not is_model(cls):
         ways.append(partial(lower_by_pydantic, part, cls, depth))
-    last = partial(_built, part, depth, inner, read)
+    if tag_of(cls):
+        ways.append(partial(_built, part, depth, read))
     try:
-        return _first_proven(part, read, *ways, last=last if tag_of(cls) else ways[0])
+        return _first_proven(part, read, ways)[0]
     except PayloadError as error:
         raise Unfit(str(error)) from None
 
 
-def _built(
-    part: Any, depth: int, careful: Callable[[Any, int], Noted], read: Decoder | None
-) -> Noted:
+def _built(part: Any, depth: int, read: Decoder | None) -> Noted:
     if isinstance(part, Enum):
         return lower(part, depth)[0], {"class": type(part).__name__, "built": part.name}
-    data, note = lower_fields(part, depth, careful)
+    data, note = lower_fields(part, depth, partial(_careful, hinted=True))
     note = (note or {}) | {"built": 1}
     attributes, stored, copy = attributes_of(part), {}, None
     if attributes and read:

@@ -59,7 +59,7 @@ async def test_g14_in_an_entitys_fields_calls_and_alarms(rig, app):
         def note(self, ctx, patch: Patch, value, again: bool) -> None:
             self.seen.append(repr((patch.model_dump(exclude_unset=True), value)))
             if again:
-                ctx.set_alarm("again", 0, Recent.note, patch, value, False)
+                ctx.alarm("again", 0, Recent.note, patch, value, False)
 
     async with rig.open(app) as rt:
         recent = rt.entity(Recent, "k")

@@ -460,6 +460,7 @@ class Seasonal(tzinfo):
         (changed(Holder(1), lock=threading.Lock()), Holder, "the attribute lock of Holder"),
         (Arbitrary(grid=Grid([1])), Arbitrary, r"value\.grid: Grid is not a supported class"),
         ({"a": Order(1)}, dict, r"value\['a'\]: Order\(id=1\) would come back as"),
+        (Holder(Order(1)), Any, r"value\.item: Order\(id=1\) would come back as"),
         ({"other": 1}, Said, "content: Field required"),
         ({"content": 5}, Said, "content"),
         ([(1,), (1,)], Annotated[list[Any], Field(max_length=1)], "at most 1 item"),
