@@ -83,14 +83,20 @@ def members_of(hint: Any) -> Iterator[Any]:
             yield from members_of(argument)
     elif origin is Annotated:
         inner, *metadata = get_args(hint)
+        # What tells the members apart cannot be applied to one alone.
+        metadata = [each for each in metadata if not _is_discriminator(each)]
         for member in members_of(inner):
-            yield member if member is NoneType else Annotated[member, *metadata]
+            yield member if member is NoneType or not metadata else Annotated[member, *metadata]
     elif isinstance(hint, NewType):
         yield from members_of(hint.__supertype__)
     elif _is_alias(alias := origin or hint):
         yield from members_of(bound(alias.__value__, _bindings(alias, get_args(hint))))
     else:
         yield NoneType if hint is None else hint
+
+
+def _is_discriminator(metadata: Any) -> bool:
+    return getattr(metadata, "discriminator", None) is not None
 
 
 def _is_alias(hint: Any) -> bool:
@@ -208,7 +214,7 @@ def _validator(hint: Any, keep_keys: bool) -> Callable[[bytes | str], Any]:
         try:
             return validate(text, strict=strict, by_name=True)
         except Exception as error:  # `__post_init__` and validators may raise anything.
-            if strict is None:
+            if strict is None and _only_for_leaving_json(error):
                 with suppress(Exception):
                     return validate(text, strict=False, by_name=True)
             if isinstance(text, bytes):
@@ -248,6 +254,14 @@ def _leaves_json(schema: Any) -> bool:
         return False
     early = schema.get("type") in ("function-before", "function-wrap")
     return early or schema.get("custom_init") is True or any(map(_leaves_json, schema.values()))
+
+
+def _only_for_leaving_json(error: Exception) -> bool:
+    """Whether lax rules would do no more than read text as a datetime, a list as a tuple, etc."""
+    from pydantic import ValidationError
+
+    faults = error.errors() if isinstance(error, ValidationError) else []
+    return {fault["type"] for fault in faults}.isdisjoint(("int_type", "float_type", "bool_type"))
 
 
 def misfit(hint: Any, error: Exception) -> PayloadError:

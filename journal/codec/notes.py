@@ -73,10 +73,14 @@ class Fields(dict[str, Any]):
 
 def join(data: Any, note: Note | None) -> bytes:
     """The payload. The name of its outermost class stands before the note."""
-    text, rest = orjson.dumps(data), {**note} if note else {}
+    rest = {**note} if note else {}
     tag = escaped(rest.pop("class", ""))
-    if rest:
-        tag += NOTED + orjson.dumps(rest)
+    try:
+        text = orjson.dumps(data)
+        if rest:
+            tag += NOTED + orjson.dumps(rest)
+    except orjson.JSONEncodeError as error:  # A note can be a little deeper than its value.
+        raise PayloadError(f"cannot store value: {error}") from None
     return b"%b\t%b" % (text, tag) if tag else bytes(memoryview(text))  # Its own hold 4 KB.
 
 

@@ -95,7 +95,7 @@ def _payload(value: Any, hint: Any, read: Decoder) -> bytes:
         return _first_proven(value, read, _ways(value, hint))[1]
     except Unfit as unfit:
         raise unfit.as_error() from None
-    except (RecursionError, orjson.JSONEncodeError):
+    except RecursionError:
         raise PayloadError("cannot store value: it is too deep, or contains itself") from None
 
 

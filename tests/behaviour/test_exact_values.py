@@ -36,7 +36,7 @@ async def test_g14_code_gets_exact_values_and_views_show_json(rig, app):
         ctx.kv["it"] = await ctx.run(echo, request.value)
         ctx.set_status(ctx.kv["it"])
         request.reply(ctx.kv["it"])
-        return ctx.kv["it"]
+        return (await ctx.kv_of(ctx.id))["it"]
 
     async with rig.open(app) as rt, rig.connect() as client:
         ref = await rt.spawn(relay)
@@ -46,7 +46,7 @@ async def test_g14_code_gets_exact_values_and_views_show_json(rig, app):
         assert repr([*given, await ref.wait_for_kv("it")]) == repr([VALUE] * 3)
         assert await ref.kv() == {"it": SHOWN}
         assert (await ref.info()).custom_status == SHOWN
-        assert [event.value for event in await recorded(ref, "activity")] == [[SHOWN]]
+        assert (await recorded(ref, "activity"))[0].value == [SHOWN]
 
 
 @once

@@ -59,7 +59,7 @@ async def test_g6_replay_sees_all_that_the_live_run_saw(rig, app, caplog):
     assert runs[-1] is not live
     assert runs[-1] == live
     assert len(live) == 40
-    assert [3, {"3": "key"}] in live  # The decoded copy, not the tuple that was returned.
+    assert [3, {3: "key"}] in live  # The decoded copy, not the tuple that was returned.
     assert sorted(calls) == list(range(10))
     assert sorted(caplog.messages) == [f"branch {n}" for n in range(10)]
 
@@ -126,11 +126,13 @@ async def test_g14_a_value_keeps_its_type_on_every_path_live_and_replayed(rig, a
         assert await rt.ref("a").result() == [INVOICE] * 7
     async with rig.connect() as client:
         assert await client.ref("a", relay).result() == [INVOICE] * 7
-        assert (await client.ref("a").result())[0]["total"] == "1.10"
+        assert (await client.ref("a").result())[0]["total"] == INVOICE.total
 
 
 @once
-@pytest.mark.parametrize(("value", "cause"), [(object(), "object"), (float("nan"), "nan")])
+@pytest.mark.parametrize(
+    ("value", "cause"), [(object(), "object"), ("\ud800", "surrogate")], ids=["class", "text"]
+)
 async def test_g14_a_value_that_cannot_come_back_is_refused_at_the_call(rig, app, value, cause):
     runs = []
 

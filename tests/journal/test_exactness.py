@@ -319,6 +319,13 @@ def changed(record, **attributes):
         (Stamped(at=MORNING, cents=2), Stamped),
         (Page[Decimal](item=Decimal("1.10")), Page[Decimal]),
         ([Cat(), Dog()], list[Annotated[Cat | Dog, Field(discriminator="kind")]]),
+        (
+            Dog(),
+            Annotated[
+                Annotated[Cat, pydantic.Tag("cat")] | Annotated[Dog, pydantic.Tag("dog")],
+                pydantic.Discriminator(lambda pet: pet["kind"] if type(pet) is dict else pet.kind),
+            ],
+        ),
         (Tree(children=[Tree(), Tree(price=Decimal("1E+2"))]), Tree),
         (pydantic.RootModel[list[datetime]]([MORNING]), pydantic.RootModel[list[datetime]]),
         (Checked(MORNING, deque([1], 2)), Checked),

@@ -131,7 +131,7 @@ IN_AN_ACTOR = {
     ],
     "unserialisable": [
         ("await ctx.send('other', 'q', threading.Lock())", "use JSON types, a dataclass"),
-        ("ctx.kv['ratio'] = float('nan')", "use None or a str"),
+        ("ctx.kv['ratio'] = 1 << 300_000", "use bytes"),
     ],
     "client": [
         ("await rt.spawn(echo, 'a')", "Use ctx.send, ctx.spawn"),
