@@ -3,7 +3,6 @@
 from typing import Any
 
 from perdure.builtin.schedules import FIND_TICK, SCHEDULE
-from perdure.client.ref import read_kv
 from perdure.definitions.activity import Activity
 from perdure.definitions.catalog import Runnable
 from perdure.journal import codec
@@ -13,9 +12,10 @@ from perdure.runtime.activities import current_activity
 
 async def kv_of(id: str) -> dict[str, Any]:
     try:
-        return await read_kv(current_activity().client.ref(id), codec.untyped)
+        kv: dict[str, Any] = await current_activity().client.ref(id)._kv(codec.untyped, "", None)
     except StoreError as error:
         raise RetryAfter(1) from error
+    return kv
 
 
 BUILT_IN: list[Runnable] = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 import re
 import sys
@@ -59,7 +60,9 @@ def _json(word: str) -> Any:
             data = Path(os.path.expanduser(source)).read_bytes()
         else:
             data = os.fsencode(word)
-        return json.loads(data, object_pairs_hook=_object, parse_float=_float)
+        return json.loads(
+            data, object_pairs_hook=_object, parse_float=_float, parse_constant=_float
+        )
     except OSError as error:
         raise ValueError(f"cannot read {source}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -71,10 +74,12 @@ def _json(word: str) -> Any:
 
 
 def _float(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise ValueError(f"JSON has no {number}; write it as text")
     whole = re.fullmatch(r"(-?\d+)\.0+", literal)
-    if whole and int(whole[1]) != float(literal):
+    if whole and int(whole[1]) != number:
         raise ValueError(f"{literal} would lose digits as a float; write it as {whole[1]}")
-    return float(literal)
+    return number
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

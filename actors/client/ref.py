@@ -176,7 +176,13 @@ class Ref(Generic[R_co]):
 
     async def kv(self, *, start: str = "", limit: int | None = None) -> dict[str, Any]:
         """The actor's KV as plain JSON, in key order: up to `limit` entries from `start` on."""
-        return await read_kv(self, codec.plain, start, limit)
+        return await self._kv(codec.plain, start, limit)
+
+    async def _kv(self, decode: codec.Decoder, start: str, limit: int | None) -> dict[str, Any]:
+        entries = await self._read(
+            lambda row: self._host.store.kv(row.uid, start=start, limit=limit)
+        )
+        return {entry.key: decode(entry.value or b"") for entry in entries}
 
     async def history(self, incarnation: int | None = None, *, with_kv: bool = True) -> list[Event]:
         """The events of one incarnation, by default the newest. A pruned one has none.
@@ -240,10 +246,3 @@ class Ref(Generic[R_co]):
         if row.status != "running":
             return views.info_of(row, ())
         return views.info_of(row, reading.served_routes(store), store.jobs(row.uid, 100))
-
-
-async def read_kv(
-    ref: Ref[Any], decode: codec.Decoder, start: str = "", limit: int | None = None
-) -> dict[str, Any]:
-    entries = await ref._read(lambda row: ref._host.store.kv(row.uid, start=start, limit=limit))
-    return {entry.key: decode(entry.value or b"") for entry in entries}

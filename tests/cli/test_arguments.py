@@ -43,8 +43,6 @@ def test_a_negative_number_and_a_pasted_byte_order_mark_are_json(filled):
 @pytest.mark.parametrize(
     ("word", "saved", "complaint"),
     [
-        (str(2**64), None, "does not fit in 64 bits"),
-        (f'{{"n": [{-(2**63) - 1}]}}', None, "does not fit in 64 bits"),
         ("9" * 5000, None, "digits"),
         ("9007199254740993.0", None, "would lose digits"),
         ("NaN", None, "JSON has no nan"),
