@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, MutableMapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from perdure.engine.checks import check_kv_entry
 from perdure.engine.watching import SCALARS, Watch
@@ -17,6 +17,8 @@ from perdure.journal.time import from_datetime
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
+
+_KEPT: Final = 8  # Keys whose decoded values are kept for the next read.
 
 
 class Entries:
@@ -124,7 +126,7 @@ class KV(MutableMapping[str, Any]):
             # This saves work and memory, and makes no difference that the actor could see.
             if not any(watch.reachable() for watch in watches):
                 self._watched.remove(key)
-                if not any(watch.edited for watch in watches):
+                if len(self._given) > _KEPT and not any(watch.edited for watch in watches):
                     del self._given[key]
         if not self._watched:
             self._engine.flush_kv = None

@@ -4,7 +4,7 @@ A path is written `lines[].price`, where `[]` stands for any item of a list or v
 """
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import chain, product
 from typing import Any, Final
 
 import orjson
@@ -84,12 +84,30 @@ def _unknown(data: Any, note: Note | None, shape: Shape, path: str) -> Iterator[
     if type(data) not in (dict, list) or not shape.has_fields:
         return
     note, shape = _narrowed(note, shape)
+    if type(data) is list and len(shape.values) == 1 and _all_known(data, shape.values[0]):
+        return
     for key, item in data.items() if type(data) is dict else enumerate(data):
         if type(key) is str and shape.drops(key):
             yield f"{path}.{key}"
         elif type(item) in (dict, list):
             step = f".{key}" if key in shape.fields else "[]"
             yield from _unknown(item, note_at(note, key), shape.part(key), path + step)
+
+
+def _all_known(items: list[Any], shape: Shape) -> bool:
+    """A quick test of many records of one class together, a field at a time."""
+    if len(shape.members) != 1 or not shape.fields or {*map(type, items)} - {dict}:
+        return False
+    if _is_root(shape) or any(map(shape.drops, set().union(*items))):
+        return False
+    for name in shape.fields:
+        if (part := shape.part(name)).has_fields:
+            inner = [item[name] for item in items if item.get(name) is not None]
+            if len(part.values) == 1 and {*map(type, inner)} <= {list}:
+                inner, part = [*chain.from_iterable(inner)], part.values[0]
+            if inner and not _all_known(inner, part):
+                return False
+    return True
 
 
 def _merged(old: Noted, new: Noted, shape: Shape) -> Noted:

@@ -178,6 +178,21 @@ async def test_g10_reading_writes_nothing_and_only_what_is_held_is_looked_at(rig
 
 
 @once
+async def test_g10_many_keys_are_changed_in_place_in_turn(rig, app):
+    @app.actor
+    async def keeper(ctx):
+        for number in range(60):
+            ctx.kv.setdefault(f"unchanged {number % 20}", [])
+            ctx.kv.setdefault(f"changed {number % 20}", []).append(number)
+            await ctx.sleep(0)
+        return ctx.kv["changed 1"]
+
+    async with rig.open(app) as rt:
+        assert await (ref := await rt.spawn(keeper)).result() == [1, 21, 41]
+        assert (await ref.kv())["changed 19"] == [19, 39, 59]
+
+
+@once
 async def test_g10_a_change_in_place_that_cannot_be_stored_stalls_the_actor(rig, app):
     @app.actor
     async def keeper(ctx):

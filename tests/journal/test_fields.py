@@ -57,6 +57,13 @@ def test_unknown_fields_are_found_at_any_depth():
     assert unknown_fields(stored, Any) == unknown_fields(stored, dict) == set()
 
 
+def test_one_unknown_field_is_found_among_many_records():
+    carts = [{"lines": [{"sku": "a", "count": 1}], "best": None} for _ in range(3)]
+    assert unknown_fields(encode(carts), list[OldCart]) == set()
+    carts[1]["lines"].append({"sku": "b", "count": 1, "price": 2})
+    assert unknown_fields(encode(carts), list[OldCart]) == {"[].lines[].price"}
+
+
 def test_with_nothing_unknown_the_new_payload_is_untouched():
     new = encode(Cart([B]))
     assert keep_unknown(encode(Cart([A])), new, Cart) is new
