@@ -103,17 +103,18 @@ class App:
     @overload
     def entity(self, cls: type[E], /) -> type[E]: ...
     @overload
-    def entity(self, /, *, name: str | None = None, raises: Raises = ()) -> EntityDecorator: ...
-    def entity(self, cls: Any = None, /, *, name: str | None = None, raises: Raises = ()) -> Any:
+    def entity(
+        self, /, *, name: str | None = None, raises: Raises = (), version: int = 1
+    ) -> EntityDecorator: ...
+    def entity(self, cls: Any = None, /, **settings: Any) -> Any:
         """Register a dataclass or pydantic model whose methods take `(self, ctx, ...)`.
 
         An exception of a class in `raises` reaches the asker as itself, others as `AskFailed`.
+        State of an older `version` goes through the class's `migrate(state, version)` as it loads.
         """
 
         def register(cls: Any) -> Any:
-            actor = entity_actor(declare(cls, name, raises))
-            actor.origin = cls
-            self._catalog.register(actor)
+            self._catalog.register(entity_actor(declare(cls, **settings)))
             return cls
 
         return register if cls is None else register(cls)

@@ -36,8 +36,7 @@ class Opening(SpawnOptions, total=False):
     size: int
     ops: int
     timed_out: list[str]
-    timer_due: int
-    stale_before: list[tuple[str, int]]
+    frontier: tuple[int, int]  # The arrival time and position of the latest input.
     # Added by `history()`.
     id: str
     incarnation: int
@@ -58,6 +57,10 @@ class Target(SpawnOptions, total=False):
     create: str  # The name to spawn it under, if it does not exist.
     exist_ok: bool
     send: str  # The queue of a spawn's first message, which ends the payload.
+    channel: str  # Of an ask that is dropped.
+    held: bool  # A method holds it, so the store only says what it would answer.
+    prior: tuple[str | None, int, bool]  # A `Prior`, if the method holds more for this id.
+    spawn: bool  # What is released is a spawn.
 
 
 class Batch(TypedDict):
@@ -69,6 +72,7 @@ class Burial(TypedDict):
     reason: str
     ticket: str
     arrived: NotRequired[int]
+    final: NotRequired[bool]  # `redrive` leaves it alone.
 
 
 Detail: TypeAlias = CallOptions | Opening | Start | Target | Batch | Burial | int | str | None

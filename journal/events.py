@@ -20,8 +20,10 @@ from perdure.journal.signature import plain_arguments
 from perdure.journal.time import to_datetime
 
 FORMAT: Final = 1
-RULES: Final = 1  # Rises whenever the same events would make the same code act differently.
-NEWEST_RULES: Final = 2  # What a run starts under. From 2, values are exact and the KV is a dict.
+# The rules rise whenever the same events would make the same code act differently. A run starts
+# under the newest, and keeps them. Routes name the oldest that a worker still follows.
+RULES: Final = 1
+NEWEST_RULES: Final = 2
 
 # An incarnation opens with these two.
 CREATED: Final = "created"  # payload: arguments; detail: Opening
@@ -34,7 +36,7 @@ EMPTY: Final = "empty"  # `try_receive` found nothing.
 SIGNAL: Final = "signal"
 FIRED: Final = "fired"
 RESULT: Final = "result"  # name: the outcome
-READY: Final = "ready"  # A branch that had already finished was the earliest of its race.
+READY: Final = "ready"  # A task that had finished, or `outdated`, was the earliest of its race.
 CANCEL_REQUESTED: Final = "cancel_requested"  # payload: the reason
 DEAD_LETTER: Final = "dead_letter"  # name: the channel; detail: Burial
 
@@ -45,6 +47,8 @@ CALL: Final = "call"  # name: the actor; detail: Target; payload: arguments
 SPAWN: Final = "spawn"  # As CALL.
 SEND: Final = "send"  # name: the channel; detail: Target
 ASK: Final = "ask"  # As SEND.
+RELEASED: Final = "released"  # A send or spawn that a method held goes out. As SEND or SPAWN.
+SAVED: Final = "saved"  # A method commits what it has so far. payload: as CHECKPOINT
 REPLY: Final = "reply"  # name: the outcome; position: the request's; detail: the ticket
 REJECTED: Final = "rejected"  # The code made a request a dead letter. As DEAD_LETTER.
 DROPPED: Final = "dropped"  # The timer, activity, child or ask of `op` was cancelled.
@@ -55,7 +59,9 @@ STATUS: Final = "status"
 PATCHED: Final = "patched"
 SUGGESTED: Final = "suggested"  # `should_continue` turned true.
 REFUSED: Final = "refused"  # A limit was passed. name: the error's class; detail: its message
-CHECKPOINT: Final = "checkpoint"  # As CREATED, and STARTED follows. Replay begins at the last one.
+# As CREATED, and STARTED follows. Replay begins at the last one. It is stored without a payload
+# if the arguments are unchanged.
+CHECKPOINT: Final = "checkpoint"
 
 # An incarnation closes with exactly one of these.
 COMPLETED: Final = "completed"
@@ -65,7 +71,7 @@ TERMINATED: Final = "terminated"
 CONTINUED: Final = "continued"  # position: the mailbox's last; detail: the unread count
 POISONED: Final = "poisoned"  # The name of a FAILED event that the code had no part in.
 TERMINAL: Final = frozenset({COMPLETED, FAILED, CANCELLED, TERMINATED, CONTINUED})
-_WITH_ARGUMENTS: Final = (CREATED, CHECKPOINT, CONTINUED, ACTIVITY, CALL, SPAWN)
+_WITH_ARGUMENTS: Final = (CREATED, CHECKPOINT, SAVED, CONTINUED, ACTIVITY, CALL, SPAWN)
 
 
 class Event(NamedTuple):
@@ -89,9 +95,10 @@ class Event(NamedTuple):
         """The payload as plain JSON: a list for arguments and for several messages."""
         if self.kind == MESSAGES:
             return [codec.plain(part) for part in self.payload.split(codec.SEPARATOR)]
-        if self.kind not in _WITH_ARGUMENTS:
+        spawns = self.kind == SPAWN or (self.kind == RELEASED and "spawn" in target_of(self))
+        if not self.payload or not (spawns or self.kind in _WITH_ARGUMENTS):
             return codec.plain(self.payload) if self.payload else None
-        sends = self.kind == SPAWN and "send" in target_of(self)
+        sends = spawns and "send" in target_of(self)
         arguments = self.payload.rpartition(codec.SEPARATOR)[0] if sends else self.payload
         args, kwargs = plain_arguments(arguments)
         return [*args, kwargs] if kwargs else args

@@ -45,6 +45,16 @@ def read_error(data: bytes) -> ErrorInfo:
     return ErrorInfo(stored["type"], stored["message"], stored["traceback"])
 
 
+def with_culprit(error: bytes, culprit: tuple[str, int] | None) -> bytes:
+    """A stall's error, with the channel and position of the message that caused it."""
+    return encode(plain(error) | {"culprit": culprit}) if culprit else error
+
+
+def read_culprit(error: bytes) -> tuple[str, int] | None:
+    channel, position = plain(error).get("culprit") or ("", 0)
+    return (channel, position) if channel else None
+
+
 def decisive(error: BaseException, declared: Declared = ()) -> BaseException:
     """The member of an exception group, at any depth, that says what is to happen next.
 

@@ -4,7 +4,16 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from perdure.journal.rows import ActorRow, Address, Chunk, Job, KvEntry, Status
+from perdure.journal.writes import Answer
 from perdure.mailbox.envelope import Envelope
+
+
+@dataclass(slots=True)
+class Advice:
+    """Why the store gave an actor to its worker afresh. It holds until a turn stores events."""
+
+    refused: tuple[str, Answer] | None = None  # The id and answer that stopped a `Deliver`.
+    last_resort: bool = False  # No other worker could do better with the actor's next input.
 
 
 @dataclass(slots=True)
@@ -15,6 +24,8 @@ class Claimed:
     chunks: list[Chunk]  # From `actor.base` on.
     kv: list[KvEntry]  # The base.
     channels: dict[str, int]  # The newest position of each channel that has mail.
+    arguments: Chunk | None = None  # The chunk that has them, if it is before `actor.base`.
+    advice: Advice | None = None
 
 
 @dataclass(slots=True)

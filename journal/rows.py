@@ -16,6 +16,10 @@ SUSPECT_AT: Final = 2  # Suspects start one at a time.
 ALONE_AT: Final = 7  # No other job starts on its worker until it has outlasted its previous run.
 POISON_AT: Final = 10  # The work fails without being run again.
 
+# Work that a worker cannot run is offered to the others, and lists those that have declined it.
+FALLBACK: Final = "~"  # Before the id of one that will run it after all, if no other can.
+BY_ALL: Final = "all"  # In place of the list. The job waits for another worker to join.
+
 
 class Address(NamedTuple):
     """One operation of one incarnation. A uid is never used twice, so nor is an address."""
@@ -53,6 +57,7 @@ class ActorRow:
     waiting: bytes = b""
     custom_status: bytes = b""
     result: bytes = b""  # The value, error or reason that goes with `status`.
+    arguments_back: int = 0  # How many chunks before `base` its arguments were last written.
 
 
 @dataclass(slots=True)
@@ -86,6 +91,12 @@ class Job:
     due: int | None  # When an unclaimed job may next be claimed.
     last_error: bytes
     survived: int = 0  # Of a suspect: the longest that its last run can have lasted.
+    declined: str = ""  # The workers that have left it to others, or BY_ALL.
+
+    @property
+    def is_last_resort(self) -> bool:
+        """Whether the job has come back to its owner because no worker can do better."""
+        return f"{FALLBACK}{self.owner}" in self.declined.split()
 
 
 @dataclass(slots=True)
@@ -93,6 +104,7 @@ class DeadRow:
     envelope: Envelope
     reason: bytes
     time: int
+    redrivable: bool = True
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any, Final
 
 from perdure.journal.codec import SEPARATOR, Decoder, Encoder, decoder, encode, encoder, plain
+from perdure.journal.codec.fields import field_paths, unknown_fields
 from perdure.journal.codec.line import refuse_sealed
 from perdure.journal.errors import PayloadError, UsageError
 
@@ -38,6 +39,7 @@ class _Slot:
     """A parameter, or the result."""
 
     label: str
+    hint: Any
     encode: Encoder
     decode: Decoder
 
@@ -46,6 +48,10 @@ class _Slot:
             return how(value)
         except PayloadError as error:
             raise self.named(error) from None
+
+    def require_known_fields(self, payload: bytes) -> None:
+        if unknown := unknown_fields(payload, self.hint):
+            raise PayloadError(f"{self.label} has no field {', '.join(sorted(unknown))} here")
 
     def named(self, error: PayloadError) -> PayloadError:
         return PayloadError(f"{self.label}: {error}")
@@ -59,6 +65,8 @@ class _Plan:
     encoders: list[Encoder]  # Of the positional parameters.
     decoders: list[Decoder]
     mutable_defaults: dict[str, Any]  # Each call gets its own copy of these.
+    positional: list[_Slot]
+    has_records: bool
 
 
 class Signature:
@@ -99,6 +107,17 @@ class Signature:
             for name in omitted:
                 bound.arguments[name] = copy.deepcopy(plan.mutable_defaults[name])
         return list(bound.args), bound.kwargs
+
+    def require_known_fields(self, data: bytes) -> None:
+        """Raise `PayloadError` if arguments that `decode` takes have a field that it leaves out."""
+        plan = self._plan
+        if not plan.has_records:
+            return
+        args, kwargs = _split(data)
+        if kwargs or len(args) > len(plan.positional):
+            return self._convert(self._bind(args, kwargs, ""), _Slot.require_known_fields)
+        for slot, payload in zip(plan.positional, args, strict=False):
+            slot.require_known_fields(payload)
 
     def encode_result(self, value: Any) -> bytes:
         slot = self._plan.slots["return"]
@@ -157,6 +176,8 @@ class Signature:
             [slot.decode for slot in positional],
             # An activity is an ordinary function, and may keep a cache in a default.
             {p.name: p.default for p in parameters if self._skip and _needs_copies(p.default)},
+            positional,
+            any(field_paths(slots[parameter.name].hint) for parameter in parameters),
         )
 
     def _resolve(self, label: str, annotation: Any) -> Any:
@@ -179,7 +200,7 @@ class Signature:
 def _slot(label: str, annotation: Any) -> _Slot:
     hint = Any if annotation is Parameter.empty else annotation
     try:
-        return _Slot(label, encoder(hint), decoder(hint))
+        return _Slot(label, hint, encoder(hint), decoder(hint))
     except UsageError as error:
         raise UsageError(f"{label}: {error}") from None
 

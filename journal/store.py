@@ -39,8 +39,8 @@ class Store(Protocol):
 
     def actors(self, filter: Filter) -> list[ActorRow]: ...
 
-    def journal(self, uid: int, incarnation: int, first: int = 0) -> list[Chunk]:
-        """The incarnation's chunks in order, from turn `first`; none if it was pruned."""
+    def journal(self, uid: int, incarnation: int, first: int = 0, last: int = 2**62) -> list[Chunk]:
+        """The incarnation's chunks from turn `first` to `last`; none if it was pruned."""
 
     def kv(
         self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False

@@ -47,6 +47,6 @@ def particulars(event: Event) -> str:
 
 def other_actor(event: Event) -> str | None:
     """The id of the actor that a command addresses, or of a new actor's parent."""
-    if event.kind in TO_ACTORS:
+    if event.kind in TO_ACTORS or event.kind == events.RELEASED:
         return target_of(event)["id"]
     return opening_of(event).get("parent") if event.kind == events.CREATED else None

@@ -7,9 +7,10 @@ Each is a `Write[R]`, where `R` is the type of its result.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Final, Generic, Literal, TypeAlias, dataclass_transform
+from typing import Final, Generic, Literal, NamedTuple, TypeAlias, dataclass_transform
 
 from perdure.journal.generics import R_co, T
+from perdure.journal.held import Prior
 from perdure.journal.rows import Address, KvEntry, WorkerRow
 from perdure.mailbox.envelope import Envelope
 
@@ -131,8 +132,21 @@ class Resume(ClientWrite[Outcome]):
 
 
 @immutable
+class Skip(ClientWrite[Outcome]):
+    """Bury the first unread message of a channel, and `Resume`.
+
+    `left` more share its envelope. It is RUNNING, too, if that message is no longer the first.
+    """
+
+    id: str
+    letter: Envelope
+    left: int
+    reason: bytes
+
+
+@immutable
 class Redrive(ClientWrite[int | Answer]):
-    """Move dead letters, oldest first and without tickets, to the back of a mailbox.
+    """Move redrivable dead letters, oldest first and without tickets, to the back of a mailbox.
 
     That is their own actor's, or `to`'s. Answers with their number, NOT_FOUND, ENDED or a refusal.
     """
@@ -231,6 +245,52 @@ class Launch:
 
 
 @immutable
+class Trial:
+    """Post what `write` would answer after the `prior` ones, as the result of `op`."""
+
+    op: int
+    write: Send | Spawn
+    prior: Prior
+
+
+@immutable
+class Deliver:
+    """Apply a write that was held, and post no result.
+
+    If one of a turn's is refused, the turn is FENCED, and the actor is `Claimed` afresh.
+    """
+
+    write: Send | Spawn
+
+
+@immutable
+class DropAsk:
+    """`op` stops waiting for a reply. An unread ask that nobody else waits for is withdrawn."""
+
+    op: int
+    id: str
+    channel: str
+    ticket: str  # If the ask has a key.
+
+
+class Withdrawal(NamedTuple):
+    """An unread ask that is to become a dead letter. In a deadlock, its askers get an error."""
+
+    channel: str
+    position: int
+    ticket: str
+    deadlock: str = ""
+
+
+class Dependency(NamedTuple):
+    """Another actor that an actor waits for: one that it asked, or with no channel its child."""
+
+    id: str
+    channel: str = ""
+    ticket: str = ""
+
+
+@immutable
 class StopChild:
     """`Cancel` the actor with this id, if it is live and is the child of `op`."""
 
@@ -253,9 +313,12 @@ class Bury:
 
     envelope: Envelope
     reason: bytes  # UTF-8.
+    redrivable: bool = True
 
 
-Effect: TypeAlias = Schedule | StopJob | Post | Launch | StopChild | Reply | Bury
+Effect: TypeAlias = (
+    Schedule | StopJob | Post | Launch | Trial | Deliver | DropAsk | StopChild | Reply | Bury
+)
 
 
 @immutable
@@ -280,6 +343,9 @@ class End:
 
     status: Literal["stalled", "completed", "failed", "cancelled"]
     result: bytes
+    # Of a stall: give the actor instead to a live worker of its route that has not declined it.
+    offer: bool = False
+    fallback: bool = False  # If there is none, give it back as a last resort.
 
 
 @immutable
@@ -317,6 +383,11 @@ class Turn(WorkerWrite[Outcome]):
     ending: Continue | End | None = None
     probing: bool = False  # The turn only asks for mail or the time, so it clears no crashes.
     cancel_waits: bool = False  # A cancel is known, and has yet to be given to the actor's code.
+    keeps_arguments: bool = False  # The new base has none. They stay in an earlier chunk.
+    watching: bool = False  # It waits for a worker with a newer version. Stored with a chunk.
+    withdrawn: Sequence[Withdrawal] = ()  # From WITHDRAWALS: those that the actor has not read.
+    # All that it has been waiting for, until its next chunk. The store looks for a deadlock.
+    blocked_on: Sequence[Dependency] = ()
 
 
 @immutable
@@ -344,6 +415,10 @@ class Reschedule(WorkerWrite[Outcome]):
     delay: int
     error: bytes
     attempted: bool = True  # False if the job never ran, so that no attempt is counted.
+    # The job's route, to pin it with no delay to a live worker that has not declined it. If there
+    # is none, a worker that joins ends the delay.
+    offer: str = ""
+    fallback: bool = False  # If there is none, give it back at once as a last resort.
 
 
 @immutable
@@ -417,6 +492,7 @@ class Poll(WorkerWrite[Polled | None]):
     new_actors: int = 0  # Room for new work. Any that is used is taken from the search's room.
     new_jobs: int = 0
     leave_share: float = 0  # Of new actors, the part to leave to other workers.
+    outdated: Sequence[str] = ()  # Routes whose `watching` actors a search claims, due or not.
 
 
 @immutable

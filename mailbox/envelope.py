@@ -1,7 +1,8 @@
 """What a mailbox holds.
 
 Everything sent to an actor takes the next positions of one sequence, and belongs to a channel.
-Each channel is read first in, first out, so what is unread is always a suffix of it.
+Each channel is read first in, first out, so what is unread is a suffix of it, less any asks that
+were withdrawn.
 """
 
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ QUEUE: Final = "q:"  # Followed by the queue's name.
 SIGNAL: Final = "s:"  # Followed by the signal's name.
 RESULTS: Final = "results"  # Outcomes of the actor's own operations.
 CANCEL: Final = "cancel"
+WITHDRAWALS: Final = "withdrawals"  # Asks that the actor's owner is to take out of its mailbox.
 
 
 def counts_as_unread(channel: str) -> bool:

@@ -150,6 +150,24 @@ class Mailbox:
                 self._forget_if_empty(channel)
         return payload
 
+    def remove(self, name: str, position: int) -> bool:
+        """Drop a message that has an envelope to itself. Returns False if it has been read."""
+        channel = self.unread(name)
+        if channel is None or position < channel.next:
+            return False
+        for index, envelope in enumerate(channel.envelopes):
+            if envelope.last == position:
+                del channel.envelopes[index]
+                channel.count -= 1
+                self.size -= len(envelope.body) + _OVERHEAD
+                if not channel.count:
+                    channel.lines, channel.next = [], position + 1
+                elif not index:
+                    self._open_first(channel)
+                self._gained(name)
+                break
+        return True
+
     def unread(self, name: str) -> Channel | None:
         """The channel, if it has mail."""
         channel = self.channels.get(name)

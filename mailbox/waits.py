@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterable
 from types import MappingProxyType
 from typing import Any, Final, Generic, Protocol, TypeVar
 
-from perdure.mailbox.mailbox import Channel, Mailbox
+from perdure.mailbox.mailbox import Mailbox
 
 # A shared empty mapping, in place of a dict that most actors never write to. It saves memory.
 UNUSED: Final[Any] = MappingProxyType({})
 CARRIED_TIMEOUTS: Final = 10_000  # The most timed-out signals that a fresh start remembers.
+
+# Why a signal is a dead letter.
+LATE: Final = "it came after its wait had timed out; a wait with late=True would have kept it"
+EARLY: Final = "it came before its wait opened, and that wait has fresh=True"
 
 
 class Reader(Protocol):
@@ -38,36 +42,26 @@ class Waits(Generic[R]):
     """The readers of each channel, oldest first.
 
     A signal channel that is here with no reader has timed out. It stays wanted, so that signals
-    sent to it are taken in their turn, found stale, and buried. Those still unread when the next
-    wait opens are stale too.
+    sent to it are taken in their turn, found stale, and buried.
     """
 
-    __slots__ = ("readers", "stale_before", "mailbox")
+    __slots__ = ("readers", "mailbox")
 
-    def __init__(
-        self,
-        mailbox: Mailbox,
-        timed_out: Iterable[str],
-        stale_before: Iterable[tuple[str, int]] = (),
-    ) -> None:
+    def __init__(self, mailbox: Mailbox, timed_out: Iterable[str]) -> None:
         self.readers: dict[str, dict[R, None]] = {}
-        self.stale_before: dict[str, int] = dict(stale_before) or UNUSED
         self.mailbox = mailbox
         mailbox.wanted, mailbox.on_mail = self.readers, None
         for channel in timed_out:
             self.readers[channel] = {}
             mailbox.want(channel)
 
-    def open(self, reader: R, time: int = 0) -> None:
+    def open(self, reader: R) -> None:
         channel = reader.channel
         readers = self.readers.get(channel)
         if readers is None:
             self.readers[channel] = {reader: None}
             return self.mailbox.want(channel)
-        if not readers:
-            self.stale_before = self.stale_before or {}
-            self.stale_before[channel] = time
-        elif type(readers) is dict:  # A plain one is quicker, but slow to lose many from its front.
+        if type(readers) is dict:  # A plain one is quicker, but slow to lose many from its front.
             readers = self.readers[channel] = OrderedDict(readers)
         readers[reader] = None
 
@@ -79,16 +73,6 @@ class Waits(Generic[R]):
             if timed_out:  # Insert the channel again, so that the latest timeouts come last.
                 self.readers[reader.channel] = readers
 
-    def is_stale(self, channel: Channel) -> bool:
-        return channel.envelopes[0].time < self.stale_before.get(channel.name, 0)
-
     def timed_out(self) -> list[str]:
         channels = [channel for channel, readers in self.readers.items() if not readers]
         return channels[-CARRIED_TIMEOUTS:]
-
-    def still_stale(self, horizon: int) -> list[tuple[str, int]]:
-        """What is worth carrying of `stale_before`, if all mail from before `horizon` is known."""
-        entries = self.stale_before.items()
-        return [
-            (name, time) for name, time in entries if time > horizon or self.mailbox.unread(name)
-        ]

@@ -72,6 +72,7 @@ class SyncRef(_Handle[Ref[R_co]]):
     cancel = _blocking(Ref.cancel)
     terminate = _blocking(Ref.terminate)
     resume = _blocking(Ref.resume)
+    skip = _blocking(Ref.skip)
     redrive = _blocking(Ref.redrive)
     info = _blocking(Ref.info)
     kv = _blocking(Ref.kv)

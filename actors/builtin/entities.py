@@ -4,115 +4,155 @@ The state and alarms are the actor's arguments, so replay covers only the method
 """
 
 import inspect
-from typing import Any, NoReturn
+from typing import Any, Final, NoReturn
 
 from perdure.definitions.actor import Actor
-from perdure.definitions.entity import CALLS, Interface
-from perdure.engine import mistakes
+from perdure.definitions.entity import CALLS, Interface, is_through_class
+from perdure.definitions.state import Unknown
+from perdure.engine import mistakes, reads
 from perdure.engine.alarms import Alarms
 from perdure.engine.checks import check_payload
 from perdure.engine.context import Context, engine_of
-from perdure.engine.incarnation import Incarnation
-from perdure.engine.kv import KV
-from perdure.engine.reads import Request, reply_encoded
-from perdure.journal import events
-from perdure.journal.errors import Cancelled, Fail, PerdureError
+from perdure.engine.method import Method, MethodKV
+from perdure.journal import codec, events
+from perdure.journal.errors import Cancelled, Fail, PayloadError, PerdureError, UsageError
 from perdure.journal.failures import storable
+from perdure.journal.signature import Signature
 from perdure.journal.time import to_datetime
+
+_AFTER_SAVING: Final = "after it had committed, "  # Opens the reason why an alarm failed.
 
 
 def entity_actor(interface: Interface) -> Actor[..., Any]:
     cls: Any = interface.cls
 
-    async def entity(ctx: Context, state: Any = None, alarms: Any = None) -> None:
-        if state is None:  # Journal the defaults first, as a default factory may not repeat.
-            ctx.checkpoint(cls())
-        await _Call(ctx, interface, state, alarms).serve()
+    async def entity(ctx: Context, *stored: Any) -> None:
+        if not stored or stored[0] is None:
+            ctx.checkpoint(cls())  # Journal the defaults, as a default factory may not repeat.
+        await _Call(ctx, interface, *stored).serve()
 
-    entity.__name__ = interface.name
-    entity.__annotations__ = {"state": cls}
-    return Actor(entity, raises=interface.raises)
+    actor: Actor[..., Any] = Actor(entity, interface.name, interface.version, interface.raises)
+    assert interface.state is not None
+    actor.signature, actor.origin, actor.is_entity = interface.state, cls, True
+    return actor
 
 
 class _Call:
-    __slots__ = ("ctx", "engine", "interface", "state", "alarms", "kv")
+    __slots__ = ("ctx", "engine", "interface", "state", "unknown", "kv", "method")
 
-    def __init__(self, ctx: Context, interface: Interface, state: Any, alarms: Any = None) -> None:
-        self.ctx = ctx
-        self.interface = interface
-        self.state = state
-        self.alarms = Alarms(interface, alarms)
-        self.engine = engine_of(ctx)
-        self.kv = ctx.kv = _UndoableKV(self.engine)
+    def __init__(
+        self,
+        ctx: Context,
+        interface: Interface,
+        state: Any,
+        alarms: Any = None,
+        unknown: Unknown | None = None,
+    ) -> None:
+        self.ctx, self.engine, self.interface = ctx, engine_of(ctx), interface
+        self.state, self.unknown = state, unknown
+        self.kv = ctx.kv = MethodKV(self.engine)
+        self.method = Method(self.engine, Alarms(interface, alarms), self.kv)
 
     async def serve(self) -> NoReturn:
-        ctx, alarm = self.ctx, self.alarms.earliest()
+        ctx, engine, alarm = self.ctx, self.engine, self.method.alarms.earliest()
         receive = ctx.receive_request(CALLS)
         if alarm is None:
-            await self._answer(await receive)
-        name, due = alarm
-        _, request = await ctx.race(receive, ctx.sleep_until(to_datetime(due)))
-        await (self._run_alarm(name) if request is None else self._answer(request))
+            request: reads.Request[Any] | None = await receive
+        else:
+            _, request = await ctx.race(receive, ctx.sleep_until(to_datetime(alarm[1])))
+        # An entity that was idle under the first rules runs its next method under today's.
+        if engine.rules_version == 1 and engine.decide(events.PATCHED, "rules 2", lambda: True):
+            engine.rules_version = 2
+            codec.FORMAT_1.set(False)
+        await (self._answer(request) if request else self._run_alarm(alarm[0] if alarm else ""))
 
-    async def _answer(self, request: Request[Any]) -> NoReturn:
-        if (reason := self.alarms.claim_failure(request.value)) is not None:
-            request.fail(Fail(reason))
-            self._restart(self._saved())
+    async def _answer(self, request: reads.Request[Any]) -> NoReturn:
+        if (reason := self.method.alarms.claim_failure(request.value)) is not None:
+            reads.fail(request, Fail(reason), (), final=reason.startswith(_AFTER_SAVING))
+            self._restart(self._encoded())
         try:
-            result = await self._run(request.value)
-            saved = self._saved()
+            through_class = is_through_class(reads.payload_of(request))
+            result = await self._run(*self._read(request.value, through_class, through_class))
+            state = self._encoded()
             check_payload(self.engine, "the reply", result)
+            self.method.commit()
         except (Exception, Cancelled) as raised:
-            error = self._roll_back(raised)
-            request.fail(error, self.interface.raises)  # type: ignore[arg-type]
-            self._restart(self.engine.opening.payload, after=raised)
-        reply_encoded(request, result)
-        self._restart(saved)
+            error: Any = self._roll_back(raised)
+            reads.fail(request, error, self.interface.raises, final=bool(self.method.saved))
+            self._end_if_cancelled(raised)
+            self._restart(self.method.saved or self.engine.opening.payload, changed=False)
+        reads.reply_encoded(request, result)
+        self._restart(state)
 
     async def _run_alarm(self, name: str) -> NoReturn:
-        ctx = self.ctx
+        ctx, method = self.ctx, self.method
+        message = method.alarms.take(name)
         try:
-            await self._run(self.alarms.take(name))
-            saved = self._saved()
+            await self._run(*self._read(message, through_class=True, may_stall=False))
+            state = self._encoded()
+            method.commit()
         except (Exception, Cancelled) as raised:
             error = self._roll_back(raised)
             self._end_if_cancelled(raised)
-            self.state, alarms = self._reloaded()
-            self.alarms = Alarms(self.interface, alarms)
+            stored = method.saved or self.engine.opening.payload
+            self.state, alarms, self.unknown = (*self._signature.decode(stored)[0], None)[:3]
+            method.alarms = Alarms(self.interface, alarms)
+            if not method.saved:
+                method.alarms.take(name)
             # Only a message can be a dead letter, so the alarm goes through the mailbox.
             reason = f"the alarm {name!r} raised {type(error).__name__}: {error}"
-            message = self.alarms.fail(name, ctx.uuid().hex, storable(reason))
+            reason = _AFTER_SAVING + reason if method.saved else reason
+            message = method.alarms.fail(message, ctx.uuid().hex, storable(reason))
             try:
                 await ctx.send(ctx.id, CALLS, message)
             except PerdureError as refusal:
                 ctx.log.error("in %r, %s, and left no dead letter: %s", ctx.id, reason, refusal)
-                self.alarms.claim_failure(message)
-            saved = self._saved()
-        self._restart(saved)
+                method.alarms.claim_failure(message)
+            state = self._encoded()
+        self._restart(state)
 
-    async def _run(self, message: Any) -> bytes:
-        """The encoded result of the method that the message calls."""
-        ctx = self.ctx
-        name, signature, args = self.interface.read(message)
-        self.engine.alarms = self.alarms
+    def _read(
+        self, message: Any, through_class: bool, may_stall: bool
+    ) -> tuple[str, Signature, list[Any]]:
+        """A call that a class made, and this class cannot take whole, may suit another worker."""
         try:
-            result = getattr(self.state, name)(ctx, *args)
+            name, signature, arguments = self.interface.read(message)
+            args, _ = signature.decode(arguments)
+        except (PayloadError, UsageError) as error:
+            if may_stall and isinstance(error, UsageError):
+                self.engine.halt(
+                    UsageError(f"{error}. Start a worker that takes the call, or skip it")
+                )
+            if through_class:
+                self.engine.prefer_another_worker(error)
+            raise
+        try:
+            if through_class:
+                signature.require_known_fields(arguments)
+        except PayloadError as error:
+            self.engine.prefer_another_worker(error)
+        return name, signature, args
+
+    async def _run(self, name: str, signature: Signature, args: list[Any]) -> bytes:
+        """The encoded result of the method."""
+        self.engine.method, self.method.encode_state = self.method, self._encoded
+        try:
+            result = getattr(self.state, name)(self.ctx, *args)
             result = await result if inspect.iscoroutine(result) else result
             self.kv.flush()
             return signature.encode_result(result)
         finally:
-            self.engine.alarms = None
+            self.engine.method = None
+            del self.method.encode_state  # Break the cycle, so no garbage collection is needed.
 
-    def _saved(self) -> bytes:
-        engine = self.engine
-        saved = engine.definition.signature.encode((self.state, self.alarms.stored()), {})
-        check_payload(engine, "the entity's state", saved)
-        return saved
+    @property
+    def _signature(self) -> Signature:
+        return self.engine.definition.signature
 
-    def _reloaded(self) -> tuple[Any, Any]:
-        engine = self.engine
-        state, *alarms = engine.definition.signature.decode(engine.opening.payload)[0]
-        return state, alarms[0]
+    def _encoded(self) -> bytes:
+        state = self._signature.encode((self.state, self.method.alarms.stored(), self.unknown), {})
+        check_payload(self.engine, "the entity's state", state)
+        return state
 
     def _roll_back(self, raised: BaseException) -> BaseException:
         self.engine.unawaited.note_error()  # The error excuses operations left unstarted.
@@ -122,46 +162,14 @@ class _Call:
             self.ctx.log.warning("a call to the entity %r failed", self.ctx.id, exc_info=error)
         return error
 
-    def _end_if_cancelled(self, raised: BaseException | None) -> None:
+    def _end_if_cancelled(self, raised: BaseException) -> None:
         """Re-raise `Cancelled` if the entity was cancelled, not just a task of the method's."""
         if isinstance(raised, Cancelled) and self.engine.root.cancelled:
             raise raised
 
-    def _restart(self, saved: bytes, after: BaseException | None = None) -> NoReturn:
-        self._end_if_cancelled(after)
-        ctx = self.ctx
-        self.engine.restart(events.CONTINUED if ctx.should_continue else events.CHECKPOINT, saved)
-
-
-class _UndoableKV(KV):
-    """Remembers what each key held before the method first changed it."""
-
-    __slots__ = ("_before",)
-
-    def __init__(self, engine: Incarnation) -> None:
-        super().__init__(engine)
-        self._engine, self._entries = engine, engine.kv
-        self._before: dict[str, bytes | None] = {}
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        before = self._payload(key)
-        super().__setitem__(key, value)
-        self._before.setdefault(key, before)
-
-    def __delitem__(self, key: str) -> None:
-        before = self._payload(key)
-        super().__delitem__(key)
-        self._before.setdefault(key, before)
-
-    def _payload(self, key: str) -> bytes | None:
-        entry = self._entries.by_key.get(key)
-        return None if entry is None else entry[0]
-
-    def undo(self) -> None:
-        self.forget()
-        for key, payload in self._before.items():
-            if payload is not None:
-                self._engine.record(events.KV_SET, 0, key, None, payload)
-                self._entries.put(key, payload, self._engine.now)
-            elif key in self:
-                super().__delitem__(key)
+    def _restart(self, state: bytes, changed: bool = True) -> NoReturn:
+        engine = self.engine
+        # Tasks may take turns to clean up, and the state must be stored with what it caused.
+        if changed and (engine.tasks or engine.cleaning) and engine.rules_version > 1:
+            engine.record(events.SAVED, payload=state)
+        engine.restart(events.CONTINUED if self.ctx.should_continue else events.CHECKPOINT, state)

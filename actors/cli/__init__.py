@@ -22,7 +22,7 @@ for _command in (
     *(demo.demo, serving.worker, serving.ui),
     *(looking.list_actors, show.show, looking.history, looking.stats),
     *(steering.spawn, steering.send, steering.signal, steering.ask, steering.result),
-    *(steering.cancel, steering.terminate, steering.resume, steering.redrive),
+    *(steering.cancel, steering.terminate, steering.resume, steering.skip, steering.redrive),
     *(upkeep.replay, upkeep.check, upkeep.migrate, upkeep.copy, upkeep.prune, upkeep.delete),
 ):
     main.add_command(_command)

@@ -146,6 +146,13 @@ async def resume(store: Store, **options: Any) -> None:
     await _steer(store, "resume", "will try again", "is not stalled", **options)
 
 
+@store_command()
+@_id
+async def skip(store: Store, **options: Any) -> None:
+    """Make a dead letter of the message that stalls an actor."""
+    await _steer(store, "skip", "will go on without that message", "is not stalled", **options)
+
+
 async def _steer(
     store: Store, method: str, yes: str, no: str, id: str, as_json: bool, **arguments: str
 ) -> None:

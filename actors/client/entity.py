@@ -1,5 +1,6 @@
 """A client's handle on an entity."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, cast, overload
 
@@ -46,22 +47,24 @@ class EntityRef(Generic[E]):
     async def ask(self, method: Any, /, *args: Any, key: Key = None) -> Any:  # type: ignore[misc]
         """Call the method and wait for its result. A repeat of `key` gets the same result."""
         message, decode = self._interface.message(method, args)
-        host, raises = self._host, self._interface.raises
-        return decode(await sending.ask(host, self.id, CALLS, message, key, raises, self._creator))
+        options = key, self._interface.raises, self._creator, self._interface.encode
+        return decode(await sending.ask(self._host, self.id, CALLS, message, *options))
 
     async def tell(self, method: Method[E, *Ts, Any] | str, /, *args: *Ts, key: Key = None) -> bool:
         """Store a call of the method durably. Returns False if `key` was already accepted."""
         message, _ = self._interface.message(method, args)
-        payload = sending.encode_message(self._host, self.id, "send", CALLS, message)
+        payload = sending.encode_message(
+            self._host, self.id, "send", CALLS, message, self._interface.encode
+        )
         return await sending.send(self._host, self.id, QUEUE + CALLS, [payload], key, self._creator)
 
     async def state(self) -> E:
-        """A copy of the state as the last finished method left it. It needs no worker."""
-        cls: Any = self._interface.cls
-        try:
-            _, payloads = await self._host.read(
-                lambda: reading.arguments(self._host.store, self.id)
-            )
-        except ActorNotFound:
-            payloads = []
-        return cast(E, codec.decode(payloads[0], cls or Any) if payloads else cls and cls())
+        """A copy of the state that was last committed. It needs no worker."""
+        interface, stored = self._interface, NO_ARGUMENTS
+        with suppress(ActorNotFound):
+            _, stored = await self._host.read(partial(reading.arguments, self._host.store, self.id))
+        if interface.state is None:
+            found = [*map(codec.untyped, stored.split(codec.SEPARATOR)[1:2]), None]
+        else:
+            found = interface.state.decode(stored)[0] or [cast(type, interface.cls)()]
+        return cast(E, found[0])

@@ -5,14 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Final
 
-from perdure.engine.recording import latest_run, read_chunks
-from perdure.journal import codec
+from perdure.engine.recording import arguments_in, latest_run, read_chunks
+from perdure.journal import events
 from perdure.journal.details import opening_of
 from perdure.journal.errors import CorruptJournal, UsageError
 from perdure.journal.events import Event
 from perdure.journal.outcomes import not_found
 from perdure.journal.rows import ActorRow, Filter
 from perdure.journal.store import Store
+from perdure.journal.wording import OPENINGS
 from perdure.runtime.host import Host
 
 _PAGE: Final = 500
@@ -44,14 +45,22 @@ def served_routes(store: Store) -> set[str]:
     return {route for worker in store.workers() for route in worker.routes}
 
 
-def arguments(store: Store, id: str) -> tuple[ActorRow, list[bytes]]:
-    """The actor's row, and the arguments with which its function last started."""
+def arguments(store: Store, id: str) -> tuple[ActorRow, bytes]:
+    """The actor's row, and the arguments that its function last started with, or has saved."""
     row = find(store, id)
-    while not (chunks := store.journal(row.uid, row.incarnation, row.base)):
+    while True:
+        chunks, first = (
+            store.journal(row.uid, row.incarnation, row.base),
+            row.base - row.arguments_back,
+        )
+        earlier = store.journal(row.uid, row.incarnation, first, first) if first < row.base else []
+        if chunks and (earlier or first == row.base):
+            break
         if row == (row := find(store, id)):  # If the row changed, a prune may have run.
             raise CorruptJournal(f"the journal of actor {id!r} is missing")
-    opening, _ = latest_run(read_chunks(chunks, chunks[0].turn, chunks[-1].turn))
-    return row, opening.payload.split(codec.SEPARATOR)[1:]
+    journal = read_chunks(chunks, chunks[0].turn, chunks[-1].turn)
+    saved = [event.payload for event in latest_run(journal)[1] if event.kind == events.SAVED]
+    return row, saved[-1] if saved else arguments_in(journal, next(iter(earlier), None))
 
 
 def history(store: Store, id: str, incarnation: int | None, with_kv: bool) -> list[Event]:
@@ -66,10 +75,14 @@ def history(store: Store, id: str, incarnation: int | None, with_kv: bool) -> li
     if not chunks:
         return []
     history, now = read_chunks(chunks, chunks[0].turn, chunks[-1].turn), 0
+    given = b""
     for index, event in enumerate(history):
         now = event.at or now
         if not event.at:
             history[index] = event._replace(at=now)
+        if event.kind in OPENINGS:  # A checkpoint leaves out arguments that have not changed.
+            given = event.payload or given
+            history[index] = history[index]._replace(payload=given)
     # Give the event at which replay begins all that replay needs.
     detail = opening_of(latest_run(history)[0])
     detail |= {"id": id, "incarnation": number}

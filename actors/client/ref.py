@@ -155,6 +155,14 @@ class Ref(Generic[R_co]):
         """Have a stalled actor try again. Returns False if it was not stalled."""
         return await self._steer(writes.Resume(self.id))
 
+    async def skip(self) -> bool:
+        """Make a dead letter of the message that stalls the actor, which then goes on.
+
+        Returns False if the actor was not stalled.
+        """
+        write = await self._read(partial(sending.skip_write, self._host))
+        return write is not None and await self._steer(write)
+
     async def redrive(self, to: str | None = None) -> int:
         """Move the dead letters to the back of this actor's mailbox, or another's. Counts them."""
         if to is not None:
@@ -225,8 +233,8 @@ class Ref(Generic[R_co]):
                 page := self._host.store.dead_letters(row.uid, cursor, wanted)
             ):
                 for dead in page:
-                    reason = views.reason_of(dead)
-                    letters = (DeadLetter(*m, reason) for m in views.messages_of(dead.envelope))
+                    more = views.reason_of(dead), dead.redrivable
+                    letters = (DeadLetter(*m, *more) for m in views.messages_of(dead.envelope))
                     found += (letter for letter in letters if letter.position > after)
                 cursor = page[-1].envelope.last
             return found[:limit]

@@ -89,10 +89,11 @@ def _actor_id(host: Host, id: str) -> str:
 async def _read(host: Host, id: str) -> tuple[ActorRow | None, dict[str, Any], int]:
     """The schedule's actor, if there is one, with its plan and its next tick."""
     with suppress(ActorNotFound):
-        row, payloads = await host.read(lambda: reading.arguments(host.store, id))
+        row, stored = await host.read(lambda: reading.arguments(host.store, id))
         if row.name != SCHEDULE.name:
             raise ActorExists(f"the id {id!r} is taken by {row.name}, which is not a schedule")
-        return row, codec.untyped(payloads[0]), codec.plain(payloads[1])
+        _, plan, due, *_ = stored.split(codec.SEPARATOR)
+        return row, codec.untyped(plan), codec.plain(due)
     return None, {}, 0
 
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Awaitable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from perdure.engine.effects import opening_chunk
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, events, outcomes, writes
 from perdure.journal.details import SpawnOptions
-from perdure.journal.errors import RuntimeClosed
+from perdure.journal.errors import RuntimeClosed, UsageError
 from perdure.journal.events import Event, pack
-from perdure.journal.failures import rebuild
+from perdure.journal.failures import read_culprit, read_error, rebuild, storable
 from perdure.journal.notices import Answered
+from perdure.journal.rows import ActorRow
 from perdure.mailbox.envelope import QUEUE
 from perdure.runtime.commit import Creator
 from perdure.runtime.host import Host
@@ -38,9 +40,10 @@ async def ask(
     key: str | None,
     declared: tuple[type[Exception], ...],
     creator: Creator = None,
+    encode: codec.Encoder = codec.encode,
 ) -> bytes:
     """Returns the reply, or raises what the actor answered with."""
-    payloads, channel = [encode_message(host, id, "ask", queue, value)], QUEUE + queue
+    payloads, channel = [encode_message(host, id, "ask", queue, value, encode)], QUEUE + queue
     scoped = None if key is None else _scoped(host, events.ASK, channel, key)
     ticket = outcomes.key_ticket(scoped) if scoped else f"c{host.env.token()}"
     committer, waiters = host.committer, host.waiters
@@ -70,9 +73,11 @@ def _scoped(host: Host, action: str, channel: str, key: str) -> str:
     return outcomes.scoped_key(action, channel, key)
 
 
-def encode_message(host: Host, id: str, action: str, name: str, value: Any) -> bytes:
+def encode_message(
+    host: Host, id: str, action: str, name: str, value: Any, encode: codec.Encoder = codec.encode
+) -> bytes:
     host.limits.check_name(name, "a queue or signal name")
-    payload = codec.encode(value)
+    payload = encode(value)
     host.limits.check_payload(payload, "a message")
     if host.plugins.traces and (trace := host.plugins.trace(action, id)):
         return codec.with_trace(payload, trace)
@@ -89,6 +94,24 @@ def termination(host: Host, id: str, reason: str) -> writes.Terminate:
     payload = encode_reason(host, reason)
     event = Event(events.TERMINATED, at=host.env.now(), payload=payload)
     return writes.Terminate(id, pack([event]), payload)
+
+
+def skip_write(host: Host, row: ActorRow) -> writes.Skip | None:
+    """None if the actor is not stalled. It reads the store, so it runs inside `host.read`."""
+    if row.status != "stalled":
+        return None
+    if (culprit := read_culprit(row.result)) is None:
+        raise UsageError(
+            f"actor {row.id!r} did not stall on one message or signal, so there is none to skip"
+        )
+    channel, position = culprit
+    for first in host.store.mail(row.uid, channel, 1):
+        if first.last - first.count + 1 == position:
+            codec.require_unsealed(first.body)
+            letter = replace(first, last=position, count=1, body=first.payloads()[0])
+            reason = "it was skipped, after {}: {}".format(*read_error(row.result))
+            return writes.Skip(row.id, letter, first.count - 1, storable(reason).encode())
+    raise UsageError(f"the message that stalled actor {row.id!r} has gone. Use resume()")
 
 
 def spawn_write(

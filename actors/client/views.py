@@ -11,7 +11,7 @@ from perdure.definitions.routes import Route
 from perdure.journal import codec
 from perdure.journal.errors import PayloadError
 from perdure.journal.failures import ErrorInfo, read_error
-from perdure.journal.rows import ActorRow, DeadRow, Job, Status
+from perdure.journal.rows import BY_ALL, ActorRow, DeadRow, Job, Status
 from perdure.journal.time import to_datetime
 from perdure.mailbox.envelope import QUEUE, SIGNAL, Envelope
 
@@ -20,9 +20,11 @@ Kind = Literal["message", "signal"]
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """`kind` is message, signal, timer, activity, child, reply, send, spawn, task, start or worker.
+    """`kind` is message, signal, timer, activity, child, reply, send, spawn, task, version, start
+    or worker.
 
-    "worker" means that no running worker has registered the actor or activity `name`.
+    "worker" means that no running worker has registered the actor or activity `name`, or with a
+    `problem` that none of those that have can take the activity's arguments.
     """
 
     kind: str
@@ -30,8 +32,11 @@ class Wait:
     since: datetime
     until: datetime | None = None
     tag: str | None = None  # That the missing worker must have.
+    problem: str | None = None
 
     def __str__(self) -> str:
+        if self.problem:
+            return f"a worker whose {self.name} takes the arguments ({self.problem})"
         if self.kind == "worker":
             return f"a worker that has registered {self.name}"
         until = f"until {self.until.isoformat(timespec='seconds')}" if self.until else ""
@@ -66,6 +71,7 @@ class Message:
 @dataclass(frozen=True, slots=True)
 class DeadLetter(Message):
     reason: str
+    redrivable: bool = True  # If not, `redrive` leaves it alone.
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +97,10 @@ def info_of(row: ActorRow, served: Collection[str], jobs: Collection[Job] = ()) 
         routes = [row.route, *(job.route for job in jobs)]
         missing = dict.fromkeys(Route.parse(route) for route in routes if route not in served)
         waits = [Wait("worker", str(route), updated, tag=route.tag) for route in missing]
+        parked = {job.route: job for job in jobs if job.declined == BY_ALL and job.route in served}
+        for job in parked.values():
+            route, problem = Route.parse(job.route), _read_error(job.last_error).message
+            waits.append(Wait("worker", str(route), updated, None, route.tag, problem))
         if not row.version and row.wake is not None and row.wake > row.updated:
             waits.append(Wait("start", "", updated, to_datetime(row.wake)))
         readable = row.waiting and not row.waiting.startswith(codec.SEALED)

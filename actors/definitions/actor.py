@@ -21,6 +21,7 @@ class Actor(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
     """A function marked with `@app.actor`."""
 
     is_job = False  # True for the one-step actor that `as_job` makes of an activity.
+    is_entity = False  # Then it also runs what its older versions stored.
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ class Catalog:
     def _holder(self, definition: Runnable) -> Runnable | None:
         """What is registered under the definition's name and version."""
         versions = self.actors.get(definition.name, {})
-        if isinstance(definition, Activity):
+        if isinstance(definition, Activity) or definition.is_entity:
             return self.activities.get(definition.name) or next(iter(versions.values()), None)
         return self.activities.get(definition.name) or versions.get(definition.version)
 
@@ -38,7 +38,9 @@ class Catalog:
         if type(holder) is type(definition) and _is_rerun(holder.origin, definition.origin):
             self.definitions.remove(holder)
             self.activities.pop(holder.name, None)
-            del self.actors[holder.name][getattr(holder, "version", 1)]
+            versions = self.actors[holder.name]
+            for version in [v for v, each in versions.items() if each.origin is holder.origin]:
+                del versions[version]
         self.add(definition)
 
     def add(self, definition: Runnable) -> None:
@@ -54,7 +56,9 @@ class Catalog:
         if isinstance(definition, Activity):
             self.activities[name] = definition
             definition = as_job(definition)
-        self.actors.setdefault(name, {})[definition.version] = definition
+        oldest = 1 if definition.is_entity else definition.version
+        served = dict.fromkeys(range(oldest, definition.version + 1), definition)
+        self.actors.setdefault(name, {}).update(served)
 
     def require_no_namesake(self, target: object) -> None:
         """Refuse `target` if other code has its name here, since a call stores only the name."""
@@ -76,6 +80,14 @@ class Catalog:
     def actor_routes(self) -> frozenset[str]:
         pinned = (actor_route(name, v) for name, versions in self.actors.items() for v in versions)
         return frozenset((*self.actors, *pinned))
+
+    def outdated_routes(self) -> list[str]:
+        """Those of the versions of actors that have a newer one here."""
+        actors = (actor for versions in self.actors.values() for actor in versions.values())
+        return [actor_route(actor.name, actor.version) for actor in actors if self.has_newer(actor)]
+
+    def has_newer(self, actor: Actor[..., Any]) -> bool:
+        return max(self.actors[actor.name]) > actor.version
 
     def job_routes(self, tags: Collection[str]) -> dict[str, Quota | None]:
         routes: dict[str, Quota | None] = {}

@@ -6,27 +6,35 @@ from typing import Any, Final
 
 from perdure.definitions import arguments
 from perdure.definitions.definition import Definition, Raises, exception_classes, require_label
+from perdure.definitions.state import StateSignature
 from perdure.journal import codec
 from perdure.journal.codec.classes import fields_of
+from perdure.journal.codec.line import parts_of
 from perdure.journal.errors import UsageError
-from perdure.journal.limits import require_name
+from perdure.journal.limits import require_name, require_whole
 from perdure.journal.signature import Signature, encode_arguments, signature_of
 
 CALLS: Final = "calls"  # The one queue that an entity reads.
 _FIELDS: Final = frozenset({"method", "args", "types", "alarm"})  # Of a message.
 _FORM: Final = 'a message to an entity has the form {"method": "name", "args": []}'
+_THROUGH_CLASS: Final = "Call"  # The class name on the payload of a call that a class checked.
+_MOST_VERSIONS: Final = 1000  # A worker serves a route for each.
 _MARK: Final = "__perdure_entity__"
 
 
 class Interface(Definition[Any]):
     """An entity's name and methods. Without `cls`, only the entity itself checks a call."""
 
-    def __init__(self, name: str, cls: type | None = None, raises: Raises = ()) -> None:
+    def __init__(
+        self, name: str, cls: type | None = None, raises: Raises = (), version: int = 1
+    ) -> None:
         if ":" in require_label(name, "an entity's name"):
             raise UsageError(f"an entity's name cannot hold ':', as {name!r} does")
         self.name = name
         self.cls = self.origin = cls
         self.raises = exception_classes(raises)
+        self.version = require_whole(version, "a version", most=_MOST_VERSIONS)
+        self.state = None if cls is None else StateSignature(cls, name, version)
         self._methods = {} if cls is None else _methods_of(cls)
 
     def id(self, key: str) -> str:
@@ -50,14 +58,16 @@ class Interface(Definition[Any]):
         plain = arguments.to_plain(signature.encode(args, {}))
         return {"method": name, **plain}, signature.decode_result
 
-    def read(self, message: Any) -> tuple[str, Signature, list[Any]]:
-        """The name, signature and arguments of the method that a message calls."""
+    def encode(self, message: Any) -> bytes:
+        return codec.extract(message, "" if self.cls is None else _THROUGH_CLASS)
+
+    def read(self, message: Any) -> tuple[str, Signature, bytes]:
+        """The name, signature and encoded arguments of the method that a message calls."""
         if type(message) is not dict or type(name := message.get("method")) is not str:
             raise UsageError(_FORM)
         if not _FIELDS.issuperset(message):  # With "args" misspelled, the defaults would be used.
             raise UsageError(f"{_FORM}, with no {min(message.keys() - _FIELDS)!r}")
-        signature = self.signature(name)
-        return name, signature, signature.decode(arguments.from_plain(message))[0]
+        return name, self.signature(name), arguments.from_plain(message)
 
     def signature(self, method: str) -> Signature:
         try:
@@ -69,7 +79,12 @@ class Interface(Definition[Any]):
             ) from None
 
 
-def declare(cls: Any, name: str | None, raises: Raises) -> Interface:
+def is_through_class(payload: bytes) -> bool:
+    """Whether the caller had the entity's class, so that some version of it takes this call."""
+    return parts_of(payload)[1] == _THROUGH_CLASS.encode()
+
+
+def declare(cls: Any, name: str | None = None, raises: Raises = (), version: int = 1) -> Interface:
     """Check the class, and mark it so that `interface_of` knows it."""
     if not isinstance(cls, type) or issubclass(cls, tuple) or fields_of(cls) is None:
         raise UsageError(
@@ -82,7 +97,9 @@ def declare(cls: Any, name: str | None, raises: Raises) -> Interface:
         raise UsageError(
             f"an entity starts as {cls.__name__}(), so give every field a default: {error}"
         ) from None
-    interface = Interface(cls.__name__ if name is None else name, cls, raises)
+    interface = Interface(cls.__name__ if name is None else name, cls, raises, version)
+    if version > 1 and inspect.isfunction(inspect.getattr_static(cls, "migrate", None)):
+        raise UsageError(f"put @staticmethod above {cls.__name__}.migrate(state, version)")
     if (earlier := vars(cls).get(_MARK, interface)).name != interface.name:
         raise UsageError(f"{cls.__name__} is already the entity {earlier.name!r}. Use a subclass")
     setattr(cls, _MARK, interface)

@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 from perdure.describe.commands import Command
 from perdure.describe.text import count, headline, label, relative
 from perdure.journal.errors import ActorNotFound
+from perdure.mailbox.waits import LATE
 
 if TYPE_CHECKING:
     from perdure.client.client import Client
-    from perdure.client.views import Backlog, Info, PendingActivity
+    from perdure.client.views import Backlog, DeadLetter, Info, PendingActivity
 
 _MOST_FOLLOWED: Final = 100
+_MOST_LETTERS: Final = 20
 _SCHEDULE: Final = "perdure.schedule"
 _COMMAND_FOR: Final = {"message": "send", "signal": "signal"}
 _UNFINISHED: Final = "has not finished"
@@ -38,6 +40,7 @@ class Facts(NamedTuple):
     backlog: Sequence[Backlog]
     activities: Sequence[PendingActivity]
     blockers: Sequence[tuple[str, str]] = ()  # The id of each, and what is the matter with it.
+    dead_letters: Sequence[DeadLetter] = ()  # The first few.
 
 
 _STALLS: Final = {
@@ -82,7 +85,7 @@ def diagnose(facts: Facts) -> list[Diagnosis]:
     elif info.status == "failed":
         delete = Command("To use its id again", "delete", [info.id])
         found.append(Diagnosis("It has failed.", "A failure is final.", [delete]))
-    return [*found, *_dead_letters(info)]
+    return [*found, *_late_signals(facts), *_dead_letters(facts)]
 
 
 def _stall(info: Info) -> Diagnosis:
@@ -92,6 +95,8 @@ def _stall(info: Info) -> Diagnosis:
         Command("To try again with the workers that are running", "resume", [info.id]),
         Command("To give it up, without running its clean-up", "terminate", [info.id]),
     ]
+    if info.unread and error not in _STALLS and not bad_arguments:
+        commands.insert(1, Command("If one message is at fault, to pass it", "skip", [info.id]))
     return (_UNSTARTED if bad_arguments else _STALLS.get(error, _BUG))._replace(commands=commands)
 
 
@@ -99,11 +104,13 @@ def _missing_workers(info: Info) -> Iterator[Diagnosis]:
     for wait in info.waiting_for:
         if wait.kind == "worker":
             options = f"--tag={wait.tag}" if wait.tag else ""
-            yield Diagnosis(
-                f"No running worker has registered {wait.name}.",
-                "Check the name, or start a worker that has it.",
-                [Command("To start one", "worker", ["MODULE:APP"], options)],
-            )
+            start = [Command("To start one", "worker", ["MODULE:APP"], options)]
+            if wait.problem:
+                cause = f"No running worker can take the arguments of {wait.name}: {wait.problem}."
+                yield Diagnosis(cause, "Start a worker whose code takes them.", start)
+            else:
+                cause = f"No running worker has registered {wait.name}."
+                yield Diagnosis(cause, "Check the name, or start a worker that has it.", start)
 
 
 def _blocked(facts: Facts) -> Iterator[Diagnosis]:
@@ -154,7 +161,16 @@ def _inputs(facts: Facts, idle: bool) -> Iterator[Diagnosis]:
         yield Diagnosis(f"It is due to wake by itself {wake}.", "Nothing need be done.")
 
 
-def _dead_letters(info: Info) -> Iterator[Diagnosis]:
+def _late_signals(facts: Facts) -> Iterator[Diagnosis]:
+    for name in dict.fromkeys(each.name for each in facts.dead_letters if each.reason == LATE):
+        yield Diagnosis(
+            f"The signal {label(name)} came after its wait had timed out, so it is a dead letter.",
+            "If each wait asks the same question, as with reminders, give the waits late=True.",
+        )
+
+
+def _dead_letters(facts: Facts) -> Iterator[Diagnosis]:
+    info = facts.info
     if info.dead_letters:
         redrive = Command("To move dead letters back into its mailbox", "redrive", [info.id])
         if info.status not in ("running", "stalled"):
@@ -162,14 +178,17 @@ def _dead_letters(info: Info) -> Iterator[Diagnosis]:
                 "To move dead letters to another actor", "redrive", [info.id], "--to OTHER_ID"
             )
         cause = f"It has {count(info.dead_letters, 'dead letter')}."
-        yield Diagnosis(cause, "Each one records the reason.", [redrive])
+        final = sum(not letter.redrivable for letter in facts.dead_letters)
+        commands = [redrive] if final < info.dead_letters else []
+        yield Diagnosis(cause, "Each one records the reason.", commands)
 
 
 async def examine(client: Client, info: Info, most_activities: int) -> Facts:
     ref = client.ref(info.id)
     blockers = await _blockers(client, info) if info.status == "running" else {}
     backlog, activities = await ref.backlog(), await ref.activities(most_activities)
-    return Facts(info, datetime.now(UTC), backlog, activities, [*blockers.items()])
+    letters = await ref.dead_letters(_MOST_LETTERS) if info.dead_letters else ()
+    return Facts(info, datetime.now(UTC), backlog, activities, [*blockers.items()], letters)
 
 
 async def _blockers(client: Client, root: Info) -> dict[str, str]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from perdure.journal.events import Event
 
 _CALL: Final = ("message", "calls")  # The kind and name of the input that calls a method.
+_WITH_STATE: Final = ("created", "checkpoint", "saved")
 
 
 class Alarm(NamedTuple):
@@ -32,15 +33,15 @@ class Start(NamedTuple):
 
 
 def last_start(info: Info, history: list[Event]) -> Start:
-    arguments = next(e for e in reversed(history) if e.kind in ("created", "checkpoint")).value
+    arguments = next(e for e in reversed(history) if e.kind in _WITH_STATE).value
     # The store does not mark entities, so one is known by its id and by the queue that it reads.
     inputs = [(event.kind, event.name) for event in history]
     inputs += ((wait.kind, wait.name) for wait in info.waiting_for)
     if info.id.startswith(f"{info.name}:") and _CALL in inputs:
         match arguments:
-            case [dict(state)] | [dict(state), None]:
+            case [dict(state)] | [dict(state), None, *_]:
                 return Start(state=state)
-            case [dict(state), {"set": dict(by_name), "failed": _}]:
+            case [dict(state), {"set": dict(by_name), "failed": _}, *_]:
                 alarms = (
                     Alarm(name, to_datetime(due), call["method"], call["args"])
                     for name, (due, call) in by_name.items()

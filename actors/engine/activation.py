@@ -2,38 +2,47 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
-from itertools import chain, islice
+from itertools import chain
 from sys import intern
 from typing import Final, Literal
 
 import orjson
 
 from perdure.definitions.routes import actor_route
+from perdure.engine import waiting
 from perdure.engine.chooser import Chooser
 from perdure.engine.effects import Effects, TurnOutputs
 from perdure.engine.incarnation import EngineConfig, Incarnation, derive
 from perdure.engine.kv import Entries
 from perdure.engine.local_results import LocalResults
-from perdure.engine.mistakes import Interrupt
-from perdure.engine.recording import Recording, latest_run, read_turns
+from perdure.engine.mistakes import BetterElsewhere, Interrupt
+from perdure.engine.recording import Recording, arguments_in, latest_run, read_turns
 from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import events
-from perdure.journal.details import Opening, Start, opening_of
+from perdure.journal.details import Opening, Start, batch_of, opening_of
 from perdure.journal.events import Event, new_event, pack
-from perdure.journal.failures import describe, encode_error
+from perdure.journal.failures import describe, encode_error, with_culprit
 from perdure.journal.notices import Claimed
 from perdure.journal.rows import POISON_AT
 from perdure.journal.time import CLOCK_STEP
-from perdure.journal.writes import Continue, End, Turn
-from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
+from perdure.journal.writes import Continue, Dependency, End, Turn, Withdrawal
+from perdure.mailbox.envelope import (
+    CANCEL,
+    QUEUE,
+    RESULTS,
+    SIGNAL,
+    WITHDRAWALS,
+    Envelope,
+    counts_as_unread,
+)
 from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import UNUSED
 
 _EVENTS_PER_TURN: Final = 4000
 _REPLAY_STRIDE: Final = 200  # Inputs between looks at the clock.
 _MOST_DEFERRED: Final = 32  # A turn with this many events is not deferred.
+_OWN_TRAFFIC: Final = frozenset({RESULTS, CANCEL, WITHDRAWALS})
 _NO_OUTPUTS: Final[TurnOutputs] = ([], None, [], None)
-_WAITS_SHOWN: Final = 20
 
 
 class Phase(Enum):
@@ -52,7 +61,8 @@ class Activation:
     __slots__ = (
         "uid", "id", "name", "incarnation", "version", "number", "unread", "config", "phase",
         "mailbox", "results", "chooser", "effects", "buffer", "kv", "opening", "engine", "claimed",
-        "busy", "dirty", "stamp", "ending", "fault", "events",
+        "busy", "dirty", "stamp", "ending", "fault", "events", "advice", "withdrawn", "reported",
+        "wrote_arguments",
     )  # fmt: skip
 
     opening: Event
@@ -80,6 +90,10 @@ class Activation:
         self.ending: Continue | End | None = None
         self.fault: BaseException | None = None
         self.events: Sequence[Event] = ()  # Of the turn in flight.
+        self.advice = claimed.advice
+        self.withdrawn: Sequence[Withdrawal] = ()  # For the next turn.
+        self.reported = False  # The store knows which actors it is blocked on.
+        self.wrote_arguments = False  # A checkpoint of the next turn has them.
 
     def deliver(self, envelope: Envelope, room: int) -> None:
         self.dirty = True
@@ -90,7 +104,7 @@ class Activation:
     def step(self, clock: Callable[[], int], until: int) -> None:
         """Run the actor until it is blocked or the clock passes `until`. A bug stalls it."""
         fresh, taken, in_turn = self.buffer.fresh, self.mailbox.taken, self.results.in_turn
-        chooser = self.chooser
+        chooser, channels = self.chooser, self.mailbox.channels
         mark = (0, 0, 0)  # The lengths of those three before the current input.
         self.busy = True
         try:
@@ -106,6 +120,8 @@ class Activation:
                 if chooser.taking is None:
                     if fresh and (now > until or len(fresh) > _EVENTS_PER_TURN):
                         return
+                    if WITHDRAWALS in channels and not self._withdraw_asks():
+                        break
                     mark = (len(fresh), len(taken), len(in_turn))
                 if engine is None:
                     event, engine = self._start(now), self.engine
@@ -122,14 +138,28 @@ class Activation:
             raise
         except BaseException as error:
             starting = len(fresh) > mark[0] and fresh[mark[0]].kind == events.STARTED
+            culprit = _only_message(fresh[mark[0] :])
             del fresh[mark[0] :], taken[mark[1] :]
             self.results.roll_back(mark[2])
             if starting and self.mailbox.unread(CANCEL):  # Cancel it rather than stall it.
                 self.close()
                 self.engine, self.phase = None, UNSTARTABLE
             else:
-                self.fault = error
-                self.phase, self.ending = ENDING, End("stalled", encode_error(error))
+                self.fault, self.phase = error, ENDING
+                described = with_culprit(encode_error(error), culprit)
+                self.ending = End("stalled", described, True, isinstance(error, BetterElsewhere))
+
+    def _withdraw_asks(self) -> bool:
+        """Drop the asks that were withdrawn. Returns False if their list must be fetched first."""
+        mailbox, withdrawn = self.mailbox, [*self.withdrawn]
+        while (channel := mailbox.unread(WITHDRAWALS)) and channel.count:
+            withdrawal = Withdrawal(*orjson.loads(mailbox.take(channel)))
+            if mailbox.remove(withdrawal.channel, withdrawal.position):
+                withdrawn.append(withdrawal)
+        self.withdrawn = withdrawn
+        if channel:
+            mailbox.missing[channel] = None
+        return channel is None
 
     def _load(self) -> None:
         claimed, row = self.claimed, self.claimed.actor
@@ -138,9 +168,11 @@ class Activation:
             message = f"{row.crashes} workers died or hung while they were running it"
             return self._end("failed", describe("Poisoned", message), events.POISONED)
         turns = read_turns(claimed.chunks, row.base, row.turn)
-        opening, rest = latest_run(next(turns))
+        opening, rest = latest_run(first := next(turns))
+        arguments = opening.payload or arguments_in(first, claimed.arguments)
         # The opening stays in memory with the actor, so its strings are shared among actors.
-        self.opening = new_event((intern(opening.kind), 0, intern(opening.name), *opening[3:]))
+        kind, name = intern(opening.kind), intern(opening.name)
+        self.opening = new_event((kind, 0, name, *opening[3:-1], arguments))
         detail = opening_of(opening)
         self.buffer.count, self.buffer.size = detail.get("events", 1), detail.get("size", 0)
         self.kv = Entries(claimed.kv)
@@ -154,7 +186,9 @@ class Activation:
     def _new_engine(self, version: int) -> Incarnation:
         definition = self.config.catalog.actors[self.name][version]
         parts = self.opening, self.mailbox, self.kv, self.buffer, self.config
-        return Incarnation(self.id, self.incarnation, definition, *parts)
+        engine = Incarnation(self.id, self.incarnation, definition, *parts)
+        engine.advice = self.advice
+        return engine
 
     def _start(self, now: int) -> Event | None:
         detail = opening_of(self.opening)
@@ -175,7 +209,7 @@ class Activation:
             self.stamp = (actor_route(self.name, detail["version"]), 0)
             return None
         self.engine, self.phase = self._new_engine(version), LIVE
-        started: Start = {"version": version, "rules": events.NEWEST_RULES}
+        started: Start = {"version": self.engine.definition.version, "rules": events.NEWEST_RULES}
         if CANCEL in self.mailbox.channels and self.mailbox.unread(CANCEL):
             started["cancelled"] = True
         return new_event((events.STARTED, 0, self.name, now, 0, 0, started, b""))
@@ -193,30 +227,32 @@ class Activation:
         if "parent" in old:
             detail["parent"] = old["parent"]
         if timed_out := engine.waits.timed_out():
-            detail["timed_out"], detail["timer_due"] = timed_out, engine.timer_due()
-        if engine.waits.stale_before:
-            detail["stale_before"] = engine.waits.still_stale(self.chooser.horizon)
+            detail["timed_out"] = timed_out
+        if not engine.definition.is_entity:  # Each of an entity's methods begins with an input.
+            detail["frontier"] = engine.frontier
         self.engine = None
         if closing.kind == events.CHECKPOINT:
-            self.phase = UNSTARTED
-            self.version = self.version or self._pin_version(engine.definition.version)
+            self.phase, changed = UNSTARTED, closing.payload != self.opening.payload
+            self.wrote_arguments |= changed
+            self._pin_version(engine)
+            opening = (events.CHECKPOINT, 0, "", engine.now, 0, 0, detail)
+            self.opening = new_event((*opening, closing.payload))
+            fresh[-1] = self.opening if changed else new_event((*opening, b""))
             detail["events"], detail["size"] = self.buffer.measure()
             detail["ops"] = engine.ops
-            fresh[-1] = self.opening = Event(
-                events.CHECKPOINT, 0, "", engine.now, 0, 0, detail, closing.payload
-            )
             return
         last, unread = self.mailbox.last, self.unread - _messages(self.mailbox.taken)
         fresh[-1] = closing._replace(position=last, detail=unread)
-        detail["seed"], detail["version"] = derive(old["seed"], "next"), engine.definition.version
+        detail["seed"] = derive(old["seed"], "next")
+        detail["version"] = self.config.catalog.newest(self.name).version
         detail["unread"] = unread
         header = (events.CREATED, 0, self.name, engine.now, 0, last, detail)
         self.opening = Event(*header, closing.payload)
         self.ending = Continue(pack([self.opening]))
 
-    def _pin_version(self, version: int) -> int:
-        self.stamp = (actor_route(self.name, version), version)
-        return version
+    def _pin_version(self, engine: Incarnation) -> None:
+        if (version := engine.definition.version) != self.version:
+            self.version, self.stamp = version, (actor_route(self.name, version), version)
 
     def _end(self, status: Literal["failed", "cancelled"], payload: bytes, name: str = "") -> None:
         self.buffer.fresh.append(Event(status, name=name, payload=payload))
@@ -226,6 +262,8 @@ class Activation:
         """Whether there are events to store, and neither the actor nor other work awaits them."""
         buffer, results, wake = self.buffer, self.results, self.chooser.wake
         if buffer.urgent or self.busy or self.ending or results.in_turn or results.queued:
+            return False
+        if self.withdrawn:
             return False
         if 2 * self.unread >= self.config.limits.unread:  # Deferred reads still count as unread.
             return False
@@ -237,19 +275,25 @@ class Activation:
 
     def turn(self, now: int, force: bool = False) -> Turn | None:
         """What the actor did since its last turn, or None if nothing needs storing."""
-        mailbox, engine, wake = self.mailbox, self.engine, self.chooser.wake
-        if self.busy or mailbox.missing or engine is None:
-            wake = now
+        mailbox, engine = self.mailbox, self.engine
         self.events = fresh = self.buffer.drain()
+        self.reported &= not fresh
+        blocked_on: Sequence[Dependency] = ()
+        if self.busy or mailbox.missing or engine is None:
+            wake: int | None = now
+        else:
+            if engine.dependencies and not self.reported and self.ending is None:
+                blocked_on = self._blocked_on(engine, now)
+            wake = self.chooser.wake
         due = wake is not None and wake <= now
         cancelled = CANCEL in mailbox.channels and mailbox.unread(CANCEL) is not None
         force = force or (cancelled and self.dirty)  # The store pauses its jobs until a turn.
-        if not (fresh or mailbox.taken or self.ending or self.stamp):
+        if not (fresh or mailbox.taken or self.ending or self.stamp or blocked_on):
             asks_the_time = due and not self.busy and not mailbox.missing
             if not asks_the_time and (due or not force):
                 return None
-        if fresh and engine is not None and not self.version:
-            self.version = self._pin_version(engine.definition.version)
+        if fresh and engine is not None:
+            self._pin_version(engine)
         taken, read = UNUSED, 0
         if mailbox.taken:
             taken = {name: (position, left) for name, position, left in mailbox.taken}
@@ -263,7 +307,7 @@ class Activation:
             mailbox.last,
             wake,
             pack(fresh) if fresh else b"",
-            _waits(engine) if engine is not None and self.ending is None else b"",
+            waiting.waits_of(engine) if engine is not None and self.ending is None else b"",
             taken,
             read,
             [(result.address, result.claim) for result in in_turn] if in_turn else (),
@@ -272,12 +316,30 @@ class Activation:
             self.ending,
             probing,
             cancel_waits,
+            not self.wrote_arguments,
+            engine is not None and engine.watching > 0,
+            self.withdrawn,
+            blocked_on,
         )
+
+    def _blocked_on(self, engine: Incarnation, now: int) -> Sequence[Dependency]:
+        """The actors that it waits for, once it has waited only for them for a while."""
+        if not waiting.may_be_deadlocked(engine, self.unread):
+            return ()
+        if now < (due := engine.now + waiting.DEADLOCK_AFTER):
+            if self.chooser.wake is None:
+                self.chooser.wake = due
+            return ()
+        self.reported = True
+        return waiting.dependencies_of(engine, self.uid)
 
     def committed(self, turn: Turn, now: int) -> None:
         self.number += bool(turn.chunk)
         self.unread -= turn.read
-        self.events, self.stamp = (), None
+        self.events = self.withdrawn = ()
+        self.stamp, self.wrote_arguments = None, False
+        if self.advice is not None and turn.chunk:
+            self.advice.refused, self.advice.last_resort = None, False
         if type(turn.ending) is Continue:
             self.number += 1
             self.incarnation += 1
@@ -302,13 +364,16 @@ def _accounted(
         yield turn
 
 
-def _waits(engine: Incarnation) -> bytes:
-    waits = [(*op.describe(), op.since) for op in islice(engine.open.values(), _WAITS_SHOWN)]
-    return orjson.dumps(waits)[:-1] + b"]"  # A copy, as what orjson returns holds 4 KB.
-
-
 def _messages(taken: list[tuple[str, int, int]]) -> int:
     count = 0
     for name, _, _ in taken:
-        count += name != RESULTS and name != CANCEL
+        count += name not in _OWN_TRAFFIC
     return count
+
+
+def _only_message(caused: list[Event]) -> tuple[str, int] | None:
+    """The channel and position of the message or signal behind these events, if there is one."""
+    match [e for e in caused if e.kind in (events.MESSAGE, events.MESSAGES, events.SIGNAL)]:
+        case [event] if event.kind != events.MESSAGES or batch_of(event)["count"] == 1:
+            return (SIGNAL if event.kind == events.SIGNAL else QUEUE) + event.name, event.position
+    return None

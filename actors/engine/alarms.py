@@ -37,10 +37,10 @@ class Alarms:
         message: dict[str, Any] = self._set.pop(name)[1]
         return message
 
-    def fail(self, name: str, token: str, reason: str) -> dict[str, Any]:
-        """As `take`, but `claim_failure` will know the message."""
+    def fail(self, message: dict[str, Any], token: str, reason: str) -> dict[str, Any]:
+        """The message of an alarm that failed, marked so that `claim_failure` will know it."""
         self._failed[token] = reason
-        return self.take(name) | {"alarm": token}
+        return message | {"alarm": token}
 
     def claim_failure(self, message: Any) -> str | None:
         """Why the alarm in this message failed. Given only once, so that a redriven alarm runs."""

@@ -6,13 +6,15 @@ under that number, and replay repeats the recorded refusals and checks nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING
 
 from perdure.definitions.places import here
 from perdure.journal import events
-from perdure.journal.errors import LimitError, PayloadError, UsageError
+from perdure.journal.errors import PerdureError, UsageError
 from perdure.journal.generics import T
+from perdure.journal.notices import Advice
+from perdure.journal.outcomes import accepted
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
@@ -49,6 +51,17 @@ def check_status(engine: Incarnation, payload: bytes) -> None:
     _check(engine, engine.status_checks, engine.config.limits.check_payload, payload, "the status")
 
 
+def check_delivery(engine: Incarnation, ids: Container[str]) -> None:
+    """Raise what the store answered, if it has just refused a held write to one of these ids."""
+
+    def check(advice: Advice | None, _: str) -> None:
+        if advice and advice.refused and advice.refused[0] in ids:
+            accepted(*advice.refused)
+
+    engine.checks += 1
+    _check(engine, engine.checks, check, engine.advice, "")
+
+
 def require_no_namesake(engine: Incarnation, target: object) -> None:
     """Stall the actor if other code has `target`'s name. Replay could not repeat an exception."""
     if engine.recording is None and engine.running:
@@ -69,6 +82,6 @@ def _check(
     else:
         try:
             check(value, what)
-        except (LimitError, PayloadError, UsageError) as error:
+        except PerdureError as error:
             engine.record(events.REFUSED, number, type(error).__name__, str(error))
             raise

@@ -13,14 +13,13 @@ from perdure.journal.events import Event, new_event
 from perdure.mailbox.envelope import CANCEL, RESULTS
 from perdure.mailbox.groups import Group
 from perdure.mailbox.mailbox import Channel, Mailbox
-from perdure.mailbox.waits import first_fit
+from perdure.mailbox.waits import EARLY, LATE, first_fit
 
 # Time, position, operation, and the group if it is one.
 Candidate: TypeAlias = tuple[int, float, int, Group[Listener[Any]] | None]
 _Readers: TypeAlias = Iterable[Listener[Any]]
 
 _BATCH_BYTES = 8 << 20  # `receive_many` stops here even if its limit allows more.
-_STALE = "it came after its wait had timed out"
 
 
 class Chooser:
@@ -57,9 +56,12 @@ class Chooser:
             if channel is None or mailbox.missing:
                 return None
             if channel.name != RESULTS:
-                waits = engine.waits
-                stale = waits.stale_before and waits.is_stale(channel)
-                return self._take(channel, () if stale else waits.readers[channel.name], now)
+                readers = engine.waits.readers[channel.name]
+                if engine.has_fresh_waits and readers:
+                    arrival = channel.envelopes[0].time, channel.next
+                    timely = [reader for reader in readers if not reader.is_early(*arrival)]
+                    return self._take(channel, timely, now, unwanted=EARLY)
+                return self._take(channel, readers, now)
             if (result := self._take_result(engine, channel, now)) is not None:
                 return result
 
@@ -154,7 +156,12 @@ class Chooser:
         return event
 
     def _take(
-        self, channel: Channel, readers: _Readers, now: int, partial: bool = False
+        self,
+        channel: Channel,
+        readers: _Readers,
+        now: int,
+        partial: bool = False,
+        unwanted: str = LATE,
     ) -> Event | None:
         envelope, position, payload = channel.envelopes[0], channel.next, channel.lines[-1]
         time = envelope.time
@@ -166,7 +173,7 @@ class Chooser:
         if reader is None:
             self.mailbox.take(channel)
             misfits = (f"it fits no open read: {reader.misfit}" for reader in readers)
-            detail: Burial = {"reason": next(misfits, _STALE), "ticket": envelope.ticket}
+            detail: Burial = {"reason": next(misfits, unwanted), "ticket": envelope.ticket}
             return Event(events.DEAD_LETTER, 0, channel.name, now, time, position, detail, payload)
         if type(reader) is ReadMany:
             return self._take_many(channel, readers, reader, now, partial)

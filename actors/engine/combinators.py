@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.engine.op import Effect, Operation, T_co
 from perdure.engine.reads import Listener, ReadMany
-from perdure.engine.task import Join
 from perdure.journal import events
 from perdure.journal.errors import Cancelled, UsageError
 from perdure.mailbox.groups import Group
@@ -80,8 +79,7 @@ class Race(Combinator[T_co]):
             branch = self._branches[self._next]
             self._adopt(branch, self._next)
             self._next += 1
-            if isinstance(branch, Join):
-                branch.racing = True
+            branch.enter_race()
             branch.open()
 
     def _finished(self, index: int, value: Any, error: BaseException | None) -> None:
@@ -112,6 +110,11 @@ class Gather(Combinator[T_co]):
         if problem := _unsafe_nesting([branch for branch in branches if branch.holds_read()]):
             self.discard()
             raise UsageError(problem)
+
+    def enter_race(self) -> None:
+        if self.engine.rules_version > 1:
+            for branch in self._branches:
+                branch.enter_race()
 
     def open(self) -> None:
         self._advance(None, None)

@@ -23,7 +23,7 @@ from perdure.engine.kv import KV
 from perdure.engine.messaging import Messaging
 from perdure.engine.op import Op
 from perdure.engine.reads import Read, ReadMany, ReadRequest, Request, SignalWait, TryRead
-from perdure.engine.work import Run, Timer
+from perdure.engine.work import Outdated, Run, Timer
 from perdure.journal import codec, events
 from perdure.journal.details import opening_of
 from perdure.journal.errors import UsageError
@@ -54,7 +54,7 @@ class Context(Branching, Messaging):
     def receive(self, queue: str, type: TypeForm[V] = ANY) -> Op[V]:
         """The queue's next message. One that fits no open read's type becomes a dead letter."""
         check_name(self._engine, queue, "a queue name")
-        return Read(self._engine, QUEUE + queue, codec.plain if type is Any else _decoder(type))
+        return Read(self._engine, QUEUE + queue, codec.untyped if type is Any else _decoder(type))
 
     def receive_many(self, queue: str, type: TypeForm[V] = ANY, *, limit: int) -> Op[list[V]]:
         """Wait for one message, then take what is there, up to `limit` messages or about 8 MiB."""
@@ -79,10 +79,20 @@ class Context(Branching, Messaging):
         check_name(self._engine, queue, "a queue name")
         return ReadRequest(self._engine, QUEUE + queue, _decoder(type))
 
-    def wait_signal(self, name: str, type: TypeForm[V] = ANY) -> Op[V]:
-        """The signal's value. If this wait loses to a timer, a late signal is a dead letter."""
+    def wait_signal(
+        self, name: str, type: TypeForm[V] = ANY, *, late: bool = False, fresh: bool = False
+    ) -> Op[V]:
+        """The signal's value. If this wait loses to a timer, a late signal is a dead letter.
+
+        With `late`, such a signal is kept for the next wait. With `fresh`, a signal that came
+        before this wait is a dead letter too.
+        """
         check_name(self._engine, name, "a signal name")
-        return SignalWait(self._engine, SIGNAL + name, _decoder(type))
+        if late and fresh:
+            raise UsageError("late=True keeps signals that fresh=True would discard. Choose one")
+        wait: SignalWait[V] = SignalWait(self._engine, SIGNAL + name, _decoder(type))
+        wait.late, wait.fresh = bool(late), bool(fresh)
+        return wait
 
     # Work and time
 
@@ -154,9 +164,9 @@ class Context(Branching, Messaging):
         return self._require_entity("ctx.clear_alarm", "Cancel the task that sleeps").clear(name)
 
     def _require_entity(self, feature: str, remedy: str) -> Alarms:
-        if self._engine.alarms is None:
+        if self._engine.method is None:
             raise UsageError(f"{feature} works only in a method of an entity. {remedy}")
-        return self._engine.alarms
+        return self._engine.method.alarms
 
     # State
 
@@ -192,7 +202,7 @@ class Context(Branching, Messaging):
 
     @property
     def should_continue(self) -> bool:
-        """Whether the journal has grown enough that it is time to `continue_as_new`."""
+        """Whether it is time to `continue_as_new`: for a long journal, or a newer version."""
         if not self._suggested:
             self._suggested = self._engine.decide(events.SUGGESTED, "", self._suggest)
         return self._suggested
@@ -204,7 +214,13 @@ class Context(Branching, Messaging):
         if self._asked_at == engine.inputs:
             return False
         self._asked_at = engine.inputs
+        if engine.config.catalog.has_newer(engine.definition):
+            return True
         return engine.config.should_continue(engine.definition.name, count, size)
+
+    def outdated(self) -> Op[None]:
+        """Wait until the worker has a newer version of this actor. Race it against the mailbox."""
+        return Outdated(self._engine)
 
     def continue_as_new(self, *args: Any, **kwargs: Any) -> NoReturn:
         """End this incarnation and start the next with an empty journal. Unread mail stays."""
@@ -223,7 +239,7 @@ class Context(Branching, Messaging):
     def _arguments(
         self, actor: Actor[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bytes:
-        if self._engine.alarms is not None:
+        if self._engine.method is not None:
             raise UsageError("an entity starts afresh by itself. Return from the method instead")
         arguments = actor.signature.encode(args, kwargs)
         check_payload(self._engine, "an actor's argument", arguments)
@@ -249,4 +265,4 @@ class _Log(logging.LoggerAdapter):  # type: ignore[type-arg]
 
 
 def _decoder(type: Any) -> Callable[[bytes], Any]:
-    return codec.plain if type is Any else codec.decoder(type, message=True)
+    return codec.untyped if type is Any else codec.decoder(type, message=True)

@@ -9,6 +9,7 @@ from perdure.definitions.routes import job_route
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, details, events, writes
 from perdure.journal.events import Event, new_event, pack
+from perdure.journal.held import Prior
 from perdure.journal.outcomes import key_ticket, read_outcome, scoped_key
 from perdure.journal.rows import KvEntry
 from perdure.journal.signature import encode_arguments
@@ -97,18 +98,22 @@ class Effects:
         chunk = self._child_chunk(event, event.name, now, given | {"parent": self.id}, arguments)
         start, exist_ok = target.get("start"), target.get("exist_ok", False)
         spawn = writes.Spawn(target["id"], event.name, chunk, start, send, exist_ok)
-        return writes.Launch(event.op, spawn, child=event.kind == events.CALL)
+        return _of_method(event, spawn) or writes.Launch(event.op, spawn, event.kind == events.CALL)
 
     def _send(self, event: Event, now: int) -> writes.Effect:
         target, ask, create = details.target_of(event), event.kind == events.ASK, None
-        key = scoped_key(event.kind, event.name, target["key"]) if "key" in target else None
+        action = events.ASK if ask else events.SEND
+        key = scoped_key(action, event.name, target["key"]) if "key" in target else None
         ticket = key_ticket(key) if ask and key else ""
         if name := target.get("create"):
             chunk = self._child_chunk(event, name, now, {}, NO_ARGUMENTS)
             create = writes.Spawn(target["id"], name, chunk)
         parts = [(1, self._traced(event.payload))]
         send = writes.Send(target["id"], event.name, parts, key, ticket, create)
-        return writes.Post(event.op, send, ask)
+        return _of_method(event, send) or writes.Post(event.op, send, ask)
+
+    def _release(self, event: Event, now: int) -> writes.Effect:
+        return (self._spawn if "spawn" in details.target_of(event) else self._send)(event, now)
 
     def _child_chunk(
         self, event: Event, name: str, now: int, detail: details.Opening, arguments: bytes
@@ -119,6 +124,10 @@ class Effects:
     def _drop(self, event: Event, now: int) -> writes.Effect | None:
         if event.name == events.CALL:
             return writes.StopChild(event.op, details.text_of(event))
+        if event.name == events.ASK:
+            target = details.target_of(event)
+            id, channel = target["id"], target["channel"]
+            return writes.DropAsk(event.op, id, channel, shared_ticket(channel, target))
         return writes.StopJob(event.op) if event.name == events.ACTIVITY else None
 
     def _reply(self, event: Event, now: int) -> writes.Effect:
@@ -128,7 +137,8 @@ class Effects:
         burial = details.burial_of(event)
         arrived = burial.get("arrived", event.arrived)
         envelope = Envelope(event.name, event.position, 1, arrived, event.payload)
-        return writes.Bury(envelope, burial["reason"].replace("\0", "\\0").encode())
+        reason = burial["reason"].replace("\0", "\\0").encode()
+        return writes.Bury(envelope, reason, "final" not in burial)
 
     def _traced(self, payload: bytes) -> bytes:
         return codec.with_trace(payload, self.trace) if self.trace else payload
@@ -140,11 +150,27 @@ _EFFECTS = {
     events.SPAWN: Effects._spawn,
     events.SEND: Effects._send,
     events.ASK: Effects._send,
+    events.RELEASED: Effects._release,
     events.DROPPED: Effects._drop,
     events.REPLY: Effects._reply,
     events.DEAD_LETTER: Effects._bury,
     events.REJECTED: Effects._bury,
 }
+
+
+def _of_method(event: Event, write: writes.Send | writes.Spawn) -> writes.Effect | None:
+    """The effect, if an entity's method is holding this write or releasing it."""
+    if event.kind == events.RELEASED:
+        return writes.Deliver(write)
+    target = details.target_of(event)
+    if "held" in target:
+        return writes.Trial(event.op, write, Prior(*target.get("prior", Prior())))
+    return None
+
+
+def shared_ticket(channel: str, target: details.Target) -> str:
+    """The ticket of an ask that has a key. Any other goes by its operation's."""
+    return key_ticket(scoped_key(events.ASK, channel, target["key"])) if "key" in target else ""
 
 
 def opening_chunk(

@@ -54,7 +54,7 @@ class EntityHandle(Generic[E]):
     def _post(self, kind: str, method: Any, args: tuple[Any, ...], key: str | None) -> Remote[Any]:
         interface = self._interface
         message, decode = interface.message(method, args)
-        op = post(self._engine, kind, self.id, QUEUE, CALLS, message, key)
+        op = post(self._engine, kind, self.id, QUEUE, CALLS, message, key, interface.encode)
         op.detail["create"] = interface.name
         op.decode, op.raises = decode, interface.raises
         return op

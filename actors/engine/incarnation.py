@@ -17,32 +17,35 @@ from perdure.definitions.actor import Actor
 from perdure.definitions.catalog import Catalog
 from perdure.definitions.places import INSIDE_ACTOR, here, where
 from perdure.engine import mistakes
-from perdure.engine.alarms import Alarms
 from perdure.engine.checks import check_payload
 from perdure.engine.context import Context
 from perdure.engine.fiber import Fiber
 from perdure.engine.forgotten import Unawaited, place
 from perdure.engine.kv import Entries
+from perdure.engine.method import Method
 from perdure.engine.op import Operation
 from perdure.engine.reads import Listener
 from perdure.engine.recording import Recording
 from perdure.engine.task import RunningTask
 from perdure.engine.turn_buffer import TurnBuffer
+from perdure.engine.work import Encoded, Remote
 from perdure.journal import codec, events, writes
 from perdure.journal.details import Burial, Detail, burial_of, opening_of, start_of
 from perdure.journal.errors import Cancelled, JournalMismatch, PayloadError, UsageError
 from perdure.journal.events import Event, new_event
 from perdure.journal.failures import decisive, encode_error, read_error
 from perdure.journal.limits import Limits
+from perdure.journal.notices import Advice
 from perdure.mailbox.envelope import QUEUE
 from perdure.mailbox.groups import Groups
 from perdure.mailbox.mailbox import Mailbox
-from perdure.mailbox.waits import UNUSED, Waits
+from perdure.mailbox.waits import LATE, UNUSED, Waits
 
 # Commands that start nothing and answer nobody.
 _NOT_URGENT = frozenset(
     (events.TIMER, events.WON, events.KV_SET, events.KV_DELETE, events.STATUS, events.CHECKPOINT)
 )
+_PARTLY_DONE = "the method had already committed part of its work, so redrive leaves it alone"
 _MOST_UNWINDS = 100
 _log = logging.getLogger("perdure")
 _BLANK = contextvars.Context()
@@ -72,8 +75,8 @@ class Incarnation:
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
         "requests", "checks", "status_checks", "good_name", "unwinds", "unawaited",
-        "running", "dead", "fault", "ending", "closing", "cancel_is_next", "alarms",
-        "rules_version", "flush_kv",
+        "running", "dead", "fault", "ending", "closing", "cancel_is_next", "method",
+        "rules_version", "flush_kv", "has_fresh_waits", "dependencies", "watching", "advice",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -103,19 +106,22 @@ class Incarnation:
         self.flush_kv: Callable[[], None] | None = None  # Set while a KV value may be changed.
         self.inputs = 0
         self.now = opening.at
-        self.frontier = (0, 0)  # The arrival time and position of the latest input so far.
         self.by_timer = False  # Whether a timer caused what is happening now.
         given = opening_of(opening)
+        time, position = given.get("frontier", (0, 0))
+        self.frontier = (time, position)  # Of the latest input's arrival.
         self.ops = given.get("ops", 0)
         self.open: dict[int, Operation[Any]] = {}
-        carried = given.get("timed_out", ()), given.get("stale_before", ())
-        self.waits: Waits[Listener[Any]] = Waits(mailbox, *carried)
+        self.waits: Waits[Listener[Any]] = Waits(mailbox, given.get("timed_out", ()))
+        self.has_fresh_waits = False
         self.groups: Groups[Listener[Any]] | None = None  # Made when first needed.
         self.deadlines: list[tuple[int, int]] = []  # A heap of time and operation.
         # Tasks in a race that were done before it began, with the frontier when they finished.
         self.finished: dict[int, tuple[int, int]] = UNUSED
         self.races = 0
         self.working = 0  # Open operations that await a result.
+        self.dependencies: dict[int, Remote[Any]] = UNUSED  # Those that are asks and calls.
+        self.watching = 0  # Open waits for a newer version.
 
         self.fibers: dict[Fiber[Any], None] = {}
         self.tasks: dict[RunningTask[Any], None] = UNUSED
@@ -123,7 +129,8 @@ class Incarnation:
         self.cleaning = 0  # Fibers that were cancelled and have not ended.
         self.requests: dict[int, str] = UNUSED  # Tickets not yet answered, by position.
 
-        self.alarms: Alarms | None = None  # Set while a method of an entity runs.
+        self.method: Method | None = None  # Set while a method of an entity runs.
+        self.advice: Advice | None = None
 
         self.checks = self.status_checks = 0  # See `checks`.
         self.good_name: object = Incarnation  # The last name to pass; at first, what none can be.
@@ -197,6 +204,9 @@ class Incarnation:
         elif event.kind == events.DEAD_LETTER:
             if ticket := burial_of(event)["ticket"]:
                 self.refuse_ask(ticket, event.position, burial_of(event)["reason"])
+            elif self.recording is None and burial_of(event)["reason"] == LATE:
+                message, name = "actor %r: the signal %r is a dead letter: %s", event.name[2:]
+                _log.warning(message, self.id, name, LATE, extra={"actor_id": self.id})
         else:
             waits = [" ".join(filter(None, op.describe()[:2])) for op in self.open.values()]
             raise JournalMismatch(f"the code waits for {', '.join(waits[:5]) or 'nothing'}")
@@ -207,6 +217,10 @@ class Incarnation:
         self.ready.clear()
         if self.flush_kv is not None and not self.dead:
             self.flush_kv()
+        if self.method is not None and self.method.held and not self.dead:
+            self.method.save_if_waiting()
+            if self.ready:
+                self._run()
         if self.unawaited.origin:
             self.halt_forgotten()
 
@@ -249,9 +263,11 @@ class Incarnation:
     def refuse_ask(self, ticket: str, position: int, reason: str) -> None:
         self.record(events.REPLY, 0, writes.NO_REPLY + reason, ticket, b"", position)
 
-    def reject(self, message: Event, error: bytes) -> None:
+    def reject(self, message: Event, error: bytes, final: bool) -> None:
         reason = "{}: {}".format(*read_error(error))
         detail: Burial = {"reason": reason, "ticket": "", "arrived": message.arrived}
+        if final:
+            detail["reason"], detail["final"] = f"{reason} ({_PARTLY_DONE})", True
         channel = QUEUE + message.name
         self.record(events.REJECTED, 0, channel, detail, message.payload, message.position)
 
@@ -264,12 +280,6 @@ class Incarnation:
             self.deadlines = [entry for entry in self.deadlines if entry[1] in self.open]
             heapify(self.deadlines)
         heappush(self.deadlines, (time, op))
-
-    def timer_due(self) -> int:
-        """The deadline of the timer that led to this point, even across a fresh start; else 0."""
-        if self.inputs == 1:
-            return opening_of(self.opening).get("timer_due", 0)
-        return self.frontier[0] if self.by_timer else 0
 
     def next_deadline(self) -> tuple[int, int] | None:
         deadlines = self.deadlines
@@ -297,6 +307,13 @@ class Incarnation:
         self.fault = self.fault or fault
         self.running, self.dead = False, True
         raise mistakes.Halt
+
+    def prefer_another_worker(self, error: Exception) -> None:
+        """Stop before the current input and offer the actor to others, unless they have tried."""
+        if self.advice is not None and self.advice.last_resort:
+            self.advice.last_resort = False
+        elif self.recording is None:
+            self.halt(mistakes.BetterElsewhere(str(error)))
 
     def halt_forgotten(self) -> NoReturn:
         self.halt(mistakes.forgotten_await(*place(self.unawaited.origin)))
@@ -333,7 +350,9 @@ class Incarnation:
     def resume(self, root: Operation[Any], value: Any, error: BaseException | None) -> None:
         if isinstance(error, BaseExceptionGroup) and error.split((Cancelled, Restart))[1] is None:
             error = decisive(error)  # As `except*` leaves it.
-        if error is None:
+        if type(value) is Encoded:
+            self.ending = (events.COMPLETED, value.payload)
+        elif error is None:
             try:
                 result = self.root.context.run(self.definition.signature.encode_result, value)
                 self.ending = (events.COMPLETED, result)

@@ -152,10 +152,20 @@ class KV(MutableMapping[str, Any]):
         if engine.rules_version == 1:
             payload = codec.without_note(payload)
         check_kv_entry(engine, key, payload)
-        engine.record(events.KV_SET, 0, key, None, payload)
-        self._entries.put(key, payload, engine.now)
+        self._write(key, payload)
         if key in self._given:
             self._replace(key, value)
+
+    def _write(self, key: str, payload: bytes) -> None:
+        """Set a key, or with no payload delete it."""
+        self._apply(key, payload, self._engine.now)
+        self._engine.record(events.KV_SET if payload else events.KV_DELETE, 0, key, None, payload)
+
+    def _apply(self, key: str, payload: bytes, time: int) -> None:
+        if payload:
+            self._entries.put(key, payload, time)
+        elif key in self:
+            self._entries.remove(key)
 
     def _replace(self, key: str, value: Any) -> None:
         """The values given so far are no longer the key's, except for `value`."""
@@ -169,8 +179,9 @@ class KV(MutableMapping[str, Any]):
 
     def __delitem__(self, key: str) -> None:
         self._engine.require_running()
-        self._entries.remove(key)
-        self._engine.record(events.KV_DELETE, 0, key)
+        if key not in self:
+            raise KeyError(key)
+        self._write(key, b"")
         self._replace(key, None)
 
     def __contains__(self, key: object) -> bool:

@@ -63,7 +63,7 @@ class Messaging(ContextBase):
             check_name(engine, id, "an id")
         target: Any = {"id": id, **detail}
         op: Remote[Any] = Remote(engine, kind, name, target, arguments)
-        op.decode = codec.plain if signature is None else signature.decode_result
+        op.decode = codec.untyped if signature is None else signature.decode_result
         return op
 
     def send(self, id: str, queue: str, value: Any, *, key: str | None = None) -> Op[bool]:
@@ -90,24 +90,33 @@ class Messaging(ContextBase):
 
 
 def post(
-    engine: Incarnation, kind: str, id: str, prefix: str, name: str, value: Any, key: str | None
+    engine: Incarnation,
+    kind: str,
+    id: str,
+    prefix: str,
+    name: str,
+    value: Any,
+    key: str | None,
+    encode: codec.Encoder = codec.encode,
 ) -> Remote[Any]:
-    if kind == events.ASK and id == engine.id and engine.alarms is not None:
+    if kind == events.ASK and id == engine.id and engine.method is not None:
         raise UsageError(
             f"the entity {id!r} cannot ask itself, because its methods run one at a time. "
             "Call the method on self, or use tell"
         )
     check_name(engine, id, "an id")
-    payload, detail = _message(engine, name, value), Target(id=id)
+    payload, detail = _message(engine, name, value, encode), Target(id=id)
     if key is not None:
         check_name(engine, key, "a key")
         detail["key"] = key
     return Remote(engine, kind, prefix + name, detail, payload)
 
 
-def _message(engine: Incarnation, name: str, value: Any) -> bytes:
+def _message(
+    engine: Incarnation, name: str, value: Any, encode: codec.Encoder = codec.encode
+) -> bytes:
     check_name(engine, name, "a queue or signal name")
-    payload = codec.encode(value)
+    payload = encode(value)
     check_payload(engine, "a message", payload)
     return payload
 

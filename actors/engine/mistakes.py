@@ -38,6 +38,10 @@ class Halt(BaseException):
     """Unwinds user code after a bug that will stall the actor."""
 
 
+class BetterElsewhere(Exception):
+    """Another worker may do more with this input. If none can, this one gets it back."""
+
+
 class ForeignCall(UsageError):
     """The host's event loop was used inside an actor."""
 

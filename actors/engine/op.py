@@ -100,6 +100,9 @@ class Operation(Op[T_co]):
         """Whether the operation may complete with a message that user code has not seen."""
         return self.bare_read() is not None
 
+    def enter_race(self) -> None:
+        """Called before it opens as a branch of a race."""
+
     def open_in(self, group: Group[Listener[Any]]) -> None:
         """Open a bare read as one of a group."""
         raise NotImplementedError

@@ -22,7 +22,6 @@ from perdure.mailbox.groups import Group, Groups
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
-_TIMER_SLACK = 25_000  # Microseconds by which a timer may be applied late and count as punctual.
 _CLASH = (
     "while a gather has bare reads open on a queue, a read outside it cannot ask that queue for "
     "another type: it could not get past their messages. Use two queues, or read a union in a loop"
@@ -55,13 +54,19 @@ class Listener(Operation[T_co]):
             self.fitted = payload
         return True
 
+    def is_early(self, time: int, position: int) -> bool:
+        """Whether what arrived then came too early to answer this wait."""
+        return False
+
     def describe(self) -> tuple[str, str, int | None]:
         return self.answers[0], self.channel[len(QUEUE) :], None
 
 
 class SignalWait(Listener[T_co]):
-    __slots__ = ("_opened_by",)
+    __slots__ = ("late", "fresh", "_opened_by", "_opened_at")
     answers = (events.SIGNAL,)
+    late: bool
+    fresh: bool
 
     def __del__(self) -> None:
         # Dropping a wait is allowed, so only warn, and only if the call was a whole statement.
@@ -74,19 +79,20 @@ class SignalWait(Listener[T_co]):
 
     def open(self) -> None:
         engine = self.engine
-        self._opened_by = engine.inputs
+        self._opened_by, self._opened_at = engine.inputs, engine.frontier
+        engine.has_fresh_waits |= self.fresh
         self.register()
-        # Signals sent between a timed-out wait and this one are stale. Those that arrived before
-        # the current input are already dead letters. If that input is a timer that was applied
-        # late, those that have arrived since it fell due are stale too.
-        due = engine.timer_due()
-        engine.waits.open(self, engine.now if due and engine.now - due > _TIMER_SLACK else 0)
+        engine.waits.open(self)
 
     def stop(self, timed_out: bool) -> bool:
         del self.engine.open[self.number]
         # A timer that fired before this wait opened does not count as its timeout.
-        self.engine.waits.close(self, timed_out and self.engine.inputs != self._opened_by)
+        waited = self.engine.inputs != self._opened_by
+        self.engine.waits.close(self, timed_out and waited and not self.late)
         return True
+
+    def is_early(self, time: int, position: int) -> bool:
+        return self.fresh and (time, position) <= self._opened_at
 
     def accept(self, event: Event) -> None:
         """The signal is addressed to the oldest wait that it fits, and wakes the others too."""
@@ -94,7 +100,8 @@ class SignalWait(Listener[T_co]):
             raise JournalMismatch("it does not fit the wait that is open now")
         engine = self.engine
         for wait in list(engine.waits.readers[self.channel]):
-            if wait.number in engine.open and wait.fits(event.payload):
+            early = wait is not self and wait.is_early(event.arrived, event.position)
+            if wait.number in engine.open and not early and wait.fits(event.payload):
                 wait.stop(False)
                 wait.complete(wait.decoded)
 
@@ -220,11 +227,7 @@ class Request(Generic[T_co]):
 
         An error of a class in `raises` is raised as itself in an asker that declares it too.
         """
-        self._engine.require_running()
-        described = encode_error(error, raises)
-        self._answer(writes.ERROR, described)
-        if not self._event.detail:
-            self._engine.reject(self._event, described)
+        fail(self, error, raises)
 
     def _answer(self, outcome: writes.Outcome, payload: bytes) -> None:
         if self._answered:
@@ -239,3 +242,21 @@ class Request(Generic[T_co]):
 def reply_encoded(request: Request[Any], payload: bytes) -> None:
     """As `request.reply`, for a value that has been encoded and checked."""
     request._answer(writes.OK, payload)
+
+
+def fail(
+    request: Request[Any],
+    error: Exception,
+    raises: tuple[type[Exception], ...],
+    final: bool = False,
+) -> None:
+    """As `request.fail`. A `final` dead letter is one that `redrive` leaves alone."""
+    request._engine.require_running()
+    described = encode_error(error, raises)
+    request._answer(writes.ERROR, described)
+    if not request._event.detail:
+        request._engine.reject(request._event, described, final)
+
+
+def payload_of(request: Request[Any]) -> bytes:
+    return request._event.payload

@@ -12,7 +12,11 @@ from perdure.journal.wording import describe
 # Code may add or drop these without breaking replay, so they are looked up rather than matched.
 _DECISIONS = frozenset({events.PATCHED, events.SUGGESTED, events.REFUSED, events.STATUS})
 _REFUSALS = {
-    cls.__name__: cls for cls in (errors.LimitError, errors.PayloadError, errors.UsageError)
+    cls.__name__: cls
+    for cls in (
+        *(errors.LimitError, errors.PayloadError, errors.UsageError, errors.SendRefused),
+        *(errors.MailboxFull, errors.ActorNotFound, errors.ActorEnded, errors.ActorExists),
+    )
 }
 
 
@@ -106,11 +110,25 @@ def latest_run(journal: list[Event]) -> tuple[Event, list[Event]]:
     raise errors.CorruptJournal("the journal has no opening event")
 
 
+def arguments_in(journal: list[Event], earlier: Chunk | None) -> bytes:
+    """Those of the latest opening that has any. `earlier` is the chunk to look in next."""
+    for event in journal[::-1]:
+        if event.payload and event.kind in (events.CREATED, events.CHECKPOINT):
+            return event.payload
+    if earlier is None:
+        raise errors.CorruptJournal("the journal lacks the row that has the actor's arguments")
+    return arguments_in(read_chunks([earlier], earlier.turn, earlier.turn), None)
+
+
 def _equivalent(recorded: Event, command: Event) -> bool:
     if recorded[:3] != command[:3] or _identity(recorded) != _identity(command):
         return False
     # Ignore an error's payload, because its traceback changes with every edit of the code.
-    if command.kind in (events.FAILED, events.REJECTED) or command.name == writes.ERROR:
+    # Ignore saved state too, because its class may gain a field while a method waits.
+    if (
+        command.kind in (events.FAILED, events.REJECTED, events.SAVED)
+        or command.name == writes.ERROR
+    ):
         return True
     return recorded.payload == command.payload or codec.same(recorded.payload, command.payload)
 
@@ -119,6 +137,6 @@ def _identity(event: Event) -> Any:
     """The part of a command's detail that says what it does, rather than how."""
     if event.kind in (events.TIMER, events.WON):
         return event.detail
-    if event.kind in (events.CALL, events.SPAWN, events.SEND, events.ASK):
+    if event.kind in (events.CALL, events.SPAWN, events.SEND, events.ASK, events.RELEASED):
         return target_of(event)["id"], target_of(event).get("key")
     return None

@@ -107,19 +107,22 @@ class RunningTask(Task[T_co]):
 class Join(Operation[T_co]):
     """One wait for a task."""
 
-    __slots__ = ("_task", "racing")
+    __slots__ = ("_task", "_racing")
     answers = (events.READY,)
 
     def __init__(self, task: RunningTask[T_co]) -> None:
         super().__init__(task.engine)
         self._task = task
-        self.racing = False
+        self._racing = False
+
+    def enter_race(self) -> None:
+        self._racing = True
 
     def open(self) -> None:
         task = self._task
         if task._result is None:
             self._wait(None)
-        elif self.racing:
+        elif self._racing:
             # Another branch may have been ready before the task was, so let the chooser decide.
             self.engine.finished = self.engine.finished or {}
             self.engine.finished[self.register()] = task._end_point
@@ -130,7 +133,7 @@ class Join(Operation[T_co]):
         if self._task._result is None:
             self._wait(group)
         else:
-            self.open()
+            self.complete(*self._task._result)
 
     def _wait(self, group: Group[Listener[Any]] | None) -> None:
         task, read = self._task, self.bare_read()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perdure.definitions.activity import Activity
 from perdure.definitions.spawning import automatic_id
-from perdure.engine.op import Effect, T_co
+from perdure.engine.op import Effect, Operation, T_co
 from perdure.journal import events, writes
 from perdure.journal.details import Detail, Target, opening_of
 from perdure.journal.errors import ActivityFailed, Cancelled, JournalMismatch, PayloadError
@@ -18,6 +18,41 @@ from perdure.journal.writes import Outcome
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
+
+
+class Encoded(NamedTuple):
+    """The result of a job's activity, which becomes the job's own as it is."""
+
+    payload: bytes
+
+
+class Outdated(Operation[None]):
+    """Waits until the worker has a newer version of the actor."""
+
+    __slots__ = ()
+    answers = (events.READY,)
+
+    def open(self) -> None:
+        engine, number = self.engine, self.register()
+        engine.watching += 1
+        if engine.config.catalog.has_newer(engine.definition):
+            engine.finished = engine.finished or {}
+            engine.finished[number] = engine.frontier
+
+    def accept(self, event: Event) -> None:
+        self.stop(False)
+        self.complete(None)
+
+    def stop(self, timed_out: bool) -> bool:
+        engine = self.engine
+        engine.watching -= 1
+        del engine.open[self.number]
+        if self.number in engine.finished:
+            del engine.finished[self.number]
+        return True
+
+    def describe(self) -> tuple[str, str, int | None]:
+        return "version", "", None
 
 
 class Timer(Effect[None]):
@@ -116,6 +151,8 @@ class Run(Work[T_co]):
         options = activity.call_options
         if engine.definition.is_job:
             options = opening_of(engine.opening).get("options", options)
+            if engine.rules_version > 1:  # Whole, as the worker that runs it may know more fields.
+                arguments = engine.opening.payload
         super().__init__(engine, events.ACTIVITY, activity.name, options, arguments)
         self._activity = activity
         self._stopping = False
@@ -137,6 +174,8 @@ class Run(Work[T_co]):
         return declared or ActivityFailed(f"activity {self._name}", *read_error(body))
 
     def _value(self, outcome: Outcome, body: bytes) -> Any:
+        if self.engine.definition.is_job and self.engine.rules_version > 1:
+            return Encoded(body)
         return self._activity.signature.decode_result(body)
 
     def describe(self) -> tuple[str, str, int | None]:
@@ -152,15 +191,36 @@ class Remote(Work[T_co]):
     raises: tuple[type[Exception], ...]
 
     def open(self) -> None:
+        engine, method = self.engine, self.engine.method
         if not self.detail["id"]:
-            engine = self.engine
             self.detail["id"] = automatic_id(self._name, engine.now, engine.derive(engine.ops + 1))
+        if self._kind in (events.CALL, events.ASK):
+            if method is not None and method.held and (error := method.save()) is not None:
+                return self.complete(None, error)
+            engine.dependencies = engine.dependencies or {}
+            engine.dependencies[engine.ops + 1] = self
+        elif method is not None and engine.rules_version > 1:
+            command = self._kind, self._name, self.detail, self.payload
+            self.detail = method.hold(engine.ops + 1, *command)
         super().open()
+
+    def _close(self) -> None:
+        super()._close()
+        if self._kind in (events.CALL, events.ASK):
+            del self.engine.dependencies[self.number]
+
+    @property
+    def channel(self) -> str:
+        """The one that it asked on. A call has none."""
+        return self._name if self._kind == events.ASK else ""
 
     def _record_drop(self) -> None:
         # A send or spawn cannot be taken back, so only a call or ask is recorded as dropped.
-        if self._kind in (events.CALL, events.ASK):
+        if self._kind == events.CALL:
             self.engine.record(events.DROPPED, self.number, self._kind, self.detail["id"])
+        elif self._kind == events.ASK:
+            detail = self.detail | {"channel": self._name}
+            self.engine.record(events.DROPPED, self.number, self._kind, detail)
 
     def _error(self, outcome: Outcome, body: bytes) -> BaseException | None:
         id = self.detail["id"]
@@ -171,6 +231,8 @@ class Remote(Work[T_co]):
             return declared or reply_error(id, outcome, body)
         if outcome == writes.EXISTS and self.detail.get("exist_ok"):
             return None
+        if self.engine.method is not None:
+            self.engine.method.discard(self.number)
         return error_of(id, outcome, body)
 
     def _value(self, outcome: Outcome, body: bytes) -> Any:

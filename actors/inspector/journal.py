@@ -3,6 +3,7 @@
 from typing import Any, Final, NamedTuple
 
 from perdure import Event, PayloadError
+from perdure.journal.details import target_of
 from perdure.journal.wording import TO_ACTORS, other_actor, particulars
 
 # What happens to an actor. Every other event is something that its code did about the last one.
@@ -37,6 +38,7 @@ def lines(history: list[Event], start: int, stop: int) -> list[Line]:
 def plain_name(event: Event) -> str:
     """The event's name, less the prefix that tells a queue from a signal."""
     prefixed = event.kind in ("send", "ask", "dead_letter", "rejected")
+    prefixed |= event.kind == "released" and "spawn" not in target_of(event)
     return event.name.partition(":")[2] if prefixed else event.name
 
 

@@ -29,6 +29,8 @@ from perdure.runtime.environment import Alarm, Environment
 
 log = logging.getLogger("perdure")
 
+_PARKED_FOR = 60 * SECOND  # Until a job that no worker could read is tried again.
+
 
 @dataclass(slots=True)
 class ActivityContext(Attempt):
@@ -168,10 +170,15 @@ class Activities:
         job = running.job
         try:
             name, key, trace, overrides, arguments = read_job(codec.require_unsealed(job.body))
+            activity = self._catalog.activities[name]
+            args, kwargs = activity.signature.decode(arguments)
         except Exception as error:
-            log.error("a job of actor %r is unreadable, and is kept: %s", job.actor_id, error)
-            return Reschedule(job.address, job.claim, 60 * SECOND, encode_error(error), False)
-        activity = self._catalog.activities[name]
+            return _decline(job, error, fallback=False)
+        try:
+            activity.signature.require_known_fields(arguments)
+        except PayloadError as error:
+            if not job.is_last_resort:
+                return _decline(job, error, fallback=True)
         options = activity.defaults | overrides if overrides else activity.defaults
         running.threaded = not activity.is_async
         retry = Retry(*options["retry"]) if "retry" in options else None
@@ -179,7 +186,9 @@ class Activities:
         running.context = ActivityContext(*attempt, self._deps, False, self._env.now)
         _CURRENT.set(running.context)
         try:
-            value = await self._call_in_time(running, activity, arguments, options.get("timeout"))
+            value = await self._call_in_time(
+                running, activity, args, kwargs, options.get("timeout")
+            )
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -187,7 +196,7 @@ class Activities:
         return self._succeed(job, activity, value)
 
     async def _call_in_time(
-        self, running: Running, activity: Activity[..., Any], arguments: bytes, timeout: Any
+        self, running: Running, activity: Activity[..., Any], args: Any, kwargs: Any, timeout: Any
     ) -> Any:
         """Past `timeout` it raises `TimeoutError`, whatever the function returned or raised."""
         env = self._env
@@ -195,7 +204,6 @@ class Activities:
         overrun: BaseException | None = None
         try:
             with env.backend.cancel_scope() as running.scope:
-                args, kwargs = activity.signature.decode(arguments)
                 if activity.is_async and not self._plugins.wraps_activities:
                     call = activity.function(*args, **kwargs)
                 else:
@@ -264,6 +272,16 @@ class Activities:
             if delay is not None:
                 return Reschedule(job.address, job.claim, micros(delay), described)
         return Finish(job.address, job.claim, writes.ERROR, described)
+
+
+def _decline(job: Job, error: Exception, fallback: bool) -> Reschedule:
+    """Leave the job to a worker that can read all of it."""
+    message, id = "a job of actor %r is left to other workers: %s", job.actor_id
+    log.log(
+        logging.INFO if fallback else logging.WARNING, message, id, error, extra={"actor_id": id}
+    )
+    described = encode_error(error)
+    return Reschedule(job.address, job.claim, _PARKED_FOR, described, False, job.route, fallback)
 
 
 def _as_exception(error: BaseException) -> Exception:

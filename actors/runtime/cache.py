@@ -8,7 +8,7 @@ from functools import partial
 from typing import Final
 
 from perdure.engine.incarnation import EngineConfig
-from perdure.journal.notices import Claimed, Delivered, News
+from perdure.journal.notices import ActorStopped, Claimed, Delivered, News, Receipt
 from perdure.journal.writes import OK, End, Fetch, Finish, Release
 from perdure.runtime.backend import Isolation
 from perdure.runtime.commit import Commit
@@ -212,7 +212,7 @@ class ActorCache:
         self.ready[actor] = None
         return True
 
-    def finish_turns(self, plan: Plan, commit: Commit, next_plan: Plan, store_time: int) -> None:
+    def finish_turns(self, plan: Plan, commit: Commit, next_plan: Plan, receipt: Receipt) -> None:
         """Let each actor go on from its turn. One whose turn was refused is dropped."""
         now = self._env.now()
         for actor, turn, results in plan.turns:
@@ -223,9 +223,8 @@ class ActorCache:
                     next_plan.writes.append(Release(actor.uid))
                 continue
             if actor.fault is not None:
-                fault, extra = actor.fault, {"actor_id": actor.id}
-                log.error("actor %r stalled: %s", actor.id, fault, exc_info=fault, extra=extra)
-            actor.committed(turn, store_time)
+                _log_fault(actor, receipt)
+            actor.committed(turn, receipt.now)
             if self.by_uid.get(actor.uid) is actor:
                 self._schedule(actor, now)
 
@@ -243,3 +242,11 @@ class ActorCache:
     def _wake_actor(self, actor: Resident) -> None:
         self.ready[actor] = None
         self._wake()
+
+
+def _log_fault(actor: Resident, receipt: Receipt) -> None:
+    id, fault, extra = actor.id, actor.fault, {"actor_id": actor.id}
+    if any(type(notice) is ActorStopped and notice.id == id for notice in receipt.notices):
+        log.error("actor %r stalled: %s", id, fault, exc_info=fault, extra=extra)
+    else:
+        log.info("actor %r is offered to other workers: %s", id, fault, extra=extra)

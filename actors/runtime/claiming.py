@@ -1,7 +1,7 @@
 """How much work a worker asks the store for, and when. The store decides which work it gets."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -25,6 +25,7 @@ _NEVER: Final = 2**63
 class Claiming:
     actor_routes: frozenset[str]
     job_routes: Mapping[str, Quota | None]
+    _outdated_routes: Sequence[str]
     _slots: int
     _cache: ActorCache
     _activities: Activities
@@ -73,7 +74,9 @@ class Claiming:
         new_jobs = 0 if self._jobs_wait else jobs
         suspect, patience = self.suspect is None, _PATIENCE if self._leave_share else 0
         room = actors, jobs, suspect, patience, search, new_actors, new_jobs
-        return Poll(self.actor_routes, self.job_routes, *room, self._leave_share)
+        return Poll(
+            self.actor_routes, self.job_routes, *room, self._leave_share, self._outdated_routes
+        )
 
     def _free_slots(self) -> int:
         alone = isinstance(self.suspect, Job) and self.suspect.crashes >= ALONE_AT

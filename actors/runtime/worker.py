@@ -11,7 +11,16 @@ from perdure.engine.incarnation import EngineConfig
 from perdure.journal import writes as w
 from perdure.journal.errors import StoreError, UsageError
 from perdure.journal.limits import Limits, require_whole
-from perdure.journal.notices import Claimed, Delivered, JobStopped, Lost, News, Notice, Receipt
+from perdure.journal.notices import (
+    ActorStopped,
+    Claimed,
+    Delivered,
+    JobStopped,
+    Lost,
+    News,
+    Notice,
+    Receipt,
+)
 from perdure.journal.rows import SUSPECT_AT, Job
 from perdure.journal.store import Store
 from perdure.journal.time import SECOND
@@ -75,7 +84,9 @@ class Worker:
         self.lease = Lease(store, settings.lease, lambda: len(self.cache.active))
         self.cache = ActorCache(config, env, self.lease, settings.max_resident, wake)
         self.activities = Activities(catalog, env, plugins, limits, settings.deps, self._job_ended)
-        self.claiming = Claiming(*routes, slots, self.cache, self.activities, env, wake)
+        self.claiming = Claiming(
+            *routes, catalog.outdated_routes(), slots, self.cache, self.activities, env, wake
+        )
         self._env = env
         self._plugins = plugins
         self._wake = wake
@@ -179,21 +190,23 @@ class Worker:
             self.cache.fill_mailboxes(plan, commit)
         self._handle_notices(receipt.notices)
         if self._plugins.observes:
-            self._observe([each for each in plan.turns if commit.result(each[1]) is w.OK], asked)
-        self.cache.finish_turns(plan, commit, self._next, receipt.now)
+            stored = [each for each in plan.turns if commit.result(each[1]) is w.OK]
+            self._observe(stored, receipt, asked)
+        self.cache.finish_turns(plan, commit, self._next, receipt)
         if w.FENCED in receipt.outcomes:  # A poll tells whether the lease itself is gone.
             self.claiming.search_by(0)
             self._on_loss()
         self.claiming.handle_result(plan.poll, polled, receipt)
 
-    def _observe(self, turns: list[PlannedTurn], asked: int) -> None:
+    def _observe(self, turns: list[PlannedTurn], receipt: Receipt, asked: int) -> None:
+        stopped = {n.id: n.status for n in receipt.notices if type(n) is ActorStopped}
         commit_seconds = (self._env.now() - asked) / SECOND
         observed = [
             CommittedTurn(
                 actor.id,
                 actor.name,
                 actor.incarnation,
-                turn.ending.status if isinstance(turn.ending, w.End) else "running",
+                stopped.get(actor.id, "running") if isinstance(turn.ending, w.End) else "running",
                 list(actor.events),
                 actor.unread - turn.read,
                 actor.effects.trace if actor.effects else "",
@@ -217,7 +230,9 @@ class Worker:
                     claiming.begin_quarantine(notice, self._store_soon)
             elif type(notice) is Claimed:
                 actor = cache.admit(notice, self._next)
-                if notice.actor.crashes >= SUSPECT_AT:
+                if claiming.stopped:  # Another worker has handed it on.
+                    cache.evict(actor, self._next)
+                elif notice.actor.crashes >= SUSPECT_AT:
                     claiming.suspect = actor
             elif type(notice) is News:
                 cache.announce(notice)

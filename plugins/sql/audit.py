@@ -56,8 +56,11 @@ _JOB_FAULTS: Final = {
     "is owned by a worker that has no lease": """
         owner IS NOT NULL AND owner NOT IN (SELECT id FROM @workers)""",
     "is pinned to a worker that does not hold its affinity key": f"""
-        {PINNED} AND pin <> '{PAUSED}' AND NOT EXISTS (
+        {PINNED} AND pin <> '{PAUSED}' AND declined = '' AND NOT EXISTS (
             SELECT 1 FROM @affinities WHERE affinity = j.affinity AND worker = j.pin)""",
+    "is offered to a worker that has no lease": f"""
+        {PINNED} AND pin <> '{PAUSED}' AND declined <> ''
+        AND pin NOT IN (SELECT id FROM @workers)""",
     "is paused though no cancel is pending": f"""
         pin = '{PAUSED}' AND (SELECT cancelling FROM @actors WHERE uid = j.uid) = 0""",
     "has no actor": "stopped = 0 AND NOT EXISTS (SELECT 1 FROM @actors WHERE uid = j.uid)",

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from perdure.mailbox.envelope import SIGNAL
 from perdure.plugins.sql import schema
 from perdure.plugins.sql.records import COLD, HOT, JOB_STATE, STAMP
 from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE
@@ -20,8 +21,10 @@ TRIM_MAIL: Final = Update(schema.MAIL, ("count",))
 BURY: Final = Insert(schema.DEAD)
 BURY_UNREAD: Final = Script(
     f"""INSERT INTO @dead_letters ({", ".join(schema.DEAD.columns)})
-    SELECT t.uid, last, channel, count, time, buried, reason, ticket, body
-    FROM [uid, buried, reason] JOIN @mail AS t ON <<t.uid = v.uid>> WHERE {IS_MESSAGE}"""
+    SELECT t.uid, last, channel, count, time, buried,
+        CASE WHEN substr(channel, 1, {len(SIGNAL)}) = '{SIGNAL}' THEN v.value ELSE reason END,
+        ticket, body, 1
+    FROM [uid, buried, reason, value] JOIN @mail AS t ON <<t.uid = v.uid>> WHERE {IS_MESSAGE}"""
 )
 CLEAR_MAIL: Final = Delete(schema.MAIL, ("uid =",))
 

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final
 
-from perdure.journal.notices import Claimed, Lost
-from perdure.journal.rows import ALONE_AT, Address, Chunk, KvEntry
+from perdure.journal.notices import Lost
+from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Address
 from perdure.journal.writes import Poll, Polled
 from perdure.plugins.sql.records import JOB_COLUMNS, JOB_STATE_COLUMNS, JobState, read_job
 from perdure.plugins.sql.rules import jobs
 from perdure.plugins.sql.rules.limits import Allowances, holders
 from perdure.plugins.sql.rules.registry import Needs, rule
-from perdure.plugins.sql.schema import BASE, CLAIMABLE, SUSPECT
+from perdure.plugins.sql.schema import CLAIMABLE, SUSPECT, WATCHING
 from perdure.plugins.sql.session import Row
 from perdure.plugins.sql.transaction import Transaction
 
@@ -49,13 +49,9 @@ _DUE_JOBS: Final = {
     ORDER BY {"crashes DESC, " * suspect}due, uid, op LIMIT ? {{skip}}"""
     for suspect, lane in _LANE.items()
 }
-_REPLAY_CHUNKS: Final = """
-    SELECT t.uid, t.turn, t.incarnation, body
-    FROM [uid, incarnation, turn] JOIN @journal AS t
-    ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.turn >= v.turn>>"""
-_BASE_KV: Final = f"""
-    SELECT t.uid, key, value, updated FROM [uid] JOIN @kv AS t
-    ON <<t.uid = v.uid AND layer = {BASE}>>"""
+_WATCHING: Final = f"""
+    SELECT uid FROM @actors WHERE route = ? AND {WATCHING} AND status || '' = 'running'
+    AND crashes < {SUSPECT_AT} LIMIT ? {{skip}}"""
 _WHOLE_JOBS: Final = f"""
     SELECT {JOB_COLUMNS} FROM [uid, incarnation, op] JOIN @jobs AS t
     ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op>>"""
@@ -105,7 +101,8 @@ def poll(tx: Transaction, write: Poll) -> Polled | None:
         due = lanes.times(heads)
         times += (t if t > tx.now or left_some else tx.now + _RETRY_LOCKED for t in due)
         if not suspect:
-            lanes.has_backlog = claimed == room and any(time <= tx.now for time in due)
+            more = any(time <= tx.now for time in due) or (lanes is actors and write.outdated)
+            lanes.has_backlog = claimed == room and bool(more)
     actors_wait = actors.has_backlog if write.search else None
     return Polled(min(times, default=None), actors_wait, activities.has_backlog)
 
@@ -144,27 +141,13 @@ class _ActorLanes:
             if due <= cutoff
         ]
         uids = [uid for _, uid in sorted(row for lane in lanes for row in lane)[:room]]
+        for route in () if suspect else self.poll.outdated:
+            watching = tx.db.query(_WATCHING, route, room)
+            uids = [*dict.fromkeys([*uids, *(uid for (uid,) in watching)])][:room]
         if uids:
-            self._take(uids)
+            tx.load_actors(uids)
+            tx.give([tx.cache.actors[uid] for uid in uids])
         return len(uids)
-
-    def _take(self, uids: list[int]) -> None:
-        tx = self.tx
-        tx.load_actors(uids)
-        actors = [tx.cache.actors[uid] for uid in uids]
-        starts = [(actor.uid, actor.incarnation, actor.base) for actor in actors]
-        chunks = tx.db.query(_REPLAY_CHUNKS, rows=starts)
-        entries = tx.db.query(_BASE_KV, rows=[(uid,) for uid in uids])
-        channels = tx.channels(actors)
-        claims = {}
-        for actor in actors:
-            actor.owner, actor.due = tx.worker, None
-            claims[actor.uid] = Claimed(actor.public(), [], [], channels[actor.uid])
-        for uid, *chunk in sorted(chunks):
-            claims[uid].chunks.append(Chunk(*chunk))
-        for uid, *entry in sorted(entries):
-            claims[uid].kv.append(KvEntry(*entry))
-        tx.notices += claims.values()
 
 
 @dataclass

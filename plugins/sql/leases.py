@@ -9,9 +9,10 @@ from perdure.journal.time import SECOND
 from perdure.journal.writes import KEY_LIFETIME, OK, Beat, Join, Outcome, Reset
 from perdure.plugins.sql.rules import jobs, mail
 from perdure.plugins.sql.rules.registry import rule
-from perdure.plugins.sql.schema import BY_STATUS, PINNED, WORKERS
-from perdure.plugins.sql.session import Insert, Presence, Row, Session, scalar
+from perdure.plugins.sql.schema import BY_STATUS, PARKED, PINNED, WORKERS
+from perdure.plugins.sql.session import Insert, Row, scalar
 from perdure.plugins.sql.transaction import Transaction
+from perdure.plugins.sql.workers import live_workers
 
 AFFINITY_LIFETIME: Final = 300 * SECOND
 
@@ -43,15 +44,9 @@ _WITH_PINS: Final = f"""
     ) = 1"""
 _UNPIN: Final = f"""
     UPDATE @jobs SET pin = '' WHERE pin = ? AND affinity = ? AND {PINNED}"""
-
-
-def live_workers(db: Session, presence: Presence, now: int) -> list[WorkerRow]:
-    rows = db.query("SELECT id, route_list, load, expires FROM @workers ORDER BY id")
-    return [
-        WorkerRow(id, json.loads(routes), load, expires)
-        for id, routes, load, expires in rows
-        if expires > now and not presence.vanished(id)
-    ]
+_RETRY_PARKED: Final = f"UPDATE @jobs SET due = ? WHERE {PARKED} AND due > ? AND owner IS NULL"
+_WITHDRAW_OFFERS: Final = f"""
+    UPDATE @jobs SET pin = '', declined = '' WHERE pin = ? AND declined <> '' AND {PINNED}"""
 
 
 @rule(Join)
@@ -62,6 +57,8 @@ def join(tx: Transaction, write: Join) -> Outcome:
     tx.leased = True
     _dismiss_dead_workers(tx)
     tx.save()
+    tx.db.execute(_RETRY_PARKED, tx.now, tx.now)
+    tx.cache.jobs.clear()
     routes = set(write.routes)
     uids = sorted(uid for uid, route in tx.db.query(_STALLED) if route in routes)
     tx.load_actors(uids)
@@ -123,6 +120,7 @@ def _dismiss(tx: Transaction, worker: str, died_by: int | None = None) -> None:
         "SELECT worker, affinity FROM @affinities WHERE worker = ? ORDER BY affinity {lock}"
     )
     _drop_affinities(tx, list(db.query(owned_keys, worker)))
+    db.execute(_WITHDRAW_OFFERS, worker)
     tx.clear_rows()
     tx.presence.depart(worker)
 

@@ -13,11 +13,11 @@ from perdure.journal.store import Table
 from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import audit, transfer
 from perdure.plugins.sql.database import Database
-from perdure.plugins.sql.leases import live_workers
 from perdure.plugins.sql.records import ACTOR_COLUMNS, JOB_COLUMNS, read_actor, read_job
 from perdure.plugins.sql.rules.mail import ENVELOPE_COLUMNS
 from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
 from perdure.plugins.sql.session import Row, Session, scalar
+from perdure.plugins.sql.workers import live_workers
 
 _ALL: Final = 2**31 - 1
 _KV: Final = "SELECT key, value, updated FROM @kv AS t WHERE uid = ? AND key >= ? AND layer = "
@@ -46,10 +46,12 @@ class Reads:
         rows.sort(key=itemgetter(1))  # The order of code points is that of their UTF-8.
         return [read_actor(row).public() for row in rows[: filter.limit]]
 
-    def journal(self, uid: int, incarnation: int, first: int = 0) -> list[r.Chunk]:
+    def journal(
+        self, uid: int, incarnation: int, first: int = 0, last: int = 2**62
+    ) -> list[r.Chunk]:
         sql = """SELECT turn, incarnation, body FROM @journal
-            WHERE uid = ? AND incarnation = ? AND turn >= ? ORDER BY turn"""
-        return [r.Chunk(*row) for row in self._rows(sql, uid, incarnation, first)]
+            WHERE uid = ? AND incarnation = ? AND turn BETWEEN ? AND ? ORDER BY turn"""
+        return [r.Chunk(*row) for row in self._rows(sql, uid, incarnation, first, last)]
 
     def kv(
         self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False
@@ -72,10 +74,10 @@ class Reads:
         return [Envelope(*row) for row in self._rows(sql, uid, channel, limit)]
 
     def dead_letters(self, uid: int, after: int, limit: int) -> list[r.DeadRow]:
-        sql = """SELECT channel, last, count, time, body, ticket, reason, buried FROM @dead_letters
-            WHERE uid = ? AND last > ? ORDER BY last LIMIT ?"""
+        sql = """SELECT channel, last, count, time, body, ticket, reason, buried, redrivable
+            FROM @dead_letters WHERE uid = ? AND last > ? ORDER BY last LIMIT ?"""
         rows = self._rows(sql, uid, after, limit)
-        return [r.DeadRow(Envelope(*row[:-2]), *row[-2:]) for row in rows]
+        return [r.DeadRow(Envelope(*row[:6]), row[6], row[7], bool(row[8])) for row in rows]
 
     def jobs(self, uid: int, limit: int) -> list[r.Job]:
         sql = f"SELECT {JOB_COLUMNS} FROM @jobs AS t WHERE uid = ? ORDER BY incarnation, op LIMIT ?"

@@ -22,6 +22,10 @@ class Actor(ActorRow):
     asks: int = 0  # Requests ever opened.
     kv_changes: int = 0  # 1 if the KV has a layer of changes.
     cancelling: int = 0  # The position of a cancel that no turn has dealt with yet, or 0.
+    watching: int = 0  # 1 if it waits for a worker that has a newer version.
+    declined: str = ""  # The workers that have left it to others since its last chunk.
+    handed: int = 0  # 1 until its owner has heard that another worker gave it the actor.
+    blocked_on: str = ""  # A JSON list of each `Dependency`, if it waits for nothing else.
     parent_uid: int | None = None
     parent_incarnation: int | None = None
     parent_op: int | None = None
@@ -36,11 +40,11 @@ class Actor(ActorRow):
 # No index covers a hot column, and most commits change no other.
 HOT: Final = (
     *("turn", "base", "last", "unread", "dead", "wake", "clock", "updated", "waiting"),
-    *("jobs", "children", "asks", "kv_changes"),
+    *("jobs", "children", "asks", "kv_changes", "arguments_back"),
 )
 COLD: Final = (
     *("route", "version", "status", "incarnation", "oldest", "owner", "crashes", "due", "start"),
-    *("custom_status", "result", "cancelling"),
+    *("custom_status", "result", "cancelling", "watching", "declined", "handed", "blocked_on"),
 )
 STAMP: Final = 2  # Starting changes only the first so many, and leaves most indexes alone.
 hot_row: Final = attrgetter(*HOT, "uid")
@@ -78,6 +82,7 @@ class JobState:
     affinity: str | None
     started: int = 0  # When a poll last claimed the job.
     survived: int = 0  # The longest that the job can have run before its worker last died.
+    declined: str = ""
 
 
 JOB_STATE: Final = tuple(f.name for f in fields(JobState)[1:])

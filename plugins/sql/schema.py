@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Final, Literal, TypeAlias
 
-from perdure.journal.rows import SUSPECT_AT
+from perdure.journal.rows import BY_ALL, SUSPECT_AT
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 
 FORMAT: Final = 2
@@ -11,13 +11,15 @@ FORMAT: Final = 2
 Kind: TypeAlias = Literal["integer", "text", "bytes"]
 
 _TEXT = """id name route status owner channel ticket outcome key actor_id affinity pin quota worker
-    route_list askers""".split()  # noqa: SIM905
+    route_list askers declined blocked_on""".split()  # noqa: SIM905
 _BYTES = ("waiting", "custom_status", "result", "body", "value", "last_error", "reason")
 
 # Conditions that queries must spell exactly as the partial indexes do.
 CLAIMABLE: Final = f"owner IS NULL AND due IS NOT NULL AND crashes < {SUSPECT_AT}"
 SUSPECT: Final = f"owner IS NULL AND due IS NOT NULL AND crashes >= {SUSPECT_AT}"
 PINNED: Final = "pin <> ''"
+WATCHING: Final = "watching = 1 AND owner IS NULL"
+PARKED: Final = f"declined = '{BY_ALL}'"
 PAUSED: Final = "paused"  # In place of a worker, it pins a job until a cancel is dealt with.
 BY_STATUS: Final = "status <> ''"  # Always true. It keeps other queries off this large index.
 IS_MESSAGE: Final = f"substr(channel, 1, {len(QUEUE)}) IN ('{QUEUE}', '{SIGNAL}')"
@@ -52,20 +54,23 @@ ACTORS: Final = _table(
     "uid",
     """id name route version status incarnation turn base oldest last unread dead owner? crashes
     wake? due? start? clock jobs children asks kv_changes parent_uid? parent_incarnation?
-    parent_op? created updated waiting custom_status result cancelling""",
+    parent_op? created updated waiting custom_status result cancelling arguments_back watching
+    handed declined blocked_on""",
 )
 JOURNAL: Final = _table("journal", "uid incarnation turn", "time body")
 MAIL: Final = _table("mail", "uid channel last", "count time ticket outcome body")
-DEAD: Final = _table("dead_letters", "uid last", "channel count time buried reason ticket body")
+DEAD: Final = _table(
+    "dead_letters", "uid last", "channel count time buried reason ticket body redrivable"
+)
 JOBS: Final = _table(
     "jobs",
     "uid incarnation op",
-    """claim attempt crashes owner? due? pin quota? stopped affinity? started survived route
-    actor_id last_error body""",
+    """claim attempt crashes owner? due? pin quota? stopped affinity? started survived declined
+    route actor_id last_error body""",
 )
 KV: Final = _table("kv", "uid layer key", "updated value?")
 KEYS: Final = _table("send_keys", "uid key", "time")
-REQUESTS: Final = _table("requests", "uid ticket", "answered? outcome body askers")
+REQUESTS: Final = _table("requests", "uid ticket", "answered? outcome body askers position")
 WORKERS: Final = _table("workers", "id", "load expires route_list")
 LOST: Final = _table("lost", "worker uid", "")
 AFFINITIES: Final = _table("affinities", "affinity", "worker used")

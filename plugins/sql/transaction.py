@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable
 from operator import attrgetter
 from typing import Any, Final, cast
 
-from perdure.journal.notices import News, Notice
-from perdure.journal.rows import LIVE, Address
+from perdure.journal.notices import Advice, Claimed, News, Notice
+from perdure.journal.rows import FALLBACK, LIVE, Address, Chunk, KvEntry
 from perdure.journal.store import Admit
 from perdure.journal.writes import Fetch, Poll
 from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import changes, records
 from perdure.plugins.sql.cache import ActorKey, RowCache
+from perdure.plugins.sql.schema import BASE
 from perdure.plugins.sql.session import Presence, Row, Session, Statement
 
 _MOST_CACHED_BYTES: Final = 1024  # Of one actor's payloads.
@@ -26,6 +27,14 @@ _LATE_ACTORS: Final = _ACTORS + "{nowait}"
 _JOBS: Final = f"""
     SELECT {records.JOB_STATE_COLUMNS} FROM [uid, incarnation, op] JOIN @jobs AS t
     ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op>> {{lock}}"""
+_REPLAY_CHUNKS: Final = """
+    SELECT t.uid, t.turn, t.incarnation, body
+    FROM [uid, incarnation, turn] JOIN @journal AS t
+    ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.turn >= v.turn>>"""
+_BASE_KV: Final = f"""
+    SELECT t.uid, key, value, updated FROM [uid] JOIN @kv AS t
+    ON <<t.uid = v.uid AND layer = {BASE}>>"""
+_ONE_CHUNK: Final = _REPLAY_CHUNKS.replace("t.turn >= v.turn", "t.turn = v.turn")
 # Hops from one channel to the next, so its cost does not depend on how much mail they hold.
 _CHANNELS: Final = """
     WITH RECURSIVE c (uid, channel) AS (
@@ -90,7 +99,12 @@ class Transaction:
         for actor in self.touched:
             if actor.owner is None and actor.due is not None:
                 self.note_due(actor.due)
-            size = len(actor.waiting) + len(actor.custom_status) + len(actor.result)
+            size = (
+                len(actor.waiting)
+                + len(actor.custom_status)
+                + len(actor.result)
+                + len(actor.blocked_on)
+            )
             if (size > _MOST_CACHED_BYTES or actor.status not in LIVE) and actor.uid in cached:
                 del cached[actor.uid], cached[actor.id]
         self.cache.trim()
@@ -180,10 +194,41 @@ class Transaction:
                 if actor.due is not None and actor.owner is not None and actor.owner == self.worker:
                     behind.append(actor)
         if behind:
+            self.give([actor for actor in behind if actor.handed])
+            behind = [actor for actor in behind if actor.due is not None]
             channels = self.channels(behind)
             for actor in behind:
                 actor.due = None
                 self.notices.append(News(actor.uid, actor.last, channels[actor.uid], actor.unread))
+
+    def give(self, actors: list[records.Actor]) -> list[Claimed]:
+        """Make the committing worker their owner, and tell it all that replay needs."""
+        if not actors:
+            return []
+        self.flush()
+        starts = [(actor.uid, actor.incarnation, actor.base) for actor in actors]
+        chunks = self.db.query(_REPLAY_CHUNKS, rows=starts)
+        entries = self.db.query(_BASE_KV, rows=[(actor.uid,) for actor in actors])
+        back = [
+            (a.uid, a.incarnation, a.base - a.arguments_back) for a in actors if a.arguments_back
+        ]
+        arguments = self.db.query(_ONE_CHUNK, rows=back) if back else ()
+        channels = self.channels(actors)
+        claims = {}
+        for actor in actors:
+            last_resort = actor.handed and FALLBACK + self.worker_id in actor.declined.split()
+            actor.owner, actor.due, actor.handed = self.worker, None, 0
+            claims[actor.uid] = Claimed(actor.public(), [], [], channels[actor.uid])
+            if last_resort:
+                claims[actor.uid].advice = Advice(last_resort=True)
+        for uid, *chunk in sorted(chunks):
+            claims[uid].chunks.append(Chunk(*chunk))
+        for uid, *entry in sorted(entries):
+            claims[uid].kv.append(KvEntry(*entry))
+        for uid, *chunk in arguments:
+            claims[uid].arguments = Chunk(*chunk)
+        self.notices += claims.values()
+        return [*claims.values()]
 
     def channels(self, actors: list[records.Actor]) -> dict[int, dict[str, int]]:
         """The newest position of each channel that has mail, by uid."""

@@ -40,6 +40,16 @@ STEPS: Final[tuple[Step, ...]] = (
     "ALTER TABLE @jobs ADD COLUMN started INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE @jobs ADD COLUMN survived INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE @requests ADD COLUMN askers TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE @requests ADD COLUMN position INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE @dead_letters ADD COLUMN redrivable INTEGER NOT NULL DEFAULT 1",
+    "ALTER TABLE @actors ADD COLUMN arguments_back INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE @actors ADD COLUMN watching INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE @actors ADD COLUMN handed INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE @actors ADD COLUMN declined TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE @actors ADD COLUMN blocked_on TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE @jobs ADD COLUMN declined TEXT NOT NULL DEFAULT ''",
+    "CREATE INDEX actors_watching ON @actors (route, uid) WHERE watching = 1 AND owner IS NULL",
+    "CREATE INDEX jobs_declined ON @jobs (due) WHERE declined = 'all'",
     # A cancel that no worker has seen pauses the actor's jobs.
     """UPDATE @actors AS t SET cancelling = last WHERE status = 'running' AND wake <= (
         SELECT min(time) FROM @mail WHERE uid = t.uid AND channel = 'cancel')""",

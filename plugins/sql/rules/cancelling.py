@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from perdure.journal.rows import LIVE
-from perdure.journal.writes import Launch, Post, Schedule, Turn
+from perdure.journal.writes import Deliver, Launch, Post, Schedule, Turn
 from perdure.mailbox.envelope import CANCEL, Envelope
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules import mail
@@ -36,7 +36,7 @@ def cancel(tx: Transaction, actor: Actor, reason: bytes = b"") -> None:
 
 def refuses(actor: Actor, turn: Turn) -> bool:
     """Whether the turn starts work, and was made with no knowledge of the cancel."""
-    starts = any(isinstance(effect, Schedule | Post | Launch) for effect in turn.effects)
+    starts = any(isinstance(effect, Schedule | Post | Launch | Deliver) for effect in turn.effects)
     if not starts or actor.cancelling <= turn.seen:
         return False
     if actor.cancelling == _BY_ANCESTOR:
@@ -75,6 +75,6 @@ def _pin_jobs(tx: Transaction, actor: Actor, pin: str) -> None:
         return
     for job in tx.select_jobs("uid = ? {lock}", actor.uid):
         if job.owner is None and job.due is not None:
-            job.pin = pin
+            job.pin, job.declined = pin, ""
             tx.save_job(job)
             tx.note_due(job.due)

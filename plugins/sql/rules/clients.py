@@ -12,15 +12,17 @@ from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules import cancelling, endings, limits, mail
 from perdure.plugins.sql.rules.registry import Needs, actor_by_id, rule
 from perdure.plugins.sql.schema import MAIL
+from perdure.plugins.sql.session import scalar
 from perdure.plugins.sql.transaction import Transaction
 
 _DEAD_PAGE: Final = """
     SELECT last, channel, count, body FROM @dead_letters WHERE uid = ? AND last > ?
-    ORDER BY last LIMIT 32"""
+    AND redrivable = 1 ORDER BY last LIMIT 32"""
 _REDRIVE: Final = f"""
     INSERT INTO @mail ({", ".join(MAIL.columns)})
     SELECT ?, channel, ? + sum(count) OVER (ORDER BY last), count, ?, '', '', body
-    FROM @dead_letters WHERE uid = ?"""
+    FROM @dead_letters WHERE uid = ? AND redrivable = 1"""
+_FINAL: Final = "SELECT count(*) FROM @dead_letters WHERE uid = ? AND redrivable = 0"
 
 
 def _live(tx: Transaction, id: str) -> Actor | w.Outcome:
@@ -133,6 +135,23 @@ def resume(tx: Transaction, write: w.Resume) -> w.Outcome:
     return w.OK
 
 
+@rule(w.Skip, actor_by_id)
+def skip(tx: Transaction, write: w.Skip) -> w.Outcome:
+    actor, letter = _live(tx, write.id), write.letter
+    if isinstance(actor, w.Outcome):
+        return actor
+    first = mail.stored(tx, actor, letter.channel, letter.last + write.left)
+    if actor.status != "stalled" or first is None or first.count != write.left + 1:
+        return w.RUNNING
+    mail.take(tx, actor.uid, letter.channel, letter.last, write.left)
+    actor.unread -= 1
+    mail.bury(tx, actor, letter, write.reason, redrivable=True)
+    if letter.ticket and mail.load_request(tx, actor, letter.ticket):
+        mail.answer(tx, actor, letter.ticket, w.NO_REPLY, b'"the request was skipped"')
+    mail.resume(tx, actor)
+    return w.OK
+
+
 @rule(w.Forget, actor_by_id)
 def forget(tx: Transaction, write: w.Forget) -> w.Outcome:
     if (actor := tx.actor(write.id)) is not None:
@@ -148,9 +167,10 @@ def redrive(tx: Transaction, write: w.Redrive) -> int | w.Answer:
     target = _live(tx, write.id if write.to is None else write.to)
     if isinstance(target, w.Outcome):
         return target
-    if not (moved := source.dead):
-        return 0
     tx.flush()
+    moved: int = source.dead and source.dead - scalar(tx.db.query(_FINAL, source.uid))
+    if not moved:
+        return 0
     time = mail.arrival_time(tx, target)
     if refusal := mail.admit(tx, target, _redriven(tx, source.uid, target.last, time)):
         return refusal
@@ -158,8 +178,8 @@ def redrive(tx: Transaction, write: w.Redrive) -> int | w.Answer:
         letters = _redriven(tx, source.uid, target.last, time)
         tx.notices += (Delivered(target.uid, envelope) for envelope in letters)
     tx.db.execute(_REDRIVE, target.uid, target.last, time, source.uid)
-    tx.db.execute("DELETE FROM @dead_letters WHERE uid = ?", source.uid)
-    source.dead = 0
+    tx.db.execute("DELETE FROM @dead_letters WHERE uid = ? AND redrivable = 1", source.uid)
+    source.dead -= moved
     target.last += moved
     target.clock = time
     mail.mark_runnable(tx, target)

@@ -13,6 +13,7 @@ from perdure.plugins.sql.rules import cancelling, jobs, kv, mail
 from perdure.plugins.sql.transaction import Transaction
 
 _UNREAD: Final = b"the actor ended before reading it"
+_NEVER_AWAITED: Final = b"it was held for a wait that never came, and the actor ended"
 
 _OPEN_TICKETS: Final = "SELECT ticket, askers FROM @requests WHERE uid = ? AND answered IS NULL"
 
@@ -25,6 +26,7 @@ def continue_as_new(tx: Transaction, actor: Actor, chunk: bytes) -> None:
     actor.incarnation += 1
     tx.add_chunk(actor, chunk)
     actor.base, actor.route, actor.version, actor.waiting = actor.turn, actor.name, 0, b""
+    actor.arguments_back = 0
     mail.mark_runnable(tx, actor)
 
 
@@ -34,7 +36,7 @@ def end(tx: Transaction, actor: Actor, status: Status, result: bytes) -> None:
     tx.notices.append(ActorStopped(actor.id, actor.name, status, result))
     if status == "stalled":
         return
-    actor.wake, actor.waiting = None, b""
+    actor.wake, actor.waiting, actor.watching = None, b"", 0
     _stop_jobs(tx, actor)
     for child in cancelling.live_children(tx, actor):
         cancelling.cancel(tx, child)
@@ -65,7 +67,7 @@ def _close_requests(tx: Transaction, actor: Actor) -> None:
 
 def _clear_mailbox(tx: Transaction, actor: Actor) -> None:
     if actor.unread:
-        tx.pending[changes.BURY_UNREAD][actor.uid] = (actor.uid, tx.now, _UNREAD)
+        tx.pending[changes.BURY_UNREAD][actor.uid] = (actor.uid, tx.now, _UNREAD, _NEVER_AWAITED)
         actor.dead += actor.unread
         actor.unread = 0
     if actor.last:

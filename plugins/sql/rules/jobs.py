@@ -2,7 +2,7 @@
 
 from perdure.journal import writes as w
 from perdure.journal.notices import JobStopped
-from perdure.journal.rows import Address, Job
+from perdure.journal.rows import BY_ALL, Address, Job
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor, JobState, job_state_row
 from perdure.plugins.sql.rules import limits
@@ -10,6 +10,7 @@ from perdure.plugins.sql.rules.mail import post_result
 from perdure.plugins.sql.rules.registry import Needs, rule
 from perdure.plugins.sql.schema import PAUSED
 from perdure.plugins.sql.transaction import Transaction
+from perdure.plugins.sql.workers import next_worker
 
 
 def schedule(tx: Transaction, actor: Actor, effect: w.Schedule) -> None:
@@ -78,7 +79,7 @@ def free(tx: Transaction, job: JobState, due: int) -> None:
         post_result(tx, job.address, w.CANCELLED)
         return
     _end_claim(tx, job)
-    job.owner, job.quota, job.due = None, None, due
+    job.owner, job.quota, job.due, job.declined = None, None, due, ""
     if (actor := tx.actor(job.address.uid)) is not None and actor.cancelling:
         job.pin = PAUSED
     tx.save_job(job)
@@ -118,8 +119,20 @@ def reschedule(tx: Transaction, write: w.Reschedule) -> w.Outcome:
         return w.FENCED
     job.attempt += write.attempted
     job.crashes = 0
-    tx.pending[changes.SAVE_ERROR][job.address] = (write.error, *job.address)
-    free(tx, job, tx.now + write.delay)
+    worker, declined = None, ""
+    if write.offer:
+        offer = write.address.uid, write.offer, job.declined, write.fallback
+        worker, declined = next_worker(tx, *offer)
+    if worker is None:
+        tx.pending[changes.SAVE_ERROR][job.address] = (write.error, *job.address)
+    free(tx, job, tx.now if worker else tx.now + write.delay)
+    if write.offer and not job.stopped and job.pin != PAUSED:
+        if worker is None:
+            job.declined = BY_ALL
+        else:  # It loses its affinity, as the key's worker is the one that cannot run it.
+            job.pin, job.declined = worker, declined
+            job.affinity = job.affinity if worker == tx.worker else None
+        tx.save_job(job)
     return w.OK
 
 

@@ -17,6 +17,7 @@ from perdure.plugins.sql.transaction import Transaction
 
 ENVELOPE_COLUMNS: Final = "channel, last, count, time, body, ticket, outcome"
 
+_A_CLIENT: Final = "client"  # Among the askers of a request, who are otherwise operations.
 _FETCH_PAGE: Final = 512
 # Weighs a page of envelopes first, so that no body past the size limit is read.
 _FETCH: Final = f"""
@@ -30,11 +31,13 @@ _FETCH: Final = f"""
             ) AS page
         ) AS weighed WHERE total - size * ? < ?
     ) ORDER BY last"""
+_ENVELOPE: Final = f"""
+    SELECT {ENVELOPE_COLUMNS} FROM @mail WHERE uid = ? AND channel = ? AND last = ?"""
 _KEYS: Final = """
     SELECT t.uid, t.key, time FROM [uid, key] JOIN @send_keys AS t
     ON <<t.uid = v.uid AND t.key = v.key>>"""
 _REQUEST: Final = """
-    SELECT askers, answered, outcome, body FROM @requests WHERE uid = ? AND ticket = ?"""
+    SELECT askers, answered, outcome, body, position FROM @requests WHERE uid = ? AND ticket = ?"""
 _NOT_KEPT: Final = codec.encode("its key was first used in storage format 1, which kept no reply")
 _OPEN_REQUESTS: Final = """
     SELECT t.uid, t.ticket, askers FROM [uid, ticket] JOIN @requests AS t
@@ -115,7 +118,7 @@ def prepare_send(
 
     `asker` is the ticket of the operation that awaits the reply, if an actor is asking.
     """
-    if send.key is not None and actor.last and _is_repeat(tx, actor.uid, send.key):
+    if send.key is not None and actor.last and is_repeat(tx, actor.uid, send.key):
         if send.ticket:
             _share_reply(tx, actor, send.ticket, asker)
         return w.DUPLICATE
@@ -140,11 +143,11 @@ def complete_send(
         deliver(tx, actor, envelope)
     if ticket := envelopes[0].ticket:
         actor.asks += 1
-        askers = asker if send.ticket else ""
+        askers = (asker or _A_CLIENT) if send.ticket else ""
         if send.key is not None and tx.key_times.get((actor.uid, send.key)):
             # The key has expired, but its first request may still be open.
             askers += "".join(f" {row[0]}" for row in _request(tx, actor, ticket) if not row[1])
-        _open_request(tx, (actor.uid, ticket), askers)
+        open_request(tx, (actor.uid, ticket), askers, envelopes[0].last)
     if send.key is not None:
         tx.key_times[actor.uid, send.key] = tx.now
         tx.pending[changes.PUT_KEY][actor.uid, send.key] = (actor.uid, send.key, tx.now)
@@ -167,7 +170,7 @@ def load_keys(tx: Transaction, keys: Collection[tuple[int, str]]) -> None:
         tx.key_times[uid, key] = time
 
 
-def _is_repeat(tx: Transaction, uid: int, key: str) -> bool:
+def is_repeat(tx: Transaction, uid: int, key: str) -> bool:
     if (uid, key) not in tx.key_times:
         load_keys(tx, [(uid, key)])
     time = tx.key_times[uid, key]
@@ -187,10 +190,11 @@ def _request(tx: Transaction, actor: Actor, ticket: str) -> list[Row]:
     return list(tx.db.query(_REQUEST, actor.uid, ticket))
 
 
-def _open_request(tx: Transaction, request: tuple[int, str], askers: str) -> None:
+def open_request(tx: Transaction, request: tuple[int, str], askers: str, position: int) -> None:
+    """`position` is its message's. It is negative during a withdrawal, and 0 if it is unknown."""
     tx.open_requests[request] = askers
     tx.pending[changes.DROP_REQUEST].pop(request, None)
-    tx.pending[changes.PUT_REQUEST][request] = (*request, None, "", b"", askers)
+    tx.pending[changes.PUT_REQUEST][request] = (*request, None, "", b"", askers, position)
 
 
 def _share_reply(tx: Transaction, actor: Actor, ticket: str, asker: str) -> None:
@@ -200,9 +204,10 @@ def _share_reply(tx: Transaction, actor: Actor, ticket: str, asker: str) -> None
         case []:
             tx.open_requests[request] = asker
             answer(tx, actor, ticket, w.NO_REPLY, _NOT_KEPT)
-        case [(askers, None, _, _)] if asker:
-            _open_request(tx, request, f"{askers} {asker}")
-        case [(_, _, outcome, body)] if address := address_of(asker):
+        case [(askers, None, _, _, position)]:
+            if (asker or _A_CLIENT) not in askers.split():
+                open_request(tx, request, f"{askers} {asker or _A_CLIENT}", position)
+        case [(_, _, outcome, body, _)] if address := address_of(asker):
             post_result(tx, address, *read_outcome(outcome, body))
 
 
@@ -217,8 +222,17 @@ def answer(
     if address_of(ticket):
         drop_request(tx, request)
     else:
-        tx.pending[changes.PUT_REQUEST][request] = (*request, tx.now, outcome, body, "")
+        tx.pending[changes.PUT_REQUEST][request] = (*request, tx.now, outcome, body, "", 0)
         tx.notices.append(Answered(actor.id, ticket, outcome, body))
+
+
+def load_request(tx: Transaction, actor: Actor, ticket: str) -> tuple[list[str], int] | None:
+    """The askers and position of an open request, which can then be answered."""
+    for askers, answered, _, _, position in _request(tx, actor, ticket):
+        if answered is None:
+            tx.open_requests[actor.uid, ticket] = askers
+            return askers.split(), position
+    return None
 
 
 def drop_request(tx: Transaction, request: tuple[int, str]) -> None:
@@ -239,6 +253,20 @@ def take(tx: Transaction, uid: int, channel: str, position: int, left: int) -> N
     tx.cache.taken_until[key] = position
     if left:
         tx.pending[changes.TRIM_MAIL][key] = (left, uid, channel, position + left)
+
+
+def bury(tx: Transaction, actor: Actor, letter: Envelope, reason: bytes, redrivable: bool) -> None:
+    actor.dead += letter.count
+    tx.pending[changes.BURY][actor.uid, letter.last] = (
+        *(actor.uid, letter.last, letter.channel, letter.count, letter.time),
+        *(tx.now, reason, letter.ticket, letter.body, int(redrivable)),
+    )
+
+
+def stored(tx: Transaction, actor: Actor, channel: str, last: int) -> Envelope | None:
+    """The envelope that ends at this position, if any of it is unread."""
+    tx.flush()
+    return next((Envelope(*row) for row in tx.db.query(_ENVELOPE, actor.uid, channel, last)), None)
 
 
 @rule(w.Fetch)

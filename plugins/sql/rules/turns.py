@@ -1,14 +1,25 @@
 """An owner's writes to its actor: a turn with its effects, and giving the actor up."""
 
+import json
 from collections.abc import Sequence
 
 from perdure.journal import writes as w
+from perdure.journal.notices import Advice
 from perdure.journal.rows import LIVE, Address
-from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor
-from perdure.plugins.sql.rules import cancelling, clients, endings, jobs, kv, mail
+from perdure.plugins.sql.rules import (
+    cancelling,
+    clients,
+    endings,
+    held,
+    jobs,
+    kv,
+    mail,
+    withdrawing,
+)
 from perdure.plugins.sql.rules.registry import Needs, actor_by_uid, rule
 from perdure.plugins.sql.transaction import Transaction
+from perdure.plugins.sql.workers import next_worker
 
 
 def _turn_needs(needs: Needs, write: w.Turn) -> None:
@@ -34,7 +45,9 @@ def _effect_needs(needs: Needs, uid: int, effect: w.Effect) -> None:
                 needs.actors.append(address.uid)
         case w.StopJob(op=op):
             needs.stops.append((uid, op))
-        case w.StopChild(id=id):
+        case w.Trial(write=write) | w.Deliver(write=write):
+            held.note_needs(needs, write)
+        case w.StopChild(id=id) | w.DropAsk(id=id):
             needs.actors.append(id)
 
 
@@ -45,12 +58,17 @@ def turn(tx: Transaction, write: w.Turn) -> w.Outcome:
         return w.FENCED
     if actor.cancelling and cancelling.refuses(actor, write):
         return w.FENCED
-    if write.finished:
-        finished = [jobs.claimed_job(tx, *token) for token in dict.fromkeys(write.finished)]
-        if not all(finished):
-            return w.FENCED
-        for job in filter(None, finished):
-            jobs.remove(tx, job)
+    finished = [
+        jobs.claimed_job(tx, *each) for each in dict.fromkeys(write.finished)
+    ]
+    if not all(finished):
+        return w.FENCED
+    if write.effects and (refused := held.first_refusal(tx, write.effects)):
+        [claim] = tx.give([actor])
+        claim.advice = Advice(refused)
+        return w.FENCED
+    for job in filter(None, finished):
+        jobs.remove(tx, job)
 
     _record(tx, actor, write)
     ending = write.ending
@@ -61,11 +79,25 @@ def turn(tx: Transaction, write: w.Turn) -> w.Outcome:
         _apply_effects(tx, actor, write.effects, closing)
     if isinstance(ending, w.Continue):
         endings.continue_as_new(tx, actor, ending.chunk)
-    elif ending is not None:
+    elif ending is not None and not (ending.offer and _hand_on(tx, actor, ending.fallback)):
         endings.end(tx, actor, ending.status, ending.result)
     if actor.cancelling and actor.status in LIVE:
         cancelling.unpause_after(tx, actor, write)
+    if write.blocked_on:
+        actor.blocked_on = json.dumps(write.blocked_on)
+        withdrawing.break_deadlock(tx, actor)
     return w.OK
+
+
+def _hand_on(tx: Transaction, actor: Actor, fallback: bool) -> bool:
+    """Give the actor to the next worker that may be able to run it, if there is one."""
+    worker, actor.declined = next_worker(tx, actor.uid, actor.route, actor.declined, fallback)
+    if worker is not None:
+        actor.owner, actor.handed = worker, 1
+        mail.mark_runnable(tx, actor)
+        if worker == tx.worker:
+            tx.give([actor])
+    return worker is not None
 
 
 def _record(tx: Transaction, actor: Actor, write: w.Turn) -> None:
@@ -81,15 +113,19 @@ def _record(tx: Transaction, actor: Actor, write: w.Turn) -> None:
         actor.crashes = 0
     if write.chunk:
         tx.add_chunk(actor, write.chunk)
+        actor.watching, actor.declined, actor.blocked_on = int(write.watching), "", ""
     if write.chunk or write.waiting:
         actor.waiting = write.waiting
+    for withdrawal in write.withdrawn:  # Before the reads, which remove all up to a position.
+        withdrawing.complete(tx, actor, withdrawal)
     for channel, (position, left) in write.taken.items():
         mail.take(tx, actor.uid, channel, position, left)
     actor.unread -= write.read
     if write.new_base is not None:
         kv.merge_into_base(tx, actor, write.new_base)
         if write.chunk:
-            actor.base = actor.turn
+            back = actor.arguments_back + actor.turn - actor.base
+            actor.base, actor.arguments_back = actor.turn, back if write.keeps_arguments else 0
     if write.changes:
         kv.change(tx, actor, write.changes)
     if write.custom_status is not None:
@@ -110,7 +146,9 @@ def _apply_effects(
         elif isinstance(effect, w.Reply):
             mail.answer(tx, actor, effect.ticket, effect.outcome, effect.body)
         elif isinstance(effect, w.Bury):
-            _bury(tx, actor, effect)
+            mail.bury(tx, actor, effect.envelope, effect.reason, effect.redrivable)
+        elif isinstance(effect, w.Deliver):
+            held.deliver(tx, effect.write)
         else:
             address = Address(actor.uid, actor.incarnation, effect.op)
             outcome = _operate(tx, actor, address, effect)
@@ -129,6 +167,10 @@ def _operate(tx: Transaction, actor: Actor, address: Address, effect: w.Effect) 
             if not child or outcome != w.OK:
                 return outcome
             actor.children += 1
+        case w.Trial(write=write, prior=prior):
+            return held.foresee(tx, write, prior)
+        case w.DropAsk():
+            withdrawing.drop_ask(tx, address, effect)
         case w.Schedule():  # The same turn stops the job.
             return w.CANCELLED
         case w.StopJob():
@@ -139,15 +181,6 @@ def _operate(tx: Transaction, actor: Actor, address: Address, effect: w.Effect) 
             if called is not None and called.parent == address and called.status in LIVE:
                 cancelling.cancel(tx, called)
     return None
-
-
-def _bury(tx: Transaction, actor: Actor, effect: w.Bury) -> None:
-    letter = effect.envelope
-    actor.dead += letter.count
-    tx.pending[changes.BURY][actor.uid, letter.last] = (
-        *(actor.uid, letter.last, letter.channel, letter.count, letter.time),
-        *(tx.now, effect.reason, letter.ticket, letter.body),
-    )
 
 
 @rule(w.Release, actor_by_uid)
