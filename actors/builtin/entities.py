@@ -4,6 +4,7 @@ The state and alarms are the actor's arguments, so replay covers only the method
 """
 
 import inspect
+from functools import partial
 from typing import Any, Final, NoReturn
 
 from perdure.definitions.actor import Actor
@@ -18,9 +19,10 @@ from perdure.journal import codec, events
 from perdure.journal.errors import Cancelled, Fail, PayloadError, PerdureError, UsageError
 from perdure.journal.failures import storable
 from perdure.journal.signature import Signature
-from perdure.journal.time import to_datetime
+from perdure.journal.time import SECOND, to_datetime
 
 _AFTER_SAVING: Final = "after it had committed, "  # Opens the reason why an alarm failed.
+_RETRY: Final = 60 * SECOND  # Of a failed alarm that the mailbox refuses.
 
 
 def entity_actor(interface: Interface) -> Actor[..., Any]:
@@ -80,36 +82,43 @@ class _Call:
             error: Any = self._roll_back(raised)
             reads.fail(request, error, self.interface.raises, final=bool(self.method.saved))
             self._end_if_cancelled(raised)
-            self._restart(self.method.saved or self.engine.opening.payload, changed=False)
+            self._restart(self.method.saved or self.engine.opening.payload, succeeded=False)
         reads.reply_encoded(request, result)
         self._restart(state)
 
     async def _run_alarm(self, name: str) -> NoReturn:
         ctx, method = self.ctx, self.method
         message = method.alarms.take(name)
-        try:
-            await self._run(*self._read(message, through_class=True, may_stall=False))
-            state = self._encoded()
-            method.commit()
-        except (Exception, Cancelled) as raised:
-            error = self._roll_back(raised)
-            self._end_if_cancelled(raised)
-            stored = method.saved or self.engine.opening.payload
-            self.state, alarms, self.unknown = (*self._signature.decode(stored)[0], None)[:3]
-            method.alarms = Alarms(self.interface, alarms)
-            if not method.saved:
-                method.alarms.take(name)
-            # Only a message can be a dead letter, so the alarm goes through the mailbox.
-            reason = f"the alarm {name!r} raised {type(error).__name__}: {error}"
-            reason = _AFTER_SAVING + reason if method.saved else reason
-            message = method.alarms.fail(message, ctx.uuid().hex, storable(reason))
+        if not method.alarms.has_failed(message):
             try:
-                await ctx.send(ctx.id, CALLS, message)
-            except PerdureError as refusal:
-                ctx.log.error("in %r, %s, and left no dead letter: %s", ctx.id, reason, refusal)
-                method.alarms.claim_failure(message)
-            state = self._encoded()
-        self._restart(state)
+                await self._run(*self._read(message, through_class=True, may_stall=False))
+                state = self._encoded()
+                method.commit()
+            except (Exception, Cancelled) as raised:
+                message = self._fail_alarm(name, message, raised)
+            else:
+                self._restart(state)
+        try:  # Only a message can be a dead letter, so the alarm goes through the mailbox.
+            await ctx.send(ctx.id, CALLS, message)
+        except PerdureError as refusal:
+            ctx.log.error("the failed alarm %r of %r waits to be buried: %s", name, ctx.id, refusal)
+            method.alarms.put(
+                f"{name} (failed {message['alarm']})", self.engine.now + _RETRY, message
+            )
+        self._restart(self._encoded())
+
+    def _fail_alarm(self, name: str, message: Any, raised: BaseException) -> dict[str, Any]:
+        method, error = self.method, self._roll_back(raised)
+        self._end_if_cancelled(raised)
+        stored = method.saved or self.engine.opening.payload
+        self.state, alarms, self.unknown = (*self._signature.decode(stored)[0], None, None)[:3]
+        method.alarms = Alarms(self.interface, alarms)
+        reason = f"the alarm {name!r} raised {type(error).__name__}: {error}"
+        if method.saved:
+            reason = _AFTER_SAVING + reason
+        else:
+            method.alarms.take(name)
+        return method.alarms.fail(message, self.ctx.uuid().hex, storable(reason))
 
     def _read(
         self, message: Any, through_class: bool, may_stall: bool
@@ -157,6 +166,7 @@ class _Call:
     def _roll_back(self, raised: BaseException) -> BaseException:
         self.engine.unawaited.note_error()  # The error excuses operations left unstarted.
         self.kv.undo()
+        self.method.drop_held()
         error = mistakes.diagnose(raised)
         if not isinstance(error, (Cancelled, Fail, *self.interface.raises)):
             self.ctx.log.warning("a call to the entity %r failed", self.ctx.id, exc_info=error)
@@ -167,9 +177,25 @@ class _Call:
         if isinstance(raised, Cancelled) and self.engine.root.cancelled:
             raise raised
 
-    def _restart(self, state: bytes, changed: bool = True) -> NoReturn:
-        engine = self.engine
-        # Tasks may take turns to clean up, and the state must be stored with what it caused.
-        if changed and (engine.tasks or engine.cleaning) and engine.rules_version > 1:
-            engine.record(events.SAVED, payload=state)
+    def _restart(self, state: bytes, succeeded: bool = True) -> NoReturn:
+        engine, method = self.engine, self.method
+        if (engine.tasks or engine.cleaning) and engine.rules_version > 1:
+            # Cancelled tasks may take turns to clean up. What they do shares the method's fate.
+            if succeeded:
+                engine.record(events.SAVED, payload=state)
+            engine.method, method.saved = method, state
+            method.encode_state = self._encoded if succeeded else lambda: state
+            engine.last_arguments = partial(self._after_clean_up, succeeded)
         engine.restart(events.CONTINUED if self.ctx.should_continue else events.CHECKPOINT, state)
+
+    def _after_clean_up(self, succeeded: bool) -> bytes:
+        try:
+            if succeeded:
+                self.kv.flush()
+                state = self._encoded()
+                self.method.commit()
+                return state
+        except PerdureError:
+            self.ctx.log.exception("the clean-up after a call to %r is undone", self.ctx.id)
+        self.kv.undo()
+        return self.method.saved

@@ -21,7 +21,10 @@ class Alarms:
     def set(
         self, name: str, due: int, method: Callable[..., Any] | str, args: tuple[Any, ...]
     ) -> None:
-        self._set[name] = [due, self._interface.message(method, args)[0]]
+        self.put(name, due, self._interface.message(method, args)[0])
+
+    def put(self, name: str, due: int, message: dict[str, Any]) -> None:
+        self._set[name] = [due, message]
 
     def clear(self, name: str) -> bool:
         return self._set.pop(name, None) is not None
@@ -41,6 +44,9 @@ class Alarms:
         """The message of an alarm that failed, marked so that `claim_failure` will know it."""
         self._failed[token] = reason
         return message | {"alarm": token}
+
+    def has_failed(self, message: dict[str, Any]) -> bool:
+        return message.get("alarm") in self._failed
 
     def claim_failure(self, message: Any) -> str | None:
         """Why the alarm in this message failed. Given only once, so that a redriven alarm runs."""

@@ -77,6 +77,7 @@ class Incarnation:
         "requests", "checks", "status_checks", "good_name", "unwinds", "unawaited",
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "method",
         "rules_version", "flush_kv", "has_fresh_waits", "dependencies", "watching", "advice",
+        "last_arguments",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -131,6 +132,7 @@ class Incarnation:
 
         self.method: Method | None = None  # Set while a method of an entity runs.
         self.advice: Advice | None = None
+        self.last_arguments: Callable[[], bytes] | None = None  # If clean-up can change them.
 
         self.checks = self.status_checks = 0  # See `checks`.
         self.good_name: object = Incarnation  # The last name to pass; at first, what none can be.
@@ -384,6 +386,7 @@ class Incarnation:
         self._discard_fibers()  # Branches that were made and never started.
         kind, payload = ending
         if kind in (events.CONTINUED, events.CHECKPOINT):
+            payload = payload if self.last_arguments is None else self.last_arguments()
             for position, ticket in self.requests.items():
                 self.refuse_ask(ticket, position, "it started afresh without answering")
         self.record(kind, payload=payload)

@@ -101,6 +101,9 @@ class Method:
         self._kv.commit()
         for op, (name, target, payload, _, _) in self.held.items():
             engine.record(events.RELEASED, op, name, target, payload)
+        self.drop_held()
+
+    def drop_held(self) -> None:
         self.held, self._tally = {}, None
 
     def save(self) -> PerdureError | None:

@@ -56,7 +56,9 @@ def first_refusal(tx: Transaction, effects: Sequence[w.Effect]) -> tuple[str, w.
         if isinstance(effect, w.Deliver):
             write, tally = effect.write, tally or Tally()
             create, send = _parts(write)
-            held = Held(write.id, create.name if create else None, send is not None, send and send.key)
+            held = Held(
+                write.id, create.name if create else None, send is not None, send and send.key
+            )
             answer = foresee(tx, write, tally.add(held))
             allowed = w.EXISTS if create is not None and create.exist_ok else w.DUPLICATE
             if answer not in (w.OK, allowed):

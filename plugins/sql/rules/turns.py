@@ -58,9 +58,7 @@ def turn(tx: Transaction, write: w.Turn) -> w.Outcome:
         return w.FENCED
     if actor.cancelling and cancelling.refuses(actor, write):
         return w.FENCED
-    finished = [
-        jobs.claimed_job(tx, *each) for each in dict.fromkeys(write.finished)
-    ]
+    finished = [jobs.claimed_job(tx, *each) for each in dict.fromkeys(write.finished)]
     if not all(finished):
         return w.FENCED
     if write.effects and (refused := held.first_refusal(tx, write.effects)):

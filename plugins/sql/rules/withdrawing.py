@@ -76,7 +76,9 @@ def break_deadlock(tx: Transaction, start: Actor) -> None:
     for target, (_, channel, ticket) in circle:
         request = mail.load_request(tx, target, ticket) if channel else None
         if letter := request and mail.stored(tx, target, channel, request[1]):
-            asks.append((letter.time, len(asks), target, w.Withdrawal(channel, letter.last, ticket)))
+            asks.append(
+                (letter.time, len(asks), target, w.Withdrawal(channel, letter.last, ticket))
+            )
     if asks:
         *_, target, withdrawal = max(asks)
         names = [repr(actor.id) for actor in (start, *(actor for actor, _ in circle))]
