@@ -77,8 +77,8 @@ def _branch(ctx, branch, log, tasks):
             return ctx.try_receive(queue, int, default=EMPTY)
         case "request", queue:
             return ctx.receive_request(queue, int)
-        case "signal", name:
-            return ctx.wait_signal(name)
+        case "signal", name, *options:
+            return ctx.wait_signal(name, **dict.fromkeys(options, True))
         case "sleep", duration:
             return ctx.sleep(duration)
         case ("run",):

@@ -14,6 +14,7 @@ A program is a tuple of statements:
 A branch is ("race", *branches), ("gather", *branches), ("then", *statements) for a coroutine,
 ("held",) for the task, ("signal", name), ("sleep", seconds), ("run",), or a read of a queue:
 ("receive", q), ("many", q), ("try", q) or ("request", q), which all take whole numbers.
+A signal wait may have an option: ("signal", name, "late") or ("signal", name, "fresh").
 """
 
 from collections import deque
@@ -38,14 +39,12 @@ class Model:
         self.log = []  # Each await's outcome and time, in order.
         self.mail, self.dead = [], []
         self.carried = []  # How many were unread at each continue-as-new.
-        self.stale = {}  # For each signal whose wait has timed out, when it did.
-        self.reopened = {}  # When a timer led to the next wait. What came before is stale too.
+        self.stale = set()  # The signals whose last wait timed out, with none opened since.
         self.cancels = self.inputs = 0
         self.cancel_before_start = False  # And it has yet to await anything.
         self.ready = deque()
         self.now = self.reached = 0  # The worker's time, and that of the latest input taken.
         self.timer = None  # The deadline of the timer that caused what is happening, if one did.
-        self.timer_before = False  # A timer caused the continue-as-new that led here.
         self.root, self.resume_at, self.ended = None, 0, False
         self.waits, self.jobs, self.scripts, self.tasks = [], [], [], []
 
@@ -53,15 +52,10 @@ class Model:
     def unread(self):
         return [mail.value for mail in self.mail if isinstance(mail.to, str)]
 
-    @property
-    def after_timer(self):
-        return self.timer is not None or self.timer_before
-
     def work(self, now):
         """A worker runs the actor until it is blocked."""
         self.now = now
         while not self.ended:
-            self.timer_before = self.after_timer and self.root is None
             self.timer, self.inputs = None, self.inputs + 1
             self.cancel_before_start = self.root is None and self.cancels > 0
             if self.root is None:
@@ -86,15 +80,15 @@ class Model:
         self.resume_at = len(self.program) - len(self.root.steps) + 1
         self.mail = [mail for mail in self.mail if isinstance(mail.to, str)]
         self.carried.append(len(self.mail))
-        self.root, self.reached, self.waits, self.jobs, self.tasks = None, 0, [], [], []
+        self.root, self.waits, self.jobs, self.tasks = None, [], [], []
 
     def _offers(self):
         """Each input that could come next: its time, its wait's rank, and how to apply it."""
         for rank, wait in enumerate(self.waits):
             if (offer := wait.offer()) is not None:
                 yield offer[0], rank, offer[1]
-        for name, since in self.stale.items():
-            if (mail := self.first(name)) and mail.time > since:
+        for name in self.stale:
+            if mail := self.first(name):
                 yield mail.time, -1, lambda mail=mail: self.dead.append(self.take(mail))
 
     def first(self, to):
@@ -165,27 +159,30 @@ class Run(Wait):
 class Signal(Wait):
     def open(self):
         super().open()
-        if self.model.stale.pop(self.branch[1], None) is not None:
-            self.model.reopened[self.branch[1]] = self.model.now if self.model.after_timer else 0
+        self.model.stale.discard(self.branch[1])
         self.opened_by = self.model.inputs
+        self.deaf_until = self.model.reached if "fresh" in self.branch else 0
 
     def stop(self, timed_out):
         super().stop(timed_out)
-        if timed_out and self.opened_by < self.model.inputs and not self._fellows():
-            self.model.stale[self.branch[1]] = self.model.timer or self.model.reached
+        waited = self.opened_by < self.model.inputs
+        if timed_out and waited and "late" not in self.branch and not self._fellows():
+            self.model.stale.add(self.branch[1])
         return True
 
     def offer(self):
         if mail := self.model.first(self.branch[1]):
-            if mail.time < self.model.reopened.get(mail.to, 0):
-                return mail.time, lambda: self.model.dead.append(self.model.take(mail))
-            return mail.time, lambda: self._wake_all(self.model.take(mail))
+            return mail.time, lambda: self._deliver(mail)
 
     def _fellows(self):
-        return [wait for wait in self.model.waits if wait.branch == self.branch]
+        return [wait for wait in self.model.waits if wait.branch[:2] == self.branch[:2]]
 
-    def _wake_all(self, value):
-        for wait in self._fellows():
+    def _deliver(self, mail):
+        value = self.model.take(mail)
+        hearers = [wait for wait in self._fellows() if mail.time > wait.deaf_until]
+        if not hearers:
+            self.model.dead.append(value)
+        for wait in hearers:
             if wait in self.model.waits:
                 wait.finish(value)
 
@@ -300,10 +297,16 @@ class Join(Wait):
     def open(self):
         if not self.task.done:
             self.task.joins.append(self)
-        elif type(self.parent) is Race:  # Something else may have been ready before it.
+        elif self._racing():  # Something else may have been ready before it.
             super().open()
         else:
             self.parent.hear(self, self.task.outcome)
+
+    def _racing(self):
+        parent = self.parent
+        while type(parent) is Gather:
+            parent = parent.parent
+        return type(parent) is Race
 
     def stop(self, timed_out):
         (self.task.joins if self in self.task.joins else self.model.waits).remove(self)
@@ -414,7 +417,7 @@ class Script:
     def _await(self, step):
         if (model := self.model).cancel_before_start:
             model.cancels, model.inputs, self.cancelled = model.cancels - 1, model.inputs + 1, True
-            model.cancel_before_start = model.timer_before = False
+            model.cancel_before_start = False
             return self._wake(CANCELLED)
         if self.interruption:
             self.interruption = None

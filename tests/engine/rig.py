@@ -39,6 +39,7 @@ class Stored:
             *(EPOCH, EPOCH, b"", b"", b""),
         )
         self.chunks = [Chunk(0, 1, chunk)]
+        self.arguments = self.chunks[0]  # The latest chunk that has the actor's arguments.
         self.mail = {}
         self.base_kv, self.changed_kv = {}, {}
         self.jobs = {}  # By operation, oldest first. A stopped one stays until it is finished.
@@ -59,7 +60,8 @@ class Stored:
 
     def claim(self):
         kv = [entry for entry in self.base_kv.values() if entry.value is not None]
-        return Claimed(replace(self.row), self.chunks[self.row.base :], kv, self.newest())
+        earlier = self.arguments if self.arguments.turn < self.row.base else None
+        return Claimed(replace(self.row), self.chunks[self.row.base :], kv, self.newest(), earlier)
 
     def fetch(self, channel, after, until, size):
         page = []
@@ -72,7 +74,7 @@ class Stored:
     def commit(self, turn, now):
         row = self.row
         assert (turn.uid, turn.after) == (UID, row.turn), "the turn would be fenced"
-        self.turns.append(turn)
+        self.turns.append(replace(turn, taken=dict(turn.taken)))  # A copy that can be pickled.
         row.wake = now if turn.seen < row.last else turn.wake
         row.crashes *= turn.probing
         if turn.chunk:
@@ -114,6 +116,8 @@ class Stored:
         if turn.new_base is not None:
             self.base_kv |= self.changed_kv | {entry.key: entry for entry in turn.new_base}
             self.changed_kv, row.base = {}, row.turn
+            if not turn.keeps_arguments:
+                self.arguments = self.chunks[-1]
         for entry in turn.changes or ():
             self.changed_kv[entry.key] = entry
         if turn.custom_status is not None:
@@ -125,6 +129,7 @@ class Stored:
         row = self.row
         row.incarnation += 1
         self._append(chunk)
+        self.arguments = self.chunks[-1]
         row.base, row.route, row.version, row.wake = row.turn, row.name, 0, now
         self.base_kv |= self.changed_kv
         self.changed_kv, self.jobs = {}, {}

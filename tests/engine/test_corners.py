@@ -104,26 +104,14 @@ def test_g10_keys_stay_in_order_as_they_come_and_go_even_inside_a_loop():
     assert start(actor).result == expected
 
 
-@pytest.mark.parametrize(("late", "heard"), [(0.02, True), (0.03, False)])
-def test_g4_a_wait_that_reopens_promptly_leaves_no_gap(late, heard):
+@pytest.mark.parametrize("outage", [0.02, 1000])
+def test_g4_a_wait_that_follows_a_timeout_at_once_leaves_no_gap(outage):
     async def actor(ctx):
         await ctx.race(ctx.wait_signal("s"), ctx.sleep(1))
         return await ctx.wait_signal("s")
 
-    rig = start(actor).at(1.01).signal("s", "yes").at(1 + late).work()
-    assert (rig.status, rig.dead) == (("completed", []) if heard else ("running", ["yes"]))
-
-
-def test_g4_a_stale_signal_stays_stale_through_two_rolls():
-    async def actor(ctx, round=0):
-        if not round:
-            await ctx.race(ctx.wait_signal("s"), ctx.sleep(1))
-            ctx.task(ctx.wait_signal("s"))
-            ctx.continue_as_new(1)
-        return await ctx.wait_signal("s")
-
-    rig = start(actor).at(2).signal("s", "late").at(3).work()
-    assert (rig.status, rig.dead) == ("running", ["late"])
+    rig = start(actor).at(1.01).signal("s", "yes").at(1 + outage).work()
+    assert (rig.result, rig.dead) == ("yes", [])
 
 
 def test_g4_the_names_that_are_carried_are_those_that_timed_out_last(monkeypatch):

@@ -151,7 +151,7 @@ def test_a_spawn_carries_its_delay_and_its_first_message():
     assert (plain.spawn.exist_ok, plain.spawn.send, plain.spawn.start) == (True, None, None)
 
 
-def test_sends_signals_and_asks_are_posted_and_dropping_one_takes_nothing_back():
+def test_sends_signals_and_asks_are_posted_and_only_a_dropped_ask_is_taken_back():
     async def actor(ctx):
         await ctx.race(
             *(ctx.send("bob", "x", 1, key="k"), ctx.signal("bob", "x", 2, key="k")),
@@ -164,7 +164,8 @@ def test_sends_signals_and_asks_are_posted_and_dropping_one_takes_nothing_back()
     assert sent == [("q:x", b"1", False), ("s:x", b"2", False), ("q:x", b"3", True)]
     assert len({post.send.key for post in posts} - {None}) == 2
     assert [event.name for event in rig.events(events.DROPPED)] == [events.ASK]
-    assert len(rig.effects(object)) == 4
+    assert [drop.op for drop in rig.effects(writes.DropAsk)] == [posts[2].op]
+    assert len(rig.effects(object)) == 5
 
 
 def test_a_message_for_an_entity_makes_it_if_need_be():
@@ -207,7 +208,7 @@ def test_an_entity_s_method_can_set_an_alarm_and_cannot_start_afresh_or_ask_itse
         await ctx.entity(Clock, "one").tell(Clock.wind)
 
     send = start(actor).effects(writes.Post)[0].send
-    rig = start(app._catalog.newest("Clock")).post(send.channel, [send.parts[0][1]]).work()
+    rig = start(app._catalog.newest("Clock"), Clock()).post(send.channel, [send.parts[0][1]]).work()
     assert rig.at(5).work().kv == {"rang": 5}
 
 

@@ -314,7 +314,7 @@ def test_a_stale_signal_says_why_it_is_a_dead_letter():
     assert rig.signal("s", "new").work().result == "new"
     [letter] = rig.stored.dead
     assert (letter.envelope.channel, letter.envelope.time) == ("s:s", rig.now)
-    assert letter.reason == b"it came after its wait had timed out"
+    assert letter.reason.startswith(b"it came after its wait had timed out; a wait with late=True")
 
 
 def test_the_actor_s_time_is_never_before_a_message_s():

@@ -299,13 +299,6 @@ def test_many_readers_of_one_channel_are_kept_so_that_the_oldest_is_quick_to_fin
     assert type(waits.readers["q:a"]) is OrderedDict  # A dict scans past what it has lost.
 
 
-def test_a_stale_period_is_carried_only_while_a_signal_from_it_may_be_unread():
-    owner = Owner()
-    owner.deliver("s:unread")
-    waits = Waits(owner.mailbox, (), [("s:over", 5), ("s:unread", 5), ("s:unseen", 6)])
-    assert waits.still_stale(5) == [("s:unread", 5), ("s:unseen", 6)]
-
-
 def test_only_the_newest_timeouts_are_carried():
     names = [f"s:{number}" for number in range(CARRIED_TIMEOUTS + 5)]
     assert Waits(Mailbox(), names).timed_out() == names[5:]
