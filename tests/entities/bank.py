@@ -62,6 +62,7 @@ class Account:
     async def hold(self, ctx: Context) -> None:
         self.balance = -1
         ctx.kv["held"] = True
+        ctx.set_status("held")
         await ctx.wait_signal("release")
 
     def is_rich(self) -> bool:

@@ -131,7 +131,7 @@ async def test_no_alarm_or_call_is_lost_at_a_roll_over():
         assert (await device.ref.info()).incarnation == 12
 
 
-async def test_a_failed_alarm_that_cannot_become_a_dead_letter_is_logged(caplog):
+async def test_a_failed_alarm_becomes_a_dead_letter_once_the_mailbox_has_room(caplog):
     local = perdure.App()
 
     @local.entity
@@ -139,13 +139,21 @@ async def test_a_failed_alarm_that_cannot_become_a_dead_letter_is_logged(caplog)
     class Bell:
         def arm(self, ctx: Context) -> None:
             ctx.alarm("a", 1, self.crack)
+            ctx.alarm("b", 30, self.tidy)
 
         def crack(self, ctx: Context) -> None:
             raise perdure.Fail("cracked")
+
+        async def tidy(self, ctx: Context) -> None:
+            await ctx.receive("elsewhere")
 
     async with perdure.testing.open(local, limits=perdure.Limits(unread=1)) as rt:
         bell = rt.entity(Bell, "b")
         await bell.ask(Bell.arm)
         await bell.ref.send("elsewhere", "this fills the mailbox")
         await rt.advance(1)
-    assert "the alarm 'a' raised Fail: cracked, and left no dead letter" in caplog.text
+        assert "the failed alarm 'a' of 'Bell:b' waits to be buried" in caplog.text
+        assert await bell.ref.dead_letters() == []
+        await rt.advance(60)
+        [letter] = await bell.ref.dead_letters()
+        assert "the alarm 'a' raised Fail: cracked" in letter.reason

@@ -6,6 +6,7 @@ from typing import Any
 import anyio
 import pydantic
 import pytest
+from behaviour.harness import info_when
 from entities.bank import Account, Cash, Cheque, Overdrawn, app
 
 import perdure
@@ -228,11 +229,15 @@ async def test_an_entity_may_tell_itself():
         assert await rt.entity(Clumsy, "a").ask(Clumsy.bump) == 2
 
 
+async def status_of(ref):
+    return (await info_when(ref, lambda info: info.custom_status)).custom_status
+
+
 async def test_a_method_in_progress_goes_on_after_a_restart(tmp_path):
     async with app.open(tmp_path / "store.db") as rt:
         account = rt.entity(Account, "ada")
         await account.tell(Account.hold)
-        await account.ref.wait_for_kv("held")
+        await status_of(account.ref)
         assert await account.state() == Account()
     async with app.open(tmp_path / "store.db") as rt:
         account = rt.entity(Account, "ada")
@@ -246,7 +251,7 @@ async def test_cancel_undoes_the_method_in_progress_and_loses_no_call():
         await account.tell(Account.deposit, 5)
         await account.tell(Account.hold)
         await account.tell(Account.deposit, 6)
-        await account.ref.wait_for_kv("held")
+        await status_of(account.ref)
         await account.ref.cancel("closed")
         with pytest.raises(perdure.ActorCancelled, match="closed"):
             await account.ref.result()
@@ -325,13 +330,13 @@ async def test_a_random_default_is_drawn_once(tmp_path):
         code: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
 
         async def show(self, ctx: Context) -> uuid.UUID:
-            ctx.kv["code"] = self.code
+            ctx.set_status(str(self.code))
             await ctx.wait_signal("go")
             return self.code
 
     async with local.open(tmp_path / "store.db") as rt:
         await rt.entity(Ticket, "a").tell(Ticket.show)
-        code = await rt.ref("ticket:a").wait_for_kv("code", uuid.UUID)
+        code = uuid.UUID(await status_of(rt.ref("ticket:a")))
     async with local.open(tmp_path / "store.db") as rt:
         for _ in "12":
             await rt.ref("ticket:a").signal("go")
