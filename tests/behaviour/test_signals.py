@@ -1,9 +1,14 @@
-"""G4: a signal answers a wait, is held if it is early, and is a dead letter if it is late."""
+"""G4: a signal answers a wait, is held if it is early, and is a dead letter if it is late.
+
+With `late=True` a late signal is held too, and with `fresh=True` an early one is a dead letter.
+"""
 
 import pytest
-from behaviour.harness import DAY, HOUR, briefly, dead_values, info_when, together, until, waiting
+from behaviour.harness import DAY, HOUR, briefly, dead_values, info_when, once, together, waiting
 
 import perdure
+from perdure import testing
+from perdure.describe.diagnosis import diagnose, examine
 
 pytestmark = pytest.mark.anyio
 
@@ -160,25 +165,162 @@ async def test_g4_a_fourth_wait_gets_the_signal_after_three_timed_out(rig, app):
         assert await rt.ref("restarted").result() == [0, "yes"]
 
 
+async def approve_in_an_outage(rig, app, actor):
+    async with rig.open(app) as rt:
+        await waiting(await rt.spawn(actor, id="a"), "timer")
+    rig.skip(DAY)
+    async with rig.connect() as client:
+        await client.ref("a").signal("approve", "past the deadline")
+
+
+@briefly
 @pytest.mark.parametrize("rolls", [False, True])
-async def test_g4_a_signal_sent_past_the_deadline_in_an_outage_is_stale(rig, app, rolls):
+async def test_g4_a_wait_that_follows_at_once_leaves_no_gap_in_an_outage(rig, app, rolls):
     @app.actor
     async def rounds(ctx, first=True):
         if first:
-            await ctx.race(ctx.wait_signal("approve"), ctx.sleep(HOUR))
+            assert await ctx.race(ctx.wait_signal("approve"), ctx.sleep(HOUR)) == (1, None)
             if rolls:
                 ctx.continue_as_new(False)
         return await ctx.wait_signal("approve")
 
+    await approve_in_an_outage(rig, app, rounds)
     async with rig.open(app) as rt:
-        await waiting(await rt.spawn(rounds, id="a"), "timer")
-    rig.skip(DAY)
+        assert await rt.ref("a").result() == "past the deadline"
+        assert await rt.ref("a").dead_letters() == []
+
+
+@briefly
+async def test_g4_a_signal_sent_in_an_outage_is_late_if_an_await_follows_the_timeout(rig, app):
+    @app.actor
+    async def rounds(ctx):
+        await ctx.race(ctx.wait_signal("approve"), ctx.sleep(HOUR))
+        await ctx.sleep(0)
+        ctx.set_status("second")
+        return await ctx.wait_signal("approve")
+
+    await approve_in_an_outage(rig, app, rounds)
+    async with rig.open(app) as rt:
+        ref = rt.ref("a")
+        await info_when(ref, lambda info: info.custom_status)
+        await ref.signal("approve", "in time")
+        assert (await ref.result(), await dead_values(ref)) == ("in time", ["past the deadline"])
+
+
+def reminding(app, **options):
+    """An actor whose approval comes while its first reminder is being sent."""
+
+    @app.activity
+    async def remind(day: int):
+        context = perdure.current_activity()
+        if day == 0:
+            await context.client.ref(context.actor_id).signal("approve")
+
+    @app.actor
+    async def request(ctx):
+        for day in range(2):
+            winner, _ = await ctx.race(ctx.wait_signal("approve", **options), ctx.sleep(0))
+            if winner == 0:
+                return "approved"
+            await ctx.run(remind, day)
+        return "expired"
+
+    return request
+
+
+@briefly
+async def test_g4_late_keeps_an_approval_that_comes_during_a_reminder(rig, app):
+    request = reminding(app, late=True)
+    async with rig.open(app) as rt:
+        ref = await rt.spawn(request)
+        assert (await ref.result(), await ref.dead_letters()) == ("approved", [])
+
+
+@briefly
+async def test_g4_the_log_and_the_diagnosis_of_a_late_signal_name_the_option(rig, app, caplog):
+    request = reminding(app)
+    async with rig.open(app) as rt:
+        ref = await rt.spawn(request, id="a")
+        assert await ref.result() == "expired"
+        testing.replay(app, await ref.history())  # Replay logs nothing more.
+        diagnoses = diagnose(await examine(rt, await ref.info(), 1))
+    [line] = [message for message in caplog.messages if "late=True" in message]
+    assert line.startswith("actor 'a': the signal 'approve' is a dead letter")
+    [cause] = [each.cause for each in diagnoses if "late=True" in each.remedy]
+    assert "approve" in cause
+
+
+@briefly
+@pytest.mark.parametrize("rolls", [False, True])
+@pytest.mark.parametrize("fresh", [False, True])
+async def test_g4_fresh_keeps_a_stop_for_one_answer_from_stopping_the_next(rig, app, fresh, rolls):
+    @app.actor
+    async def chat(ctx, prompted: bool = False):
+        if not prompted:
+            await ctx.receive("prompt")
+            if rolls:
+                ctx.continue_as_new(True)
+        return await ctx.wait_signal("stop", fresh=fresh)
+
     async with rig.connect() as client:
-        await client.ref("a").signal("approve", "late")
+        ref = await client.spawn(chat, id="a")
+        await ref.signal("stop", "before the prompt")
+        await ref.send("prompt", None)
+        await ref.signal("stop", "after the prompt")
     async with rig.open(app) as rt:
-        [letter] = await until(rt.ref("a").dead_letters)
-        await rt.ref("a").signal("approve", "in time")
-        assert (letter.value, await rt.ref("a").result()) == ("late", "in time")
+        assert await rt.ref("a").result() == ("after the prompt" if fresh else "before the prompt")
+        [letter] = await rt.ref("a").dead_letters()
+        assert letter.value == ("before the prompt" if fresh else "after the prompt")
+        assert ("fresh=True" in letter.reason) == fresh
+
+
+@briefly
+async def test_g4_a_signal_held_for_a_wait_that_never_came_says_so(rig, app):
+    @app.actor
+    async def deaf(ctx):
+        await ctx.receive("end")
+
+    async with rig.open(app) as rt:
+        ref = await rt.spawn(deaf)
+        await ref.signal("approve")
+        await ref.send("other", None)
+        await ref.send("end", None)
+        await ref.result()
+        assert {letter.kind: letter.reason for letter in await ref.dead_letters()} == {
+            "signal": "it was held for a wait that never came, and the actor ended",
+            "message": "the actor ended before reading it",
+        }
+
+
+@once
+async def test_g4_a_wait_cannot_be_both_late_and_fresh(rig, app):
+    @app.actor
+    async def torn(ctx):
+        await ctx.wait_signal("s", late=True, fresh=True)
+
+    async with rig.open(app) as rt:
+        with pytest.raises(perdure.ActorStalled, match=r"late=True .* fresh=True .* Choose one"):
+            await (await rt.spawn(torn)).result()
+
+
+@briefly
+@pytest.mark.parametrize("older", ["message", "tasks"])
+async def test_g5_a_gather_of_finished_tasks_races_from_when_the_last_finished(rig, app, older):
+    @app.actor
+    async def racer(ctx):
+        tasks = [ctx.task(ctx.wait_signal(name)) for name in "xy"]
+        await ctx.receive("go")
+        return await ctx.race(ctx.receive("q"), ctx.gather(*tasks))
+
+    async with rig.open(app) as rt:
+        ref = await rt.spawn(racer)
+        await ref.signal("x", 1)
+        if older == "message":
+            await ref.send("q", "between")
+        await ref.signal("y", 2)
+        await ref.send("q", "after")
+        await ref.send("go", None)
+        assert await ref.result() == ([0, "between"] if older == "message" else [1, [1, 2]])
 
 
 async def test_g4_a_reply_sent_by_an_activity_before_it_returns_is_received(rig, app):

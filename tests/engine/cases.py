@@ -85,6 +85,8 @@ def _branch(ctx, branch, log, tasks):
             return ctx.run(work)
         case ("held",):
             return tasks[-1]
+        case ("earlier",):
+            return tasks[-2]
         case "then", *steps:
             return _play(ctx, steps, log, tasks)
     combine = ctx.race if branch[0] == "race" else ctx.gather

@@ -14,6 +14,7 @@ A program is a tuple of statements:
 A branch is ("race", *branches), ("gather", *branches), ("then", *statements) for a coroutine,
 ("held",) for the task, ("signal", name), ("sleep", seconds), ("run",), or a read of a queue:
 ("receive", q), ("many", q), ("try", q) or ("request", q), which all take whole numbers.
+("earlier",) is the task before the held one.
 A signal wait may have an option: ("signal", name, "late") or ("signal", name, "fresh").
 """
 
@@ -103,8 +104,8 @@ class Model:
         kind = branch[0]
         if kind == "then":
             return Script(self, branch[1:], parent)
-        if kind == "held":
-            return self.tasks[-1].waiter(parent)
+        if kind in ("held", "earlier"):
+            return self.tasks[-1 if kind == "held" else -2].waiter(parent)
         return (Read if kind in READS else NODES[kind])(self, branch, parent)
 
 

@@ -9,7 +9,9 @@ from engine.model import READS
 A, B = ("receive", "a"), ("receive", "b")
 MANY, TRY, REQUEST = ("many", "a"), ("try", "a"), ("request", "a")
 SIGNAL, SLEEP, NAP, RUN, HELD = ("signal", "s"), ("sleep", 150), ("sleep", 0), ("run",), ("held",)
-DROP, CONTINUE = ("drop",), ("continue",)
+DROP, CONTINUE, EARLIER = ("drop",), ("continue",), ("earlier",)
+LATE, FRESH = (*SIGNAL, "late"), (*SIGNAL, "fresh")
+WAITS = (SIGNAL, LATE, FRESH)
 LEAVES = (A, B, MANY, TRY, REQUEST, SIGNAL, SLEEP, RUN)
 PLAIN = (A, B, SIGNAL, SLEEP, RUN)
 
@@ -64,6 +66,38 @@ def _continued():
         yield ("hold", held), first, CONTINUE, _follow_up(held, first)
 
 
+def _kinds_of_wait():
+    """Each kind of signal wait after each other, and beside each other, on one name."""
+    gaps = [(), (SLEEP,), (RUN,), (CONTINUE,), (CONTINUE, SLEEP)]
+    for first, gap, second in product(WAITS, gaps, WAITS):
+        yield ("race", first, SLEEP), *gap, second
+    for first, second in product(WAITS, repeat=2):
+        yield ("timeout", first), SLEEP, ("timeout", second), SIGNAL
+        yield ("race", first, second, SLEEP), SLEEP, SIGNAL
+        yield ("hold", first), SLEEP, ("race", second, SLEEP), HELD, SIGNAL
+    for wait in WAITS:
+        yield wait, FRESH, SIGNAL
+        yield ("gather", ("then", B, FRESH), wait), SIGNAL
+    for first, gap in product((A, TRY, SLEEP, RUN), ((), (CONTINUE,))):
+        yield first, *gap, FRESH
+    yield A, ("race", FRESH, A), SIGNAL
+    yield MANY, FRESH
+
+
+def _finished_tasks():
+    """A gather in a race, of tasks that may have finished before it."""
+    both = ("gather", EARLIER, HELD)
+    for first, second in ((RUN, SLEEP), (SLEEP, SIGNAL), (SIGNAL, NAP)):
+        holds = ("hold", first), ("hold", second)
+        yield *holds, both, ("race", A, both), A
+        yield *holds, SLEEP, ("race", both, A), A
+    for other in (SIGNAL, TRY, NAP):
+        nested = ("gather", ("gather", HELD))
+        yield ("hold", RUN), HELD, ("race", nested, other), _follow_up(other)
+    yield ("hold", SLEEP), HELD, ("race", ("gather", HELD), SIGNAL), SLEEP, SIGNAL
+    yield ("hold", RUN), HELD, ("race", ("gather", HELD, A), A), A
+
+
 def _disturbed(extra):
     """Programs whose inputs include a cancellation, or a message of the wrong type."""
     reads = (A, MANY, TRY, REQUEST) if extra == "junk" else (A, SIGNAL, RUN)
@@ -77,7 +111,7 @@ def _disturbed(extra):
 @cache
 def programs():
     """Each program, with the inputs that it could notice."""
-    shapes = (_combined, _in_a_row, _held, _continued)
+    shapes = (_combined, _in_a_row, _held, _continued, _kinds_of_wait, _finished_tasks)
     found = {program: alphabet(program) for shape in shapes for program in shape()}
     for extra in ("cancel", "junk"):
         for program in dict.fromkeys(_disturbed(extra)):
@@ -179,7 +213,8 @@ def _random_branch(random, depth, tasks, may_combine):
     """A task, or a gather, can hold a race or gather of bare reads only through a coroutine."""
     kind = random.choice(("leaf", "race", "race", "gather", "then")) if depth else "leaf"
     if kind == "leaf":
-        return tasks.pop() if tasks and random.random() < 0.4 else random.choice((*LEAVES, NAP))
+        leaves = (*LEAVES, NAP, LATE, FRESH)
+        return tasks.pop() if tasks and random.random() < 0.4 else random.choice(leaves)
     if kind == "then":
         return kind, *[_random_await(random, depth - 1, []) for _ in range(random.randint(1, 2))]
     width = random.randint(2, 3)

@@ -17,6 +17,12 @@ def replay_at_the_end():
     """Each case replays its own actor, and keeping millions of them would not do."""
 
 
+@pytest.fixture(autouse=True)
+def no_warnings(caplog):
+    """Each late signal is logged, and pytest would keep every record."""
+    caplog.set_level("ERROR", "perdure")
+
+
 def test_the_model_shares_no_code_with_the_engine():
     nodes = list(ast.walk(ast.parse(Path(model.__file__).read_text())))
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}

@@ -9,6 +9,7 @@ from engine.rig import Rig, start, work
 
 from perdure import Actor, Fail, LimitError, Limits, PayloadError
 from perdure.journal import events
+from perdure.journal.rows import Chunk
 
 
 def mismatch(old, new, *feed):
@@ -366,6 +367,31 @@ def test_eviction_ends_a_loop_that_swallows_everything():
     assert 2 < len(rounds[0]) == len(rounds[1]) < 100_000
     for count in rounds:  # So that the loops end when they are collected.
         count += [1] * 100_000
+
+
+# As format 1 wrote it: the gather won at once, though a message was older than its tasks' ends.
+GATHER_WON = [
+    b'404cc97a[["created",0,"actor",1000000000,0,0,{"seed":"seed"}]]\n[]',
+    b'd27a87f8[["started",0,"actor",1000000000,0,0,{"version":1,"rules":1}],'
+    b'["timer",1,"",0,0,0,1002000000],["timer",2,"",0,0,0,1003000000]]\n\n\n',
+    b'38a477c0[["fired",1,"",1003000000,1002000000,0,null],'
+    b'["fired",2,"",1003000000,1003000000,0,null],["won",3,"",0,0,0,1]]\n\n\n',
+]
+
+
+def test_a_race_that_a_gather_of_finished_tasks_won_under_rules_1_replays():
+    async def actor(ctx):
+        tasks = [ctx.task(ctx.sleep(2)), ctx.task(ctx.sleep(3))]
+        await ctx.gather(*tasks)
+        winner, _ = await ctx.race(ctx.receive("a"), ctx.gather(*tasks))
+        return winner, await ctx.receive("b")
+
+    old = Rig(actor).at(1).send("a", "older")
+    old.stored.chunks = [Chunk(turn, 1, body) for turn, body in enumerate(GATHER_WON)]
+    old.stored.row.turn, old.stored.row.version = 2, 1
+    assert old.at(3).send("b", "end").work().result == [1, "end"]
+    new = start(actor).at(1).send("a", "older")
+    assert new.at(3).send("b", "end").work().result == [0, "end"]
 
 
 def versions(*numbers):
