@@ -228,7 +228,9 @@ class Activation:
             detail["parent"] = old["parent"]
         if timed_out := engine.waits.timed_out():
             detail["timed_out"] = timed_out
-        if not engine.definition.is_entity:  # Each of an entity's methods begins with an input.
+        # If an entity's latest input was its call, the next call is later and sets the frontier.
+        only_call = engine.inputs <= 2 and engine.frontier != tuple(old.get("frontier", ()))
+        if not (engine.definition.is_entity and only_call):
             detail["frontier"] = engine.frontier
         self.engine = None
         if closing.kind == events.CHECKPOINT:

@@ -212,6 +212,33 @@ def test_an_entity_s_method_can_set_an_alarm_and_cannot_start_afresh_or_ask_itse
     assert rig.at(5).work().kv == {"rang": 5}
 
 
+@pytest.mark.parametrize("calls_between", [0, 2])
+def test_a_signal_that_came_during_an_earlier_method_is_early_for_a_fresh_wait(calls_between):
+    app = perdure.App()
+
+    @app.entity
+    @dataclass
+    class Chat:
+        async def think(self, ctx):
+            await ctx.sleep(5)
+
+        async def nod(self, ctx): ...
+
+        async def listen(self, ctx):
+            ctx.kv["heard"] = await ctx.wait_signal("stop", fresh=True)
+
+    async def actor(ctx):
+        for method in (Chat.think, *[Chat.nod] * calls_between, Chat.listen):
+            ctx.task(ctx.entity(Chat, "one").tell(method))
+        await ctx.receive("never")
+
+    rig = start(app._catalog.newest("Chat"), Chat())
+    for post in start(actor).effects(writes.Post):
+        rig.post(post.send.channel, [post.send.parts[0][1]]).work()
+    rig.at(2).signal("stop", "early").at(5).work().at(6).signal("stop", "in time").work()
+    assert (rig.kv, rig.dead) == ({"heard": "in time"}, ["early"])
+
+
 def test_effects_carry_the_trace_of_the_latest_message_or_else_the_spawn_s():
     async def actor(ctx):
         while True:
