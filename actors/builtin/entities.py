@@ -4,7 +4,6 @@ The state and alarms are the actor's arguments, so replay covers only the method
 """
 
 import inspect
-from functools import partial
 from typing import Any, Final, NoReturn
 
 from perdure.definitions.actor import Actor
@@ -37,6 +36,12 @@ def entity_actor(interface: Interface) -> Actor[..., Any]:
     assert interface.state is not None
     actor.signature, actor.origin, actor.is_entity = interface.state, cls, True
     return actor
+
+
+def _failed(name: str, message: dict[str, Any]) -> str:
+    """The name under which a failed alarm waits to be buried, which no method can replace."""
+    suffix = f" (failed {message['alarm']})"
+    return name.removesuffix(suffix) + suffix
 
 
 class _Call:
@@ -96,15 +101,16 @@ class _Call:
                 method.commit()
             except (Exception, Cancelled) as raised:
                 message = self._fail_alarm(name, message, raised)
+                if self._has_tasks():  # They must end before anything is sent.
+                    method.alarms.put(_failed(name, message), self.engine.now, message)
+                    self._restart(self._encoded(), succeeded=False)
             else:
                 self._restart(state)
         try:  # Only a message can be a dead letter, so the alarm goes through the mailbox.
             await ctx.send(ctx.id, CALLS, message)
         except PerdureError as refusal:
             ctx.log.error("the failed alarm %r of %r waits to be buried: %s", name, ctx.id, refusal)
-            method.alarms.put(
-                f"{name} (failed {message['alarm']})", self.engine.now + _RETRY, message
-            )
+            method.alarms.put(_failed(name, message), self.engine.now + _RETRY, message)
         self._restart(self._encoded())
 
     def _fail_alarm(self, name: str, message: Any, raised: BaseException) -> dict[str, Any]:
@@ -175,22 +181,28 @@ class _Call:
     def _end_if_cancelled(self, raised: BaseException) -> None:
         """Re-raise `Cancelled` if the entity was cancelled, not just a task of the method's."""
         if isinstance(raised, Cancelled) and self.engine.root.cancelled:
+            if self._has_tasks():
+                self.engine.method, self.method.failed = self.method, True
             raise raised
+
+    def _has_tasks(self) -> bool:
+        """Whether tasks may take turns to clean up. What they do shares the method's outcome."""
+        engine = self.engine
+        return bool(engine.tasks or engine.cleaning) and engine.rules_version > 1
 
     def _restart(self, state: bytes, succeeded: bool = True) -> NoReturn:
         engine, method = self.engine, self.method
-        if (engine.tasks or engine.cleaning) and engine.rules_version > 1:
-            # Cancelled tasks may take turns to clean up. What they do shares the method's fate.
+        if self._has_tasks():
             if succeeded:
                 engine.record(events.SAVED, payload=state)
-            engine.method, method.saved = method, state
-            method.encode_state = self._encoded if succeeded else lambda: state
-            engine.last_arguments = partial(self._after_clean_up, succeeded)
+                method.encode_state = self._encoded
+            engine.method, method.saved, method.failed = method, state, not succeeded
+            engine.last_arguments = self._after_clean_up
         engine.restart(events.CONTINUED if self.ctx.should_continue else events.CHECKPOINT, state)
 
-    def _after_clean_up(self, succeeded: bool) -> bytes:
+    def _after_clean_up(self) -> bytes:
         try:
-            if succeeded:
+            if not self.method.failed:
                 self.kv.flush()
                 state = self._encoded()
                 self.method.commit()

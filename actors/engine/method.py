@@ -59,7 +59,7 @@ class MethodKV(KV):
 
 
 class Method:
-    __slots__ = ("alarms", "held", "saved", "_engine", "_kv", "encode_state", "_tally")
+    __slots__ = ("alarms", "held", "saved", "failed", "_engine", "_kv", "encode_state", "_tally")
 
     encode_state: Callable[[], bytes]
 
@@ -68,6 +68,7 @@ class Method:
         # By operation: the name, target and payload of its command, and its place in the tally.
         self.held: dict[int, tuple[str, Target, bytes, Held, Prior]] = {}
         self.saved = b""  # The state that it has committed on the way, if any.
+        self.failed = False  # It has been rolled back, and its tasks are cleaning up.
         self._engine = engine
         self._kv = kv
         self._tally: Tally | None = None
@@ -108,6 +109,9 @@ class Method:
 
     def save(self) -> PerdureError | None:
         """Commit what the method has so far, or return the reason why that cannot be done."""
+        if self.failed:
+            self.drop_held()
+            return None
         try:
             self._kv.flush()
             state = self.encode_state()

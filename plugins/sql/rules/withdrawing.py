@@ -122,5 +122,7 @@ def _is_open(tx: Transaction, waiter: Actor, target: Actor, wait: w.Dependency) 
     """False if the wait has its answer, or is about to."""
     if not wait.channel:
         return target.status in LIVE and target.parent_uid == waiter.uid
-    request = mail.load_request(tx, target, wait.ticket)
-    return request is not None and request[1] >= 0
+    if (request := mail.load_request(tx, target, wait.ticket)) is None:
+        return False
+    # A withdrawal that came after the ask was read has left its position negative.
+    return request[1] >= 0 or mail.stored(tx, target, wait.channel, -request[1]) is None
