@@ -16,9 +16,10 @@ from collections.abc import Iterator
 
 import pytest
 
-_PARTS = ("claims", "endings", "jobs", "leases", "messages", "rig", "turns", "upkeep")
+_PARTS = ("asks", "claims", "endings", "jobs", "leases", "messages", "rig", "turns", "upkeep")
 pytest.register_assert_rewrite(*(f"{__name__}.{part}" for part in _PARTS))
 
+from perdure.testing.conformance.asks import Asks  # noqa: E402
 from perdure.testing.conformance.claims import Claims  # noqa: E402
 from perdure.testing.conformance.endings import Endings  # noqa: E402
 from perdure.testing.conformance.jobs import Jobs  # noqa: E402
@@ -31,7 +32,7 @@ from perdure.testing.conformance.upkeep import Upkeep  # noqa: E402
 __all__ = ["Opener", "StoreConformance"]
 
 
-class StoreConformance(Messages, Turns, Endings, Jobs, Claims, Leases, Upkeep):
+class StoreConformance(Messages, Asks, Turns, Endings, Jobs, Claims, Leases, Upkeep):
     """Subclass it, and give it the fixture `open_store`, which returns an `Opener`."""
 
     @pytest.fixture
