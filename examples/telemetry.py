@@ -12,6 +12,7 @@ The alarms are durable too. Stop the server, and it reports on its return who we
 """
 
 import argparse
+import math
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,8 +67,8 @@ async def collect(rt: perdure.Runtime, patience: float, stream: trio.SocketStrea
         async for line in lines(stream):
             try:
                 name, value = line.decode("ascii").split()
-                if not name.isprintable():  # It will be printed.
-                    raise ValueError(name)
+                if not name.isprintable() or not math.isfinite(float(value)):
+                    raise ValueError(line)
                 await rt.entity(Device, name).tell(Device.record, float(value), patience)
             except ValueError:
                 await stream.send_all(b"expected NAME NUMBER\n")

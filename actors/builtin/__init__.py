@@ -5,14 +5,13 @@ from typing import Any
 from perdure.builtin.schedules import FIND_TICK, SCHEDULE
 from perdure.definitions.activity import Activity
 from perdure.definitions.catalog import Runnable
-from perdure.journal import codec
 from perdure.journal.errors import ActorNotFound, RetryAfter, StoreError
 from perdure.runtime.activities import current_activity
 
 
 async def kv_of(id: str) -> dict[str, Any]:
     try:
-        kv: dict[str, Any] = await current_activity().client.ref(id)._kv(codec.untyped, "", None)
+        kv: dict[str, Any] = await current_activity().client.ref(id).kv(exact=True)
     except StoreError as error:
         raise RetryAfter(1) from error
     return kv

@@ -182,11 +182,14 @@ class Ref(Generic[R_co]):
     async def info(self) -> Info:
         return await self._read(self._info)
 
-    async def kv(self, *, start: str = "", limit: int | None = None) -> dict[str, Any]:
-        """The actor's KV as plain JSON, in key order: up to `limit` entries from `start` on."""
-        return await self._kv(codec.plain, start, limit)
+    async def kv(
+        self, *, start: str = "", limit: int | None = None, exact: bool = False
+    ) -> dict[str, Any]:
+        """The actor's KV in key order: up to `limit` entries from `start` on.
 
-    async def _kv(self, decode: codec.Decoder, start: str, limit: int | None) -> dict[str, Any]:
+        The values are plain JSON, or with `exact` what the actor itself would read.
+        """
+        decode = codec.untyped if exact else codec.plain
         entries = await self._read(
             lambda row: self._host.store.kv(row.uid, start=start, limit=limit)
         )

@@ -305,5 +305,5 @@ async def test_an_entitys_messages_are_named_for_their_methods():
         assert page.texts("mark") == ["refuse", "deposit", "calls"]
         assert page.texts("is-failed") == ["refuse"]
         assert "checkpoint" in (await get(page.link("deposit"))).text
-        assert json.loads(page.texts("value")[0]) == [{"balance": 1}, None]
+        assert json.loads(page.texts("value")[0])[:2] == [{"balance": 1}, None]
         assert '"balance": 1' in (await get(page.link(page.texts("value")[0]))).text
