@@ -115,8 +115,8 @@ def test_check_names_every_kind_of_damage(rig, tamper):
         SELECT 99, 1, 1, 1, 1, 0, 'nobody', '', 0, route, 'ghost', last_error, body FROM jobs;
         UPDATE jobs SET due = NULL, pin = 'a';
         UPDATE jobs SET pin = 'paused' WHERE uid <> 99;
-        INSERT INTO jobs (uid, incarnation, op, claim, attempt, crashes, due, pin, declined, stopped,
-            route, actor_id, last_error, body)
+        INSERT INTO jobs (uid, incarnation, op, claim, attempt, crashes, due, pin, declined,
+            stopped, route, actor_id, last_error, body)
         SELECT 99, 1, 2, 1, 1, 0, 0, 'nobody', 'a', 0, route, 'ghost', last_error, body FROM jobs
         WHERE uid = 99;
         INSERT INTO send_keys VALUES (99, 'k', 0);
