@@ -17,7 +17,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any, Final
 
 from perdure.journal.codec import SEPARATOR, Decoder, Encoder, decoder, encode, encoder, plain
-from perdure.journal.codec.fields import field_paths, unknown_fields
+from perdure.journal.codec.fields import agree, field_paths, unknown_fields
 from perdure.journal.codec.line import refuse_sealed
 from perdure.journal.errors import PayloadError, UsageError
 
@@ -118,6 +118,22 @@ class Signature:
             return self._convert(self._bind(args, kwargs, ""), _Slot.require_known_fields)
         for slot, payload in zip(plan.positional, args, strict=False):
             slot.require_known_fields(payload)
+
+    def arguments_agree(self, old: bytes, new: bytes) -> bool:
+        """Whether two bundles are equal, but for fields that a class has gained or lost."""
+        (old_args, old_named), (args, named) = _split(old), _split(new)
+        if len(old_args) != len(args) or old_named.keys() != named.keys():
+            return False
+        pairs = zip(self._with_slots(old), self._with_slots(new), strict=True)
+        return all(agree(stored, given, slot.hint) for (slot, stored), (_, given) in pairs)
+
+    def results_agree(self, old: bytes, new: bytes) -> bool:
+        return agree(old, new, self._plan.slots["return"].hint)
+
+    def _with_slots(self, data: bytes) -> list[tuple[_Slot, bytes]]:
+        found: list[tuple[_Slot, bytes]] = []
+        self._convert(self._bind(*_split(data), ""), lambda *pair: found.append(pair))
+        return found
 
     def encode_result(self, value: Any) -> bytes:
         slot = self._plan.slots["return"]

@@ -521,8 +521,10 @@ class Reset(WorkerWrite[Outcome]):
     """Free, without blame, all of this worker's actors, and all its jobs but `keep`.
 
     It follows a commit whose fate is unknown, so it repeats `JobStopped` for the jobs it keeps.
-    With `leave`, the lease ends too.
+    With `leave`, the lease ends too. A worker that is `closing` serves no route from now on, and
+    jobs that were offered to it are open to all again.
     """
 
     keep: Sequence[Address]
     leave: bool = False
+    closing: bool = False

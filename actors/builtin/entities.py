@@ -141,11 +141,8 @@ class _Call:
             if through_class:
                 self.engine.prefer_another_worker(error)
             raise
-        try:
-            if through_class:
-                signature.require_known_fields(arguments)
-        except PayloadError as error:
-            self.engine.prefer_another_worker(error)
+        if through_class:
+            self.engine.prefer_known_fields(signature, arguments)
         return name, signature, args
 
     async def _run(self, name: str, signature: Signature, args: list[Any]) -> bytes:

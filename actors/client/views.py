@@ -97,8 +97,8 @@ def info_of(row: ActorRow, served: Collection[str], jobs: Collection[Job] = ()) 
         routes = [row.route, *(job.route for job in jobs)]
         missing = dict.fromkeys(Route.parse(route) for route in routes if route not in served)
         waits = [Wait("worker", str(route), updated, tag=route.tag) for route in missing]
-        parked = {job.route: job for job in jobs if job.declined == BY_ALL and job.route in served}
-        for job in parked.values():
+        parked = (job for job in jobs if job.declined == BY_ALL and job.owner is None)
+        for job in {job.route: job for job in parked if job.route in served}.values():
             route, problem = Route.parse(job.route), _read_error(job.last_error).message
             waits.append(Wait("worker", str(route), updated, None, route.tag, problem))
         if not row.version and row.wake is not None and row.wake > row.updated:

@@ -30,7 +30,7 @@ class StateSignature(Signature):
 
         entity.__name__, entity.__annotations__ = name, {"state": cls}
         super().__init__(entity)
-        self._cls, self._version = cls, version
+        self._cls, self._entity, self._version = cls, name, version
 
     @cached_property
     def _own(self) -> dict[str, Any]:
@@ -60,18 +60,18 @@ class StateSignature(Signature):
             return super().decode(data)
         payload, alarms, noted = (*payloads, b"null", b"null")[:3]
         note = codec.plain(noted) or {}
-        payload = self._migrated(payload, note.get("version", 1))
+        payload = self._migrated(payload, version := note.get("version", 1))
         args, _ = super().decode(codec.SEPARATOR.join([head, payload, alarms]))
         if unknown := codec.unknown_fields(payload, self._cls):
             if gone := unknown.difference(note.get("kept", ())):
-                self._refuse_rename(gone, payload, codec.encode(args[0], self._cls))
+                self._refuse_rename(gone, payload, codec.encode(args[0], self._cls), version)
             args.append(Unknown(sorted(unknown), payload))
         return args, {}
 
     def _migrated(self, payload: bytes, version: int) -> bytes:
         if version > self._version:
             raise PayloadError(
-                f"the state of this {self._name} has version {version}, and the class here has "
+                f"the state of this {self._entity} has version {version}, and the class here has "
                 f"version {self._version}. Use the newer class"
             )
         migrate = getattr(self._cls, "migrate", None)
@@ -79,16 +79,23 @@ class StateSignature(Signature):
             return payload
         state = migrate(codec.to_dict(payload), version)
         if not isinstance(state, dict):
-            raise UsageError(f"{self._name}.migrate must return the state as a dict, not {state!r}")
+            raise UsageError(
+                f"{self._entity}.migrate must return the state as a dict, not {state!r}"
+            )
         return codec.encode(state)
 
-    def _refuse_rename(self, gone: set[str], stored: bytes, read: bytes) -> None:
+    def _refuse_rename(self, gone: set[str], stored: bytes, read: bytes, version: int) -> None:
         names = {path.rpartition(".")[2] for path in codec.field_paths(self._cls)}
         if new := names.intersection(_added(codec.plain(stored), codec.plain(read))):
+            found = f"{', '.join(sorted(gone))} and lacks {', '.join(sorted(new))}"
+            if version < self._version and hasattr(self._cls, "migrate"):
+                raise PayloadError(
+                    f"the state that {self._entity}.migrate left has {found}, which looks like a "
+                    "rename. Have migrate move or remove the old field"
+                )
             raise PayloadError(
-                f"the stored {self._name} has {', '.join(sorted(gone))} and lacks "
-                f"{', '.join(sorted(new))}, which looks like a rename. Declare "
-                f"@app.entity(version={self._version + 1}), with a static method "
+                f"the stored {self._entity} has {found}, which looks like a rename. Declare "
+                f"@app.entity(version={version + 1}), with a static method "
                 "migrate(state, version) that moves or removes the old field"
             )
 

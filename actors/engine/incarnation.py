@@ -19,6 +19,7 @@ from perdure.definitions.places import INSIDE_ACTOR, here, where
 from perdure.engine import mistakes
 from perdure.engine.checks import check_payload
 from perdure.engine.context import Context
+from perdure.engine.evolving import payloads_agree
 from perdure.engine.fiber import Fiber
 from perdure.engine.forgotten import Unawaited, place
 from perdure.engine.kv import Entries
@@ -36,6 +37,7 @@ from perdure.journal.events import Event, new_event
 from perdure.journal.failures import decisive, encode_error, read_error
 from perdure.journal.limits import Limits
 from perdure.journal.notices import Advice
+from perdure.journal.signature import Signature
 from perdure.mailbox.envelope import QUEUE
 from perdure.mailbox.groups import Groups
 from perdure.mailbox.mailbox import Mailbox
@@ -193,6 +195,8 @@ class Incarnation:
             self.cancel_is_next = "cancelled" in start_of(event)
             self.rules_version = start_of(event)["rules"]
             args, kwargs = self.definition.signature.decode(self.opening.payload)
+            if not (self.definition.is_entity or self.definition.is_job):  # Those keep all fields.
+                self.prefer_known_fields(self.definition.signature, self.opening.payload)
             coroutine = self.definition.function(Context(self), *args, **kwargs)
             self.root = Fiber(self, coroutine, _BLANK.copy())
             if self.rules_version == 1:
@@ -246,12 +250,15 @@ class Incarnation:
                 self.buffer.urgent = True
             return
         try:
-            self.recording.expect(command)
+            self.recording.expect(command, self._payloads_agree)
         except JournalMismatch as mismatch:
             coroutine: Any = self.current.coroutine
             blocked = mistakes.suspended(coroutine)
             place = here() if coroutine.cr_running else where(blocked)
             self.halt(self.recording.explain(str(mismatch), place))
+
+    def _payloads_agree(self, recorded: bytes, command: Event) -> bool:
+        return payloads_agree(self.config.catalog, self.definition, recorded, command)
 
     def decide(self, kind: str, name: str, live: Callable[[], bool]) -> bool:
         """A yes or no that replay takes from the journal. Only a yes is recorded."""
@@ -312,10 +319,16 @@ class Incarnation:
 
     def prefer_another_worker(self, error: Exception) -> None:
         """Stop before the current input and offer the actor to others, unless they have tried."""
-        if self.advice is not None and self.advice.last_resort:
+        if self.advice is not None and (self.advice.last_resort or self.advice.refused):
             self.advice.last_resort = False
-        elif self.recording is None:
+        else:
             self.halt(mistakes.BetterElsewhere(str(error)))
+
+    def prefer_known_fields(self, signature: Signature, arguments: bytes) -> None:
+        try:
+            signature.require_known_fields(arguments)
+        except PayloadError as error:
+            self.prefer_another_worker(error)
 
     def halt_forgotten(self) -> NoReturn:
         self.halt(mistakes.forgotten_await(*place(self.unawaited.origin)))

@@ -1,6 +1,6 @@
 """A journal being replayed: its inputs in order, and the commands and decisions to expect."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from perdure.journal import codec, errors, events, writes
@@ -60,13 +60,13 @@ class Recording:
         refusal = self.refusals[check]
         raise _REFUSALS[refusal.name](refusal.detail)
 
-    def expect(self, command: Event) -> None:
-        """Move past the next event, which must be this command."""
+    def expect(self, command: Event, agree: Callable[[bytes, Event], bool]) -> None:
+        """Move past the next event, which must be this command. `agree` judges other payloads."""
         if self.cursor == len(self.events):
             self.advance()
         recorded = self.events[self.cursor] if self.cursor < len(self.events) else None
         self.cursor += 1
-        if recorded != command and (recorded is None or not _equivalent(recorded, command)):
+        if recorded != command and (recorded is None or not _equivalent(recorded, command, agree)):
             raise errors.JournalMismatch(f"the code gives {describe(command)}")
 
     def explain(self, problem: str, where: str) -> errors.JournalMismatch:
@@ -120,7 +120,7 @@ def arguments_in(journal: list[Event], earlier: Chunk | None) -> bytes:
     return arguments_in(read_chunks([earlier], earlier.turn, earlier.turn), None)
 
 
-def _equivalent(recorded: Event, command: Event) -> bool:
+def _equivalent(recorded: Event, command: Event, agree: Callable[[bytes, Event], bool]) -> bool:
     if recorded[:3] != command[:3] or _identity(recorded) != _identity(command):
         return False
     # Ignore an error's payload, because its traceback changes with every edit of the code.
@@ -130,7 +130,7 @@ def _equivalent(recorded: Event, command: Event) -> bool:
         or command.name == writes.ERROR
     ):
         return True
-    return recorded.payload == command.payload or codec.same(recorded.payload, command.payload)
+    return codec.same(recorded.payload, command.payload) or agree(recorded.payload, command)
 
 
 def _identity(event: Event) -> Any:

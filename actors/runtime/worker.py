@@ -138,7 +138,7 @@ class Worker:
                 plan = self._blame_stuck_actor(plan)
         if self.state is RESETTING:
             cache.drop_all(plan)
-            plan.writes.append(w.Reset(list(self.activities.running)))
+            plan.writes.append(w.Reset([*self.activities.running], closing=self.claiming.stopped))
             self.state = SERVING
             self.claiming.search_by(0)
         elif cache.surplus or len(cache.by_uid) > cache.capacity:

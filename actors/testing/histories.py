@@ -20,6 +20,7 @@ from perdure.journal.details import Opening, opening_of, start_of
 from perdure.journal.errors import JournalMismatch, UsageError
 from perdure.journal.events import Event
 from perdure.journal.limits import Limits
+from perdure.journal.notices import Advice
 from perdure.journal.rows import KvEntry
 from perdure.journal.wording import OPENINGS
 from perdure.mailbox.mailbox import Mailbox
@@ -153,6 +154,7 @@ def _replay_run(catalog: Catalog, run: _Run) -> None:
     rules = EngineConfig(catalog, Limits(), lambda name, count, size: False)
     parts = opening, Mailbox(), Entries(kv.values()), TurnBuffer(), rules
     engine = Incarnation(id, number, definition, *parts)
+    engine.advice = Advice(last_resort=True)  # There is no other worker to offer it to.
     engine.recording = Recording([journal], opening_of(opening).get("events", 1) + 1)
     with Isolation():
         try:

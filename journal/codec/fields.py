@@ -37,6 +37,11 @@ def keep_unknown(old: bytes, new: bytes, hint: Any) -> bytes:
     return notes.join(*_merged(before, notes.split(new), shape))
 
 
+def agree(old: bytes, new: bytes, hint: Any) -> bool:
+    """Whether the values are equal, but for fields that the hint's classes have gained or lost."""
+    return _agree(notes.split(old)[0], notes.split(new)[0], shape_of(hint))
+
+
 def to_dict(payload: bytes) -> Any:
     """The stored value with each record as a dict, and everything else as it was written."""
     return Restorer(exact=True, remembering=True).build(*notes.split(payload), ANY)
@@ -92,6 +97,18 @@ def _unknown(data: Any, note: Note | None, shape: Shape, path: str) -> Iterator[
         elif type(item) in (dict, list):
             step = f".{key}" if key in shape.fields else "[]"
             yield from _unknown(item, note_at(note, key), shape.part(key), path + step)
+
+
+def _agree(old: Any, new: Any, shape: Shape) -> bool:
+    if type(old) is not type(new) or type(new) not in (dict, list) or not shape.has_fields:
+        return bool(old == new)
+    shape = _narrowed(None, shape)[1]
+    if type(new) is list:
+        shared, fits = [*range(len(new))], len(old) == len(new)
+    else:
+        shared, gained, lost = [*old.keys() & new], new.keys() - old, old.keys() - new
+        fits = all(map(shape.drops, lost)) if not gained else not lost and gained <= {*shape.fields}
+    return fits and all(_agree(old[key], new[key], shape.part(key)) for key in shared)
 
 
 def _all_known(items: list[Any], shape: Shape) -> bool:

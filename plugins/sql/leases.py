@@ -21,7 +21,7 @@ _PUT_WORKER: Final = Insert(WORKERS, replace=True)
 _STALLED: Final = f"SELECT uid, route FROM @actors WHERE status = 'stalled' AND {BY_STATUS}"
 # "+ 0" keeps a planner from walking every actor to save a sort.
 _FREE_ACTORS: Final = """
-    UPDATE @actors SET owner = NULL, due = wake,
+    UPDATE @actors SET owner = NULL, due = wake, handed = 0,
         crashes = crashes + CASE WHEN wake <= ? THEN ? ELSE 0 END
     WHERE uid IN <<SELECT uid FROM @actors WHERE owner = ? ORDER BY uid + 0 {lock}>>"""
 _EXPIRE_KEYS: Final = f"""
@@ -44,9 +44,8 @@ _WITH_PINS: Final = f"""
     ) = 1"""
 _UNPIN: Final = f"""
     UPDATE @jobs SET pin = '' WHERE pin = ? AND affinity = ? AND {PINNED}"""
-_RETRY_PARKED: Final = f"UPDATE @jobs SET due = ? WHERE {PARKED} AND due > ? AND owner IS NULL"
-_WITHDRAW_OFFERS: Final = f"""
-    UPDATE @jobs SET pin = '', declined = '' WHERE pin = ? AND declined <> '' AND {PINNED}"""
+_RETRY_PARKED: Final = f"UPDATE @jobs SET due = ?, declined = '' WHERE {PARKED} AND owner IS NULL"
+_OFFERED: Final = f"pin = ? AND declined <> '' AND {PINNED}"
 
 
 @rule(Join)
@@ -57,7 +56,7 @@ def join(tx: Transaction, write: Join) -> Outcome:
     tx.leased = True
     _dismiss_dead_workers(tx)
     tx.save()
-    tx.db.execute(_RETRY_PARKED, tx.now, tx.now)
+    tx.db.execute(_RETRY_PARKED, tx.now)
     tx.cache.jobs.clear()
     routes = set(write.routes)
     uids = sorted(uid for uid, route in tx.db.query(_STALLED) if route in routes)
@@ -83,8 +82,12 @@ def reset(tx: Transaction, write: Reset) -> Outcome:
         _dismiss(tx, tx.worker_id)
         tx.cache.expired_leases.pop(tx.worker_id, None)
         tx.leased = False
-    else:
-        _free_work(tx, tx.worker_id, keep=set(write.keep))
+        return OK
+    if write.closing:
+        tx.db.execute("UPDATE @workers SET route_list = '[]' WHERE id = ?", tx.worker_id)
+    _free_work(tx, tx.worker_id, keep=set(write.keep))
+    if write.closing:
+        _withdraw_offers(tx, tx.worker_id)
     return OK
 
 
@@ -120,9 +123,18 @@ def _dismiss(tx: Transaction, worker: str, died_by: int | None = None) -> None:
         "SELECT worker, affinity FROM @affinities WHERE worker = ? ORDER BY affinity {lock}"
     )
     _drop_affinities(tx, list(db.query(owned_keys, worker)))
-    db.execute(_WITHDRAW_OFFERS, worker)
-    tx.clear_rows()
+    _withdraw_offers(tx, worker)
     tx.presence.depart(worker)
+
+
+def _withdraw_offers(tx: Transaction, worker: str) -> None:
+    tx.save()
+    if (
+        due := scalar(tx.db.query(f"SELECT min(due) FROM @jobs WHERE {_OFFERED}", worker))
+    ) is not None:
+        tx.db.execute(f"UPDATE @jobs SET pin = '', declined = '' WHERE {_OFFERED}", worker)
+        tx.note_due(due)
+    tx.clear_rows()
 
 
 def _free_work(

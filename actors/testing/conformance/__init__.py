@@ -16,7 +16,18 @@ from collections.abc import Iterator
 
 import pytest
 
-_PARTS = ("asks", "claims", "endings", "jobs", "leases", "messages", "rig", "turns", "upkeep")
+_PARTS = (
+    "asks",
+    "claims",
+    "endings",
+    "jobs",
+    "leases",
+    "messages",
+    "offers",
+    "rig",
+    "turns",
+    "upkeep",
+)
 pytest.register_assert_rewrite(*(f"{__name__}.{part}" for part in _PARTS))
 
 from perdure.testing.conformance.asks import Asks  # noqa: E402
@@ -25,6 +36,7 @@ from perdure.testing.conformance.endings import Endings  # noqa: E402
 from perdure.testing.conformance.jobs import Jobs  # noqa: E402
 from perdure.testing.conformance.leases import Leases  # noqa: E402
 from perdure.testing.conformance.messages import Messages  # noqa: E402
+from perdure.testing.conformance.offers import Offers  # noqa: E402
 from perdure.testing.conformance.rig import Opener, Rig  # noqa: E402
 from perdure.testing.conformance.turns import Turns  # noqa: E402
 from perdure.testing.conformance.upkeep import Upkeep  # noqa: E402
@@ -32,7 +44,7 @@ from perdure.testing.conformance.upkeep import Upkeep  # noqa: E402
 __all__ = ["Opener", "StoreConformance"]
 
 
-class StoreConformance(Messages, Asks, Turns, Endings, Jobs, Claims, Leases, Upkeep):
+class StoreConformance(Messages, Asks, Turns, Endings, Jobs, Claims, Leases, Offers, Upkeep):
     """Subclass it, and give it the fixture `open_store`, which returns an `Opener`."""
 
     @pytest.fixture

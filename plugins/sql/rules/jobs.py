@@ -117,8 +117,8 @@ def reschedule(tx: Transaction, write: w.Reschedule) -> w.Outcome:
     job = claimed_job(tx, write.address, write.claim)
     if job is None:
         return w.FENCED
-    job.attempt += write.attempted
-    job.crashes = 0
+    if write.attempted:
+        job.attempt, job.crashes = job.attempt + 1, 0
     worker, declined = None, ""
     if write.offer:
         offer = write.address.uid, write.offer, job.declined, write.fallback
