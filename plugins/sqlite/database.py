@@ -149,7 +149,7 @@ class SqliteDatabase(Database):
                 self._end()
                 return result
             except BaseException:
-                self.writer.connection.rollback()
+                self.writer.rollback()
                 raise
             finally:
                 if file_lock is not None:
@@ -211,7 +211,7 @@ class SqliteDatabase(Database):
             try:
                 return action(self.reader)
             finally:
-                self.reader.connection.rollback()
+                self.reader.rollback()
 
         with self._reading, self._explained():
             self.require_open()

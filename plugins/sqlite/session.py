@@ -48,6 +48,11 @@ class SqliteSession:
         for count, values in _batches(rows):
             self.run(_render(statement, count), _native(statement, count, values))
 
+    def rollback(self) -> None:
+        # A cursor keeps a statement that failed, and that would keep the files open after `close`.
+        self.run = self.connection.cursor().execute
+        self.connection.rollback()
+
     def stream(self, sql: str) -> Iterator[session.Row]:
         return self.connection.execute(plain(sql))
 
