@@ -322,7 +322,7 @@ def test_a_pruned_file_and_its_wal_stop_growing(path):
 
 def test_closing_after_a_write_that_found_the_store_busy_leaves_no_file_open(path):
     before = len(os.listdir("/dev/fd"))
-    with closing(open_store(path)) as store, closing(sqlite3.connect(path)) as other:
+    with open_store(path) as store, closing(sqlite3.connect(path)) as other:
         other.execute("BEGIN IMMEDIATE")
         assert store.commit_now(None, [w.Spawn("x", "actor", b"")]) is None
     assert len(os.listdir("/dev/fd")) <= before
