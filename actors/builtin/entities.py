@@ -76,7 +76,7 @@ class _Call:
     async def _answer(self, request: reads.Request[Any]) -> NoReturn:
         if (reason := self.method.alarms.claim_failure(request.value)) is not None:
             reads.fail(request, Fail(reason), (), final=reason.startswith(_AFTER_SAVING))
-            self._restart(self._encoded())
+            self._restart(self._encoded_at_any_size())
         try:
             through_class = is_through_class(reads.payload_of(request))
             result = await self._run(*self._read(request.value, through_class, through_class))
@@ -103,7 +103,7 @@ class _Call:
                 message = self._fail_alarm(name, message, raised)
                 if self._has_tasks():  # They must end before anything is sent.
                     method.alarms.put(_failed(name, message), self.engine.now, message)
-                    self._restart(self._encoded(), succeeded=False)
+                    self._restart(self._encoded_at_any_size(), succeeded=False)
             else:
                 self._restart(state)
         try:  # Only a message can be a dead letter, so the alarm goes through the mailbox.
@@ -111,7 +111,7 @@ class _Call:
         except PerdureError as refusal:
             ctx.log.error("the failed alarm %r of %r waits to be buried: %s", name, ctx.id, refusal)
             method.alarms.put(_failed(name, message), self.engine.now + _RETRY, message)
-        self._restart(self._encoded())
+        self._restart(self._encoded_at_any_size())
 
     def _fail_alarm(self, name: str, message: Any, raised: BaseException) -> dict[str, Any]:
         method, error = self.method, self._roll_back(raised)
@@ -162,9 +162,12 @@ class _Call:
         return self.engine.definition.signature
 
     def _encoded(self) -> bytes:
-        state = self._signature.encode((self.state, self.method.alarms.stored(), self.unknown), {})
-        check_payload(self.engine, "the entity's state", state)
+        check_payload(self.engine, "the entity's state", state := self._encoded_at_any_size())
         return state
+
+    def _encoded_at_any_size(self) -> bytes:
+        """For noting that an alarm has failed, which no limit may prevent."""
+        return self._signature.encode((self.state, self.method.alarms.stored(), self.unknown), {})
 
     def _roll_back(self, raised: BaseException) -> BaseException:
         self.engine.unawaited.note_error()  # The error excuses operations left unstarted.

@@ -157,3 +157,23 @@ async def test_a_failed_alarm_becomes_a_dead_letter_once_the_mailbox_has_room(ca
         await rt.advance(60)
         [letter] = await bell.ref.dead_letters()
         assert "the alarm 'a' raised Fail: cracked" in letter.reason
+
+
+async def test_a_failed_alarm_is_buried_even_if_its_error_would_not_fit_in_the_state():
+    local = perdure.App()
+
+    @local.entity
+    @dataclass
+    class Bell:
+        def arm(self, ctx: Context) -> None:
+            ctx.alarm("a", 1, self.crack)
+            ctx.alarm("b", 1, self.crack)
+
+        def crack(self, ctx: Context) -> None:
+            raise perdure.Fail("long " * 100)
+
+    async with perdure.testing.open(local, limits=perdure.Limits(payload=400)) as rt:
+        bell = rt.entity(Bell, "b")
+        await bell.ask(Bell.arm)
+        await rt.advance(1)
+        assert len(await bell.ref.dead_letters()) == 2
