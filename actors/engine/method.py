@@ -7,12 +7,11 @@ released in the turn that stores the state, and the store applies all of that tu
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Final
 
 from perdure.engine.alarms import Alarms
 from perdure.engine.checks import check_delivery
 from perdure.engine.kv import KV
-from perdure.engine.op import Operation
 from perdure.engine.reads import Listener
 from perdure.journal import events
 from perdure.journal.details import Target
@@ -128,12 +127,11 @@ class Method:
         reading = any(engine.waits.readers.values()) or (engine.groups and engine.groups.open)
         if not (engine.dependencies or reading):
             return
-        waits: list[Operation[Any]] = []
+        if next(reversed(self.held)) in engine.open:
+            return  # The store's answers come in order, and this is looked at again after the last.
         for number, op in engine.open.items():
-            if number in self.held:
-                return  # Its answer is on the way, and this is looked at again then.
             if number in engine.dependencies or (isinstance(op, Listener) and not op.optional):
-                waits.append(op)
-        if waits and (error := self.save()) is not None:
-            waits[0].stop(False)
-            waits[0].complete(None, error)
+                if (error := self.save()) is not None:
+                    op.stop(False)
+                    op.complete(None, error)
+                return

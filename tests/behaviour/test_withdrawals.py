@@ -246,8 +246,8 @@ async def test_g16_of_two_entities_that_ask_each_other_one_fails(rig):
 @both_stores
 async def test_g16_a_circle_is_broken_across_workers_that_keep_one_actor_in_memory(rig):
     async with rig.open(circles, max_resident=1) as rt, rig.open(circles, max_resident=1):
-        refs = await ring(rt, 6)
-        assert (await until(lambda: statuses(refs))).count("answered") == 5
+        refs = await ring(rt, 12)
+        assert (await until(lambda: statuses(refs))).count("answered") == 11
 
 
 @pytest.mark.parametrize("size", [1, 2, 30])
@@ -273,10 +273,11 @@ async def test_g16_the_newest_ask_of_a_circle_is_the_one_that_fails():
         assert [each == "answered" for each in await statuses(refs)] == [True, False, True]
 
 
+@pytest.mark.parametrize("depth", [2, 12])
 @pytest.mark.parametrize("max_resident", [1, 100])
-async def test_g16_a_circle_may_run_through_children(max_resident):
+async def test_g16_a_circle_may_run_through_children(max_resident, depth):
     async with testing.open(circles, max_resident=max_resident) as rt:
-        error = await (await rt.spawn(parent, 2, id="top")).result()
+        error = await (await rt.spawn(parent, depth, id="top")).result()
         assert error.startswith("Deadlock: ")
         assert all(name in error for name in ("'top'", "'level 1'", "'level 0'"))
 

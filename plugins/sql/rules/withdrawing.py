@@ -18,8 +18,11 @@ from perdure.plugins.sql.rules import mail
 from perdure.plugins.sql.transaction import Transaction
 
 _MOST_ACTORS: Final = 10_000  # That one search for a deadlock follows.
+_SHORT_SEARCH: Final = 8  # A longer one first looks whether anyone could close the circle.
+_MOST_REQUESTS: Final = 100
 _MOST_NAMED: Final = 20
 _GAVE_UP: Final = "its asker stopped waiting before it was read"
+_ASKERS: Final = f"SELECT ticket, askers FROM @requests WHERE uid = ? LIMIT {_MOST_REQUESTS}"
 _DROP_MAIL: Final = "DELETE FROM @mail WHERE uid = ? AND channel = ? AND last = ?"
 _DROP_KEY: Final = "DELETE FROM @send_keys WHERE uid = ? AND key = ?"
 
@@ -96,7 +99,9 @@ def _circle(tx: Transaction, start: Actor) -> list[tuple[Actor, w.Dependency]]:
     reached: dict[int, tuple[Actor, w.Dependency]] = {}  # By whom, and through which wait.
     waits: list[tuple[Actor, Actor, w.Dependency]] = []
     queue = [start]
-    for actor in queue:
+    for index, actor in enumerate(queue):
+        if index == _SHORT_SEARCH and not _may_have_blocked_waiter(tx, start):
+            return []
         blocked = actor.status == "running" and actor.blocked_on and not actor.cancelling
         if not blocked or len(queue) > _MOST_ACTORS:
             return []
@@ -116,6 +121,17 @@ def _circle(tx: Transaction, start: Actor) -> list[tuple[Actor, w.Dependency]]:
         circle.append((actor, wait))
         actor = waiter
     return circle[::-1]
+
+
+def _may_have_blocked_waiter(tx: Transaction, actor: Actor) -> bool:
+    """Without this, each actor that joins a long chain of waits would follow all of it."""
+    tx.flush()
+    requests = list(tx.db.query(_ASKERS, actor.uid))
+    if len(requests) == _MOST_REQUESTS:
+        return True
+    tickets = [each for ticket, askers in requests for each in (ticket, *askers.split())]
+    addresses = filter(None, (actor.parent, *map(mail.address_of, tickets)))
+    return any((waiter := tx.actor(each.uid)) and waiter.blocked_on for each in addresses)
 
 
 def _is_open(tx: Transaction, waiter: Actor, target: Actor, wait: w.Dependency) -> bool:
