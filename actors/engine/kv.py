@@ -69,6 +69,13 @@ class Entries:
         self.size += len(value) - (len(old[0]) if old else 0)
         self.by_key[key] = (value, now)
 
+    def apply(self, key: str, value: bytes, now: int) -> None:
+        """Set a key, or with no value delete it."""
+        if value:
+            self.put(key, value, now)
+        elif key in self.by_key:
+            self.remove(key)
+
     def remove(self, key: str) -> None:
         self.size -= len(self.by_key.pop(key)[0])
         if self._order is not None:
@@ -158,14 +165,8 @@ class KV(MutableMapping[str, Any]):
 
     def _write(self, key: str, payload: bytes) -> None:
         """Set a key, or with no payload delete it."""
-        self._apply(key, payload, self._engine.now)
+        self._entries.apply(key, payload, self._engine.now)
         self._engine.record(events.KV_SET if payload else events.KV_DELETE, 0, key, None, payload)
-
-    def _apply(self, key: str, payload: bytes, time: int) -> None:
-        if payload:
-            self._entries.put(key, payload, time)
-        elif key in self:
-            self._entries.remove(key)
 
     def _replace(self, key: str, value: Any) -> None:
         """The values given so far are no longer the key's, except for `value`."""

@@ -36,14 +36,14 @@ class MethodKV(KV):
     def _write(self, key: str, payload: bytes) -> None:
         engine = self._engine
         if engine.method is not None:
-            self._before.setdefault(key, self._entries.by_key.get(key, _ABSENT))
+            self._before.setdefault(key, engine.kv.by_key.get(key, _ABSENT))
         if engine.method is None or engine.rules_version == 1:
             return super()._write(key, payload)
-        self._apply(key, payload, engine.now)
+        engine.kv.apply(key, payload, engine.now)
 
     def commit(self) -> None:
         for key, old in self._before.items() if self._engine.rules_version > 1 else ():
-            if (new := self._entries.by_key.get(key, _ABSENT)) is not old:
+            if (new := self._engine.kv.by_key.get(key, _ABSENT)) is not old:
                 super()._write(key, new[0])
         self._before.clear()
 
@@ -51,7 +51,7 @@ class MethodKV(KV):
         self.forget()
         for key, (payload, time) in self._before.items():
             if self._engine.rules_version > 1:
-                self._apply(key, payload, time)
+                self._engine.kv.apply(key, payload, time)
             elif payload or key in self:  # The changes were journaled as they were made.
                 super()._write(key, payload)
         self._before.clear()
