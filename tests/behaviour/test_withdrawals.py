@@ -336,3 +336,27 @@ async def test_g16_a_circle_is_found_after_an_ask_in_it_was_read_given_up_and_re
     async with testing.open(app) as rt:
         with pytest.raises(perdure.AskFailed, match="in a circle"):
             await rt.entity(Peer, "a").ask(Peer.start)
+
+
+async def test_g16_a_circle_whose_asks_have_all_been_read_is_broken_too():
+    app = perdure.App()
+
+    @app.actor
+    async def polite(ctx, other):
+        await ctx.wait_signal("go")
+        answer = ctx.task(ctx.ask(other, "in", "after you"))
+        request = await ctx.receive_request("in")
+        try:
+            await answer
+            return "answered"
+        except perdure.AskFailed as error:
+            return error.type
+        finally:
+            request.reply()
+
+    async with testing.open(app) as rt:
+        refs = [await rt.spawn(polite, other, id=id) for id, other in ("ab", "ba")]
+        for ref in refs:
+            await ref.signal("go")
+        assert sorted([await ref.result() for ref in refs]) == ["Deadlock", "answered"]
+        assert await rt.check() == []

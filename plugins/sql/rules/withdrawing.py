@@ -73,22 +73,27 @@ def complete(tx: Transaction, actor: Actor, withdrawal: w.Withdrawal) -> None:
 
 
 def break_deadlock(tx: Transaction, start: Actor) -> None:
-    """If the actor is in a circle of waits that nothing can end, withdraw its newest unread ask."""
-    asks: list[tuple[int, int, Actor, w.Withdrawal]] = []
-    circle = _circle(tx, start)
-    for target, (_, channel, ticket) in circle:
-        request = mail.load_request(tx, target, ticket) if channel else None
+    """If the actor is in a circle of waits that nothing can end, withdraw its newest unread ask.
+
+    If all its asks have been read, the first is answered with the error instead.
+    """
+    if not (circle := _circle(tx, start)):
+        return
+    names = [repr(actor.id) for actor in (start, *(actor for actor, _ in circle))]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED - 1 : -1] = ["..."]
+    deadlock = f"these actors wait for each other in a circle: {' -> '.join(names)}"
+    asks = [(target, wait) for target, wait in circle if wait.channel]
+    unread: list[tuple[int, int, Actor, w.Withdrawal]] = []
+    for target, (_, channel, ticket) in asks:
+        request = mail.load_request(tx, target, ticket)
         if letter := request and mail.stored(tx, target, channel, request[1]):
-            asks.append(
-                (letter.time, len(asks), target, w.Withdrawal(channel, letter.last, ticket))
-            )
-    if asks:
-        *_, target, withdrawal = max(asks)
-        names = [repr(actor.id) for actor in (start, *(actor for actor, _ in circle))]
-        if len(names) > _MOST_NAMED:
-            names[_MOST_NAMED - 1 : -1] = ["..."]
-        deadlock = f"these actors wait for each other in a circle: {' -> '.join(names)}"
-        _withdraw(tx, target, withdrawal._replace(deadlock=deadlock))
+            withdrawal = w.Withdrawal(channel, letter.last, ticket, deadlock)
+            unread.append((letter.time, len(unread), target, withdrawal))
+    if unread:
+        _withdraw(tx, *max(unread)[2:])
+    else:
+        mail.answer(tx, asks[0][0], asks[0][1].ticket, w.ERROR, describe("Deadlock", deadlock))
 
 
 def _circle(tx: Transaction, start: Actor) -> list[tuple[Actor, w.Dependency]]:
