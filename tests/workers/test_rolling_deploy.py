@@ -122,7 +122,7 @@ def test_g17_a_deploy_and_a_rollback_under_load_lose_nothing(fleet, seed):
 
         fleet.until(settled, "the orders are recorded")
 
-    small = {"max_resident": 4, "lease": 5}
+    small = {"max_resident": 4}
     first, second = fleet.workers(2, old_app, **small)
     place(OLD)
     third = fleet.worker(new_app, **small)
