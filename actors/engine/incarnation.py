@@ -157,10 +157,14 @@ class Incarnation:
         self.running = True
         try:
             op = self.open.get(number)
-            if op is not None and kind in op.answers:
-                op.accept(event)
-            else:
+            if op is None or kind not in op.answers:
                 self._accept(event)
+            elif (
+                self.rules_version == 1
+            ):  # The root's context tells the codec which format to follow.
+                self.root.context.copy().run(op.accept, event)
+            else:
+                op.accept(event)
             self._run()
             if self.ending is not None and not self.dead:
                 self._close_if_done(self.ending)
@@ -194,13 +198,14 @@ class Incarnation:
         if event.kind == events.STARTED and self.inputs == 1:
             self.cancel_is_next = "cancelled" in start_of(event)
             self.rules_version = start_of(event)["rules"]
-            args, kwargs = self.definition.signature.decode(self.opening.payload)
+            context = _BLANK.copy()
+            if self.rules_version == 1:
+                context.run(codec.FORMAT_1.set, True)
+            args, kwargs = context.run(self.definition.signature.decode, self.opening.payload)
             if not (self.definition.is_entity or self.definition.is_job):  # Those keep all fields.
                 self.prefer_known_fields(self.definition.signature, self.opening.payload)
             coroutine = self.definition.function(Context(self), *args, **kwargs)
-            self.root = Fiber(self, coroutine, _BLANK.copy())
-            if self.rules_version == 1:
-                self.root.context.run(codec.FORMAT_1.set, True)
+            self.root = Fiber(self, coroutine, context)
             self.root.waiter = self
             self.root.open()
         elif event.kind == events.CANCEL_REQUESTED and not self.dead:
