@@ -114,7 +114,8 @@ class KV(MutableMapping[str, Any]):
             for watch in self._given[key]:
                 if watch.hint == hint:
                     return self._watch(key, watch)
-        value = codec.decode(self._entries.by_key[key][0], hint)
+        read = codec.decode if engine.rules_version == 1 else codec.editable
+        value = read(self._entries.by_key[key][0], hint)
         if type(value) in SCALARS or engine.rules_version == 1 or not engine.running:
             return value
         self._given.setdefault(key, []).append(watch := Watch(value, hint))

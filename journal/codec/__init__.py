@@ -24,7 +24,7 @@ from perdure.journal.codec.line import (
     without_note,
 )
 from perdure.journal.codec.notes import FORMAT_1
-from perdure.journal.codec.reading import Decoder, decode, decoder, untyped
+from perdure.journal.codec.reading import Decoder, decode, decoder, editable, untyped
 from perdure.journal.codec.vetting import require_storable
 from perdure.journal.codec.writing import Encoder, encode, encoder
 
@@ -36,6 +36,7 @@ __all__ = [
     "Encoder",
     "decode",
     "decoder",
+    "editable",
     "embed",
     "encode",
     "encoder",

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum, IntEnum
+from itertools import repeat
 from types import NoneType
 from typing import Any, Final
 
@@ -22,6 +23,7 @@ from perdure.journal.codec.shapes import shape_of
 from perdure.journal.codec.unfit import Unfit, brief
 
 _SCALARS: Final = frozenset({str, int, float, bool, NoneType})
+_KEEP_IT: Final = "make it a field, or a cached_property if it can be made again"
 _VAGUE: Final = frozenset({Any, object, NoneType})
 
 
@@ -103,22 +105,39 @@ def _record(value: Any, copy: Any, rigour: Rigour) -> None:
         raise Unfit(f"which fields of {cls.__name__} were set would be lost")
     if attributes := attributes_of(value):
         for name in lost_attributes(attributes, copy):
-            raise Unfit(f"the attribute {name} of {cls.__name__} would be lost; make it a field")
+            raise Unfit(f"the attribute {name} of {cls.__name__} would be lost; {_KEEP_IT}")
 
 
 def lost_attributes(attributes: dict[str, Any], copy: Any) -> list[str]:
-    """One that cannot be stored, such as a lock, is not lost if construction makes another."""
-    made, lost = attributes_of(copy), []
-    for name, attribute in attributes.items():
-        try:
-            lower(attribute)
-        except Unfit:
-            kept = name in made and type(made[name]) is type(attribute)
-        else:
-            kept = name in made and alike(attribute, made[name])
-        if not kept:
-            lost.append(name)
-    return lost
+    """One that cannot be stored, such as a lock, is not lost if construction makes its like."""
+    made = attributes_of(copy)
+    return [
+        name
+        for name, attribute in attributes.items()
+        if name not in made or not _made_again(attribute, made[name], set())
+    ]
+
+
+def _made_again(value: Any, copy: Any, seen: set[int]) -> bool:
+    """Compares what can be stored as `alike` does, and any other object by what it holds."""
+    if value is copy or id(value) in seen:
+        return True
+    with suppress(Unfit):
+        lower(value)
+        return alike(value, copy)
+    if type(value) is not type(copy):
+        return False
+    seen.add(id(value))
+    parts, copies = _contents(value), _contents(copy)
+    return len(parts) == len(copies) and all(map(_made_again, parts, copies, repeat(seen)))
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [*value, *value.values()]
+    if isinstance(value, list | tuple | deque | Set):
+        return [*value]
+    return [*getattr(value, "__dict__", {}).values()]
 
 
 @cached_by_class

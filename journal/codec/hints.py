@@ -208,7 +208,7 @@ def _validator(hint: Any, keep_keys: bool) -> Callable[[bytes | str], Any]:
         validate = SchemaValidator(
             adjusted, {"strict": True, "val_json_bytes": "base64"}
         ).validate_json
-    strict = None if _leaves_json(schema) else True
+    strict = None if _anywhere(_leaves_json, schema) else True
 
     def read(text: bytes | str) -> Any:
         try:
@@ -243,17 +243,24 @@ def _adjusted(schema: Any, keep_keys: bool) -> Any:
     return schema if all(map(operator.is_, result.values(), schema.values())) else result
 
 
-def _leaves_json(schema: Any) -> bool:
+def _anywhere(test: Callable[[dict[str, Any]], bool], schema: Any) -> bool:
+    if isinstance(schema, dict):
+        return test(schema) or _anywhere(test, [*schema.values()])
+    return isinstance(schema, list | tuple) and any(_anywhere(test, each) for each in schema)
+
+
+@cached_by_hint
+def has_typed_dict(hint: Any) -> bool:
+    return _anywhere(lambda schema: schema.get("type") == "typed-dict", adapter(hint).core_schema)
+
+
+def _leaves_json(schema: dict[str, Any]) -> bool:
     """Whether a validator of the user's sees raw input, after which pydantic forgets it was JSON.
 
     Strict validation would then refuse a datetime's text.
     """
-    if isinstance(schema, list | tuple):
-        return any(map(_leaves_json, schema))
-    if not isinstance(schema, dict):
-        return False
     early = schema.get("type") in ("function-before", "function-wrap")
-    return early or schema.get("custom_init") is True or any(map(_leaves_json, schema.values()))
+    return early or schema.get("custom_init") is True
 
 
 def _only_for_leaving_json(error: Exception) -> bool:

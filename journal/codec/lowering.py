@@ -176,6 +176,8 @@ def _mapping(value: Mapping[Any, Any], depth: int, careful: Careful, dump: Any) 
             raise
         key_notes.append(key_note)
         part_notes.append(part)
+    if type(value) is notes.Fields:
+        return data, notes.of_keys(key_notes) | value.note(data, part_notes)
     return data, _kind(value) | notes.of_keys(key_notes) | notes.of_parts(data, part_notes) or None
 
 
@@ -195,8 +197,6 @@ def _key(key: Any, depth: int, careful: Careful, dumped: str | None) -> Noted:
 
 
 def _kind(container: Any) -> Note:
-    if type(container) is notes.Fields:
-        return container.note()
     name = type(container).__name__
     if CONTAINERS.get(name) is not type(container):
         return {}

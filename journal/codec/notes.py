@@ -61,14 +61,22 @@ class Embedded:
 class Fields(dict[str, Any]):
     """A stored record as a dict. Stored again, it is still known as a record of its class."""
 
-    def __init__(self, values: dict[str, Any], note: Note) -> None:
+    def __init__(self, values: dict[str, Any], data: dict[str, Any], note: Note) -> None:
         super().__init__(values)
-        self._note = {key: note[key] for key in ("class", "built", "attrs") if key in note}
-        self._unset = {name: values.get(name) for name in note.get("unset", ())}
+        self._data, self._note = data, note
 
-    def note(self) -> Note:
-        unset = [name for name, value in self._unset.items() if self.get(name) is value]
-        return self._note | ({"unset": unset} if unset else {})
+    def note(self, data: dict[str, Any], parts: list[Note | None]) -> Note:
+        """Its note, given its JSON and the notes of its values as they are now."""
+        old = self._note
+        unchanged = {name for name in self._data if self._data[name] == data.get(name, ...)}
+        note = {key: old[key] for key in ("class", "built", "attrs") if key in old}
+        unset = [name for name in old.get("unset", ()) if name in unchanged or name not in data]
+        if "built" in old:  # No validation will make its enums and tuples again.
+            parts = [
+                note_at(old, name) if name in unchanged else part
+                for name, part in zip(data, parts, strict=True)
+            ]
+        return note | ({"unset": unset} if unset else {}) | of_parts(data, parts)
 
 
 def join(data: Any, note: Note | None) -> bytes:

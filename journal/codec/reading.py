@@ -1,5 +1,6 @@
 """Read a payload as a type hint."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,8 +14,8 @@ import orjson
 from perdure.journal.codec import hints
 from perdure.journal.codec.classes import tag_of
 from perdure.journal.codec.line import TAB, parts_of, plain, refuse_sealed
-from perdure.journal.codec.notes import FORMAT_1, Note
-from perdure.journal.codec.restoring import Restorer, with_numbers
+from perdure.journal.codec.notes import FORMAT_1, Note, split
+from perdure.journal.codec.restoring import Restorer, in_order, with_numbers
 from perdure.journal.codec.shapes import ANY, Shape, shape_of
 from perdure.journal.codec.unfit import brief
 from perdure.journal.errors import PayloadError
@@ -55,6 +56,14 @@ def untyped(data: bytes) -> Any:
     return Restorer().mend(value, value, plain(note), ANY) if note else value
 
 
+def editable(data: bytes, hint: Any = Any) -> Any:
+    """As `decode`, but a record that comes as a dict is still that record when stored again."""
+    _, name, note = parts_of(data)
+    if hint is not Any or not (name or b'"class":' in note):
+        return decode(data, hint)
+    return Restorer(remembering=True).build(*split(data), ANY)
+
+
 def _decoder(hint: Any, message: bool = False, keep_keys: bool = False) -> Decoder:
     shape = shape_of(hint)
     by_tag: dict[bytes, list[Any]] = {}
@@ -63,13 +72,14 @@ def _decoder(hint: Any, message: bool = False, keep_keys: bool = False) -> Decod
         by_tag.setdefault(tag_of(cls) if isinstance(cls, type) else b"", []).append(member)
     if shape.untyped and list(by_tag) == [b""]:
         return untyped
-    by_shape = _by_shape(hint, keep_keys)
+    ordered = keep_keys or not message
+    by_shape = _by_shape(hint, keep_keys, ordered)
     whole = _noted(shape, by_shape, message)
     if list(by_tag) == [b""]:
         return lambda data: whole(*parts_of(data)) if TAB in data else by_shape(data)
     unions = {tag: hints.union_of(members) for tag, members in by_tag.items()}
     readers = {
-        tag: _noted(shape_of(union), _by_shape(union, keep_keys), message)
+        tag: _noted(shape_of(union), _by_shape(union, keep_keys, ordered), message)
         for tag, union in unions.items()
     }
     return _by_tag(hint, readers, whole, message)
@@ -170,14 +180,19 @@ def _built(restorer: Restorer, data: Any, note: Note, shape: Shape) -> Any:
     return value
 
 
-def _by_shape(hint: Any, keep_keys: bool) -> Callable[[Any], Any]:
-    """Reads JSON text."""
+def _by_shape(hint: Any, keep_keys: bool, ordered: bool) -> Callable[[Any], Any]:
+    """Reads JSON text. Under format 1, a typed dict came in the order of its class."""
     shape = shape_of(hint)
     if any(map(hints.is_untyped, hints.members_of(hint))):
         return plain
     if not shape.untyped and shape.is_json:
         return _by_json_class(hint, frozenset(shape.classes))
-    return hints.key_keeping_validator(hint) if keep_keys else hints.validator(hint)
+    validate = hints.key_keeping_validator(hint) if keep_keys else hints.validator(hint)
+    if not (ordered and hints.has_typed_dict(hint)):
+        return validate
+    return lambda text: (
+        validate(text) if FORMAT_1.get() else in_order(validate(text), json.loads(text))
+    )
 
 
 def _by_json_class(hint: Any, classes: frozenset[type]) -> Decoder:

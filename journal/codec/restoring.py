@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from typing import Any, Final
@@ -29,7 +30,29 @@ _PLAIN_UNLESS_ASKED: Final = (tuple, set, frozenset)
 
 
 def validated(data: Any, note: Note | None, hint: Any) -> Any:
-    return hints.validator(hint)(with_numbers(data, note))
+    value = hints.validator(hint)(with_numbers(data, note))
+    return in_order(value, data) if hints.has_typed_dict(hint) else value
+
+
+def in_order(value: Any, data: Any) -> Any:
+    """`value`, with its keys put in their stored order. pydantic gives a typed dict its class's."""
+    if type(data) is list and isinstance(value, list | tuple | deque):
+        pairs: Iterable[Any] = zip(value, data, strict=False)
+    elif _is_root_model(type(value)):
+        pairs = [(value.root, data)]
+    elif type(data) is not dict:
+        return value
+    elif type(value) is dict and value.keys() <= data.keys():
+        value.update({name: value.pop(name) for name in data if name in value})
+        pairs = [(item, data[name]) for name, item in value.items()]
+    elif fields_of(type(value)) is not None:
+        pairs = [(item, data.get(name)) for name, item in values_of(value).items()]
+    else:
+        pairs = zip(value.values(), data.values(), strict=False) if isinstance(value, dict) else ()
+    for item, stored in pairs:
+        if type(stored) in (dict, list):
+            in_order(item, stored)
+    return value
 
 
 def with_numbers(data: Any, note: Note | None) -> bytes | str:
@@ -163,7 +186,7 @@ class Restorer:
         elif type(data) is dict:
             value = self._container(self._entries(data, note, shape), note, shape, data)
             if self.remembering and "class" in note:
-                value = Fields(value, note)
+                value = Fields(value, data, note)
         if not self.checked or shape.untyped or _allows(shape, value):
             return value
         return self._by_shape(data, note, shape)
@@ -221,7 +244,18 @@ class Restorer:
             given = data.keys() & values_of(record).keys() - {*unset}
             put(record, "__pydantic_fields_set__", given)
         for name, (item, item_note) in note.get("attrs", {}).items():
-            put(record, name, self.build(item, item_note, ANY))
+            put(record, name, self._attribute(item, item_note, shape.attribute(name)))
+        if is_model(cls) and hasattr(record, "__dict__"):  # `model_dump` follows this order.
+            held = vars(record)
+            put(
+                record,
+                "__dict__",
+                {name: held[name] for name in shape.fields if name in held} | held,
+            )
+
+    def _attribute(self, data: Any, note: Note | None, shape: Shape) -> Any:
+        """Nothing enforces an attribute's annotation, so it only supplies the classes."""
+        return dataclasses.replace(self, checked=False).build(data, note, shape)
 
 
 def _is_inexact(copy: Any, exact: Any) -> bool:

@@ -125,6 +125,13 @@ class Shape:
             shape = self._parts[key] = Shape([*self._part_hints(key)] or [Any])
         return shape
 
+    def attribute(self, name: str) -> "Shape":
+        """The shape of an attribute of its records that is not a field."""
+        if (shape := self._parts.get(key := ("attribute", name))) is None:
+            found = [_annotations(cls).get(name, Any) for cls in self.records]
+            shape = self._parts[key] = Shape(found or [Any])
+        return shape
+
     def only(self, cls: Any) -> "Shape":
         """The shape of the member that an instance of `cls` belongs to."""
         if (shape := self._parts.get(cls)) is None:

@@ -161,7 +161,7 @@ def _built(part: Any, depth: int, read: Decoder | None) -> Noted:
         copy = read(join(data, note))
     for name in lost_attributes(attributes, copy):
         with suppress(Unfit):  # The comparison will name it.
-            stored[name] = lower(attributes[name], depth + 1)
+            stored[name] = lower(attributes[name], depth + 1, partial(_careful, hinted=True))
     return data, note | ({"attrs": stored} if stored else {})
 
 

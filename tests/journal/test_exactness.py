@@ -1,5 +1,6 @@
 """G14: what comes back behaves like what went in, which is more than being equal to it."""
 
+import contextvars
 import dataclasses
 import enum
 import math
@@ -26,6 +27,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer
 from typing_extensions import TypedDict
 
 from perdure.journal.codec import (
+    FORMAT_1,
     SEPARATOR,
     decode,
     decoder,
@@ -500,3 +502,73 @@ class Scores:
 def test_a_field_that_cannot_be_stored_is_found_from_its_class(cls, place):
     with pytest.raises(UsageError, match=f"{cls.__name__} cannot be stored: .*{place}"):
         require_storable(cls)
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Contact(BaseModel):
+    name: str | None = None
+    email: str | None = None
+    colour: Colour | None = None
+    size: tuple[int, int] | None = None
+
+
+class Tally:
+    def __init__(self):
+        self.count, self.lock = 0, threading.Lock()
+
+
+class Session(BaseModel):
+    _contact: Contact | None = None
+    _colours: list[Colour] = []
+    _tally: Tally = pydantic.PrivateAttr(default_factory=Tally)
+    _open: list = []
+
+
+def test_g14_an_attribute_is_typed_by_its_annotation():
+    session = Session()
+    session._contact, session._colours = Contact(name="Bob"), [Colour.RED]
+    for payload in (encode(session), encode(session, Session)):
+        copy = decode(payload, Session)
+        assert behaviour(copy._contact) == behaviour(session._contact)
+        assert copy._colours == [Colour.RED]
+
+
+def test_g14_an_attribute_that_construction_makes_in_another_state_is_refused():
+    counted, opened = Session(), Session()
+    counted._tally.count += 1
+    opened._open.append(Tally())
+    for session, name in ((counted, "_tally"), (opened, "_open")):
+        with pytest.raises(PayloadError, match=f"the attribute {name} of Session would be lost"):
+            encode(session, Session)
+
+
+def test_g14_a_model_that_was_never_validated_dumps_its_fields_in_order():
+    class Reply(BaseModel):
+        id: int
+        tier: Literal["old"] = "old"
+
+    copy = decode(encode(Reply.model_construct(id=1, tier="new"), Reply), Reply)
+    assert [*copy.model_dump(warnings=False)] == ["id", "tier"]
+
+
+class Turn(TypedDict):
+    content: str
+    role: str
+
+
+@dataclass
+class Transcript:
+    turns: dict[int, list[Turn]]
+
+
+def test_g14_a_typed_dict_keeps_its_order_except_under_format_1():
+    turn = {"role": "user", "content": "hi"}
+    assert_survives(turn, Turn)
+    assert_survives([Transcript({1: [turn]})], list[Transcript])
+    old = contextvars.copy_context()
+    old.run(FORMAT_1.set, True)
+    assert [*old.run(decode, encode(turn), Turn)] == ["content", "role"]
+    assert [*old.run(decoder, Turn, message=True)(encode(turn))] == ["content", "role"]
