@@ -145,7 +145,8 @@ def _state(error: BaseException, declared: Declared) -> dict[str, Any]:
         if room < 0:
             raise PayloadError("the exception holds too much")
         noted = type(value).__name__ if type(value) in _NOTED.values() else ""
-        if fields_of(type(value)) is not None and not isinstance(value, tuple):
+        is_record = fields_of(type(value)) is not None and not isinstance(value, tuple)
+        if is_record or type(value) is _Record:
             noted = "record"
         try:
             payload = encode(value)
@@ -312,10 +313,9 @@ def _unpack(payload: str, noted: str, hint: Any = Any) -> Any:
 class _Record(dict[str, Any]):
     """A record whose class no annotation names. Its fields can still be read as attributes."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+    def __getattribute__(self, name: str) -> Any:
+        """A field such as `items` comes before the dict's method of that name."""
+        return self[name] if name in self else super().__getattribute__(name)
 
 
 def _with_attributes(value: Any) -> Any:

@@ -182,13 +182,14 @@ def _mapping(value: Any, copy: Any, rigour: Rigour) -> None:
     if not isinstance(copy, Mapping) or len(value) != len(copy):
         raise _changed(value, copy)
     _require_same_container(value, copy, rigour)
+    entries = type(value).items(value)  # An attribute may hide the method.
     if set(map(type, value)) <= {str} or not rigour:
-        if value.keys() != copy.keys():
+        if type(value).keys(value) != copy.keys():
             raise _changed(value, copy)
-        _items(value, value.items(), map(copy.__getitem__, value), rigour)
+        _items(value, entries, map(copy.__getitem__, value), rigour)
     else:
         _items(value, zip(value, value, strict=True), copy, rigour)
-        _items(value, value.items(), copy.values(), rigour)
+        _items(value, entries, copy.values(), rigour)
 
 
 def _set(value: Any, copy: Any, rigour: Rigour) -> None:

@@ -165,7 +165,8 @@ def _mapping(value: Mapping[Any, Any], depth: int, careful: Careful, dump: Any) 
     data: dict[str, Any] = {}
     key_notes, part_notes = [], []
     names = [None] * len(value) if dump is _NO_DUMP else dump
-    for (key, item), dumped, name in zip(value.items(), dumps, names, strict=True):
+    entries = type(value).items(value)  # An attribute may hide the method.
+    for (key, item), dumped, name in zip(entries, dumps, names, strict=True):
         try:
             name, key_note = _key(key, depth, careful, name)
             if name in data:
@@ -176,7 +177,7 @@ def _mapping(value: Mapping[Any, Any], depth: int, careful: Careful, dump: Any) 
             raise
         key_notes.append(key_note)
         part_notes.append(part)
-    if type(value) is notes.Fields:
+    if careful and type(value) is notes.Fields:  # Under a hint it is tried as a dict first.
         return data, notes.of_keys(key_notes) | value.note(data, part_notes)
     return data, _kind(value) | notes.of_keys(key_notes) | notes.of_parts(data, part_notes) or None
 

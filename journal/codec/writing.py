@@ -19,7 +19,7 @@ from perdure.journal.codec.classes import (
 )
 from perdure.journal.codec.comparing import Rigour, lost_attributes, require_alike
 from perdure.journal.codec.lowering import lower, lower_by_pydantic, lower_fields
-from perdure.journal.codec.notes import FORMAT_1, MAX_INT, MIN_INT, Noted, join
+from perdure.journal.codec.notes import FORMAT_1, MAX_INT, MIN_INT, Embedded, Noted, join
 from perdure.journal.codec.reading import Decoder, decoder, untyped
 from perdure.journal.codec.shapes import shape_of
 from perdure.journal.codec.unfit import Unfit
@@ -28,6 +28,7 @@ from perdure.journal.errors import PayloadError, UsageError
 Encoder: TypeAlias = Callable[[Any], bytes]
 
 _JSON_CLASSES: Final = (str, dict, int, list, float, bool, NoneType)
+_SCALARS: Final = frozenset(_JSON_CLASSES) - {dict, list}
 # Makes orjson refuse these, rather than write them in its own way.
 _JSON_ONLY: Final = (
     orjson.OPT_PASSTHROUGH_SUBCLASS
@@ -88,7 +89,32 @@ def _plain_json(value: Any) -> bytes | None:
     return None
 
 
+def _flat_dataclass(value: Any, hint: Any) -> bytes | None:
+    """A shortcut for one that holds only JSON's scalars. The long way gives the same payload."""
+    cls: Any = type(value)
+    if (hint is not cls and hint is not Any) or (names := _dataclass_fields(cls)) is None:
+        return None
+    held = getattr(value, "__dict__", {})
+    classes = [*map(type, held.values())]
+    if tuple(held) != names or not _SCALARS.issuperset(classes) or not (read := _own_decoder(cls)):
+        return None
+    try:
+        copy = read(payload := b"%b\t%b" % (orjson.dumps(held), tag_of(cls)))
+    except (PayloadError, TypeError):
+        return None
+    copied = vars(copy) if type(copy) is cls else {}
+    return payload if copied == held and [*map(type, copied.values())] == classes else None
+
+
+@cached_by_class
+def _dataclass_fields(cls: Any) -> tuple[str, ...] | None:
+    special = is_model(cls) or issubclass(cls, Enum | tuple | Embedded)
+    return None if special else fields_of(cls) or None
+
+
 def _payload(value: Any, hint: Any, read: Decoder) -> bytes:
+    if payload := _flat_dataclass(value, hint):
+        return payload
     try:
         if read is untyped:  # The reader's hint is unknown, so each part is tried as its own class.
             return join(*lower(value, 0, _careful))

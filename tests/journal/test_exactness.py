@@ -31,6 +31,7 @@ from perdure.journal.codec import (
     SEPARATOR,
     decode,
     decoder,
+    editable,
     embed,
     encode,
     extract,
@@ -572,3 +573,25 @@ def test_g14_a_typed_dict_keeps_its_order_except_under_format_1():
     old.run(FORMAT_1.set, True)
     assert [*old.run(decode, encode(turn), Turn)] == ["content", "role"]
     assert [*old.run(decoder, Turn, message=True)(encode(turn))] == ["content", "role"]
+
+
+def test_g14_a_record_that_was_read_as_a_dict_may_be_passed_as_one():
+    read = editable(encode(Order(1)))
+    assert decode(encode(read, Order | dict), Order | dict) == {"id": 1}
+
+
+@dataclass
+class Flat:
+    first: Any
+    second: Any
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
+
+
+@seeded
+@given(scalars, scalars)
+def test_g14_a_dataclass_of_scalars_has_the_same_json_alone_and_in_a_list(first, second):
+    flat = Flat(first, second)
+    assert_survives(flat, Flat)
+    assert plain(encode([flat])) == [plain(encode(flat))]

@@ -203,3 +203,19 @@ def test_a_stored_name_cannot_choose_a_class_that_is_not_declared():
 
 def test_an_attribute_that_cannot_be_stored_comes_back_as_its_repr():
     assert round_trip(Declined(range(3), amount=1), Declined).card == "range(0, 3)"
+
+
+def test_a_field_of_an_unannotated_record_is_not_hidden_by_a_method_of_dict():
+    @dataclass
+    class Page:
+        items: list
+        keys: int
+
+    class Partial(Exception):
+        def __init__(self, page):
+            self.page = page
+
+    error = Partial(Page([1], 2))
+    for _ in range(2):  # An actor may raise it on to its caller.
+        error = rebuild(encode_error(error, (Partial,)), (Partial,))
+        assert (error.page.items, error.page.keys) == ([1], 2)
