@@ -246,7 +246,7 @@ def test_replay_repeats_a_refusal_at_the_commit_and_no_other_check():
         await ctx.sleep(1)
 
     rig = Entity(tell).call().advise(refused=("bob", writes.FULL)).answer()
-    assert len(rig.events(events.REFUSED)) == 1
+    assert [event.op for event in rig.events(events.REFUSED)] == [9]  # As journals number it.
     assert rig.advise().at(1).work().delivered == ["bob"]
 
 
@@ -316,3 +316,71 @@ def test_an_alarm_that_fails_becomes_a_dead_letter_by_way_of_the_mailbox():
     rig.finish(b"", op=post.op).post(post.send.channel, [post.send.parts[0][1]]).work()
     assert rig.stored.dead[0].reason == b"Fail: the alarm 'bell' raised Fail: no"
     assert seen(rig) == rang
+
+
+def test_a_call_that_needs_no_other_input_stores_no_frontier():
+    assert "frontier" not in Entity(look).call().events(events.CHECKPOINT)[0].detail
+
+
+def test_a_child_that_fails_while_a_send_is_held_leaves_the_send_alone():
+    async def tell(box, ctx):
+        await ctx.gather(ctx.call("child"), ctx.send("bob", "q", 1), return_exceptions=True)
+
+    rig = Entity(tell).call()
+    rig.finish(b"", op=rig.effects(writes.Launch)[0].op, outcome=writes.ENDED).work()
+    assert rig.answer().delivered == ["bob"]
+
+
+def test_a_signal_that_has_timed_out_does_not_keep_a_wait_from_releasing_a_send():
+    async def tell(box, ctx):
+        await ctx.race(ctx.wait_signal("s"), ctx.sleep(1))
+        await ctx.send("bob", "q", 1)
+        await ctx.receive("a")
+
+    assert Entity(tell).call().at(1).work().answer().delivered == ["bob"]
+
+
+def test_the_clean_up_after_a_failure_sees_the_kv_undone_and_sends_nothing():
+    async def fill(box, ctx):
+        ctx.kv["a"] = [1]
+
+    async def leave(box, ctx):
+        async def task():
+            try:
+                await ctx.sleep(9)
+            finally:
+                ctx.set_status(ctx.kv["a"])
+                await ctx.send("bob", "q", 1)
+                await ctx.race(ctx.receive("a"), ctx.sleep(0))
+                await ctx.send("bob", "q", 2)
+
+        ctx.task(task())
+        await ctx.sleep(0)
+        ctx.kv["a"].append(2)
+        raise Fail
+
+    rig = Entity(fill, leave).call().call().answer().answer()
+    assert [trial.prior for trial in rig.effects(writes.Trial)] == [Prior(), Prior()]
+    assert (seen(rig), rig.delivered) == ([1], [])
+
+
+def test_an_alarm_that_fails_journals_no_kv_change_while_its_task_cleans_up():
+    async def wind(box, ctx):
+        ctx.kv["a"] = 1
+        ctx.alarm("bell", 1, type(box).run, 1)
+
+    async def ring(box, ctx):
+        async def task():
+            try:
+                await ctx.sleep(9)
+            finally:
+                ctx.kv["cleaned"] = True
+
+        ctx.task(task())
+        await ctx.sleep(0)
+        ctx.kv["a"] = 2
+        raise Fail
+
+    rig = Entity(wind, ring).call().at(1).work()
+    rig.finish(b"", op=rig.effects(writes.Post)[0].op).work()
+    assert (rig.kv, len(rig.events(events.KV_SET))) == ({"a": 1}, 1)

@@ -3,10 +3,11 @@
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Annotated
 
 import pytest
 from engine.rig import seconds, start
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer, PlainValidator
 
 from perdure import Limits
 from perdure.engine.kv import _KEPT
@@ -27,6 +28,17 @@ class Slotted:
 
 class Open(BaseModel, extra="allow"):
     pass
+
+
+class Dial:
+    """Only its serializer can look into it."""
+
+    def __init__(self, turns):
+        self.turns = turns
+
+
+class Panel(BaseModel):
+    dials: tuple[Annotated[Dial, PlainValidator(Dial), PlainSerializer(lambda dial: dial.turns)]]
 
 
 class Colour(Enum):
@@ -50,6 +62,7 @@ def written(rig):
         ((1, Slotted()), lambda v: setattr(v[1], "total", 1)),
         (Cart(), lambda v: v.items.append(1)),
         (Cart(), lambda v: setattr(v, "more", None)),
+        (Panel(dials=(0,)), lambda v: setattr(v.dials[0], "turns", 1)),
         (Open(), lambda v: setattr(v, "more", 1)),
     ],
 )
@@ -120,6 +133,7 @@ def test_a_value_that_was_replaced_is_followed_no_longer(replace):
 def test_a_change_made_as_one_type_is_seen_as_another():
     async def actor(ctx):
         ctx.kv["a"] = {"items": [], "total": 0}
+        assert ctx.kv.get("a", type=dict)["total"] == 0
         cart = ctx.kv.get("a", type=Cart)
         cart.total = 1
         assert ctx.kv.get("a", type=Cart) is cart

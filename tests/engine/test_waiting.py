@@ -50,6 +50,13 @@ def test_a_wait_for_children_is_reported_only_if_another_actor_may_be_waiting_to
     assert len(reports(rig.work().at(1).work())) == (why != "nobody")
 
 
+def test_a_wait_for_a_child_and_a_reply_is_reported():
+    async def actor(ctx):
+        await ctx.gather(ctx.call("child"), ctx.ask("bob", "q", 1))
+
+    assert reports(start(actor).at(1).work())
+
+
 @pytest.mark.parametrize("asks, timer, reported", [(2, 0, True), (3, 0, False), (1, 9, False)])
 def test_a_wait_with_a_timer_or_for_too_many_is_not_reported(monkeypatch, asks, timer, reported):
     monkeypatch.setattr(waiting, "_MOST_DEPENDENCIES", 2)
@@ -90,6 +97,12 @@ def test_a_withdrawn_ask_is_dropped_unless_it_has_been_read(room, crowded):
     assert [each for turn in rig.stored.turns for each in turn.withdrawn] == withdrawals[1:]
     [turn] = [turn for turn in rig.stored.turns if "q:b" in turn.taken]
     assert turn.withdrawn and rig.waiting == [("message", "never")]
+
+
+def test_no_code_runs_until_the_withdrawals_have_been_fetched():
+    rig = Rig(serves).send("a", 1, ticket="t").post(WITHDRAWALS, [b'["q:a",1,"t"]'])
+    assert rig.turn() is None
+    assert rig.turn().withdrawn and not rig.events(events.MESSAGE)
 
 
 @pytest.mark.parametrize("removed", [[2], [3], [4], [2, 3, 4], [4, 3, 2]])
@@ -144,9 +157,20 @@ def test_only_a_late_signal_is_logged_and_not_again_in_replay(caplog):
         await ctx.race(ctx.wait_signal("late"), ctx.sleep(1))
         await ctx.wait_signal("early", fresh=True)
 
-    rig = Rig(actor).signal("early").work().at(1).work().at(2).signal("late").work().restart()
+    rig = Rig(actor).signal("early").work().at(1).work().at(2).signal("late").work()
     assert [letter.reason.decode() for letter in rig.stored.dead] == [EARLY, LATE]
-    assert caplog.messages == [f"actor 'ada': the signal 'late' is a dead letter: {LATE}"]
+    logged = [f"actor 'ada': the signal 'late' is a dead letter: {LATE}"]
+    assert caplog.messages == logged
+    rig.restart()
+    assert caplog.messages == logged
+
+
+def test_a_signal_from_the_moment_of_a_local_result_is_early_for_the_wait_that_follows():
+    async def actor(ctx):
+        await ctx.run(work)
+        await ctx.wait_signal("s", fresh=True)
+
+    assert start(actor).signal("s", "early").finish(direct=True).work().dead == ["early"]
 
 
 @pytest.mark.parametrize(
@@ -168,9 +192,7 @@ def test_a_stall_names_the_message_that_caused_it_if_there_is_only_one(read, cou
 
 
 @pytest.mark.parametrize("rules", [1, 2])
-def test_a_job_passes_on_its_result_whole_unless_under_the_first_rules(
-    monkeypatch, rules
-):
+def test_a_job_passes_on_its_result_whole_unless_under_the_first_rules(monkeypatch, rules):
     monkeypatch.setattr(events, "NEWEST_RULES", rules)
     rig = Rig(work, 1)
     assert rig.work().finish(b"[1, 2]").work().stored.row.result == (
