@@ -130,6 +130,15 @@ def test_a_value_that_was_replaced_is_followed_no_longer(replace):
     assert start(actor).result == ([1] if replace == "set" else None)
 
 
+def test_a_record_that_is_changed_as_a_dict_is_stored_as_that_record():
+    async def actor(ctx):
+        ctx.kv.update(edited=Cart(), assigned=Cart(total=1))
+        ctx.kv["edited"]["total"] = 1
+
+    *_, assigned, edited = start(actor).events(events.KV_SET)
+    assert (edited.name, edited.payload) == ("edited", assigned.payload)
+
+
 def test_a_change_made_as_one_type_is_seen_as_another():
     async def actor(ctx):
         ctx.kv["a"] = {"items": [], "total": 0}
