@@ -44,7 +44,9 @@ _WITH_PINS: Final = f"""
     ) = 1"""
 _UNPIN: Final = f"""
     UPDATE @jobs SET pin = '' WHERE pin = ? AND affinity = ? AND {PINNED}"""
-_RETRY_PARKED: Final = f"UPDATE @jobs SET due = ?, declined = '' WHERE {PARKED} AND owner IS NULL"
+_RETRY_PARKED: Final = (
+    f"UPDATE @jobs SET due = ?, declined = '' WHERE {PARKED} AND due > 0 AND owner IS NULL"
+)
 _OFFERED: Final = f"pin = ? AND declined <> '' AND {PINNED}"
 
 
