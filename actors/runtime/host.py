@@ -4,12 +4,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import Final, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 import anyio
 from anyio.abc import TaskGroup
@@ -19,7 +19,7 @@ from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
 from perdure.journal.generics import T
 from perdure.journal.limits import Limits
 from perdure.journal.store import Store
-from perdure.journal.writes import Reset
+from perdure.journal.writes import Reset, Write
 from perdure.plugins.manager import Plugins
 from perdure.plugins.policies import Defaults
 from perdure.runtime.committer import GroupCommitter
@@ -87,6 +87,7 @@ class Host:
         self._store_opened: list[Store] = []  # Filled on the store's thread.
         self._looked = self._hinted = self._changed = 0.0
         self._hint_pending = False
+        self._last_writes: Sequence[Write[Any]] = ()
 
     @property
     def catalog(self) -> Catalog:
@@ -197,6 +198,7 @@ class Host:
             afterwards.callback(stopped.set)
             afterwards.push_async_callback(self._close_store)
             if self.worker is not None:
+                self._last_writes = self.worker.last_writes()
                 self.worker.abandon()
 
     async def _drain(self, committed: anyio.Event) -> None:
@@ -241,6 +243,9 @@ class Host:
         def close() -> None:
             try:
                 if self.worker is not None and self.worker.lease.held:
+                    if self._last_writes:
+                        with suppress(StoreError):  # Then those activities run again.
+                            self.worker.lease.commit([], self._last_writes)
                     with suppress(StoreError):  # Then the lease runs out instead.
                         self.worker.lease.commit([], [Reset([], leave=True)])
             finally:

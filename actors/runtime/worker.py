@@ -292,6 +292,11 @@ class Worker:
         self.abandon()
         self._on_loss()
 
+    def last_writes(self) -> list[w.WorkerWrite[Any]]:
+        """At closing: the results of finished activities that a failed commit left unstored."""
+        self.cache.drop_all(self._next)
+        return self._next.job_endings()
+
     def abandon(self) -> None:
         """Stop every activity and forget every actor, storing nothing more of either."""
         self.activities.abandon_all()

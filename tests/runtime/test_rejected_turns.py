@@ -53,3 +53,31 @@ async def test_an_actor_that_is_released_and_claimed_in_one_commit_has_one_activ
     await anyio.wait_all_tasks_blocked()
     await machine.settle()
     assert machine.result("x") == ["a", "b"]
+
+
+async def test_a_result_that_a_failed_commit_left_unstored_is_stored_at_closing(
+    tmp_path, monkeypatch
+):
+    app, runs, failed = perdure.App(), [], anyio.Event()
+    apply = commit.apply
+
+    @app.activity
+    async def once():
+        runs.append(1)
+        monkeypatch.setattr(commit, "apply", fail_until_closed)
+        return len(runs)
+
+    def fail_until_closed(tx, batch, lock):
+        if rt._host.committer.closed is None:
+            rt._host.env.backend.post(failed.set)
+            raise perdure.StoreError("the disk is full")
+        return apply(tx, batch, lock)
+
+    monkeypatch.setattr("perdure.runtime.worker.Worker._end_backoff", lambda worker: None)
+    monkeypatch.setattr("perdure.runtime.worker.Worker.drain", lambda worker: None)
+    async with app.open(tmp_path / "store.db") as rt:
+        await rt.spawn(once, id="x")
+        await failed.wait()
+    monkeypatch.undo()
+    async with app.open(tmp_path / "store.db") as again:
+        assert await again.ref("x").result() == 1
