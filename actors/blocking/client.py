@@ -218,6 +218,8 @@ def _in_thread(connect: Callable[P, Opening[Client]]) -> Callable[P, SyncClient]
     @functools.wraps(connect, assigned=())
     def connect_sync(*args: P.args, **kwargs: P.kwargs) -> SyncClient:
         """A blocking client. It opens on `with` or at its first call, so it can be global."""
+        if isinstance(plugins := kwargs.get("plugins"), Iterator):
+            kwargs["plugins"] = tuple(plugins)  # It opens again after a fork, and needs them again.
         return SyncClient(Connection(connect(*args, **kwargs).opened))
 
     return connect_sync
