@@ -95,6 +95,7 @@ class App:
         raises: Raises = (),
         concurrency: int | None = None,
         rate: float | None = None,
+        process: bool = False,
     ) -> ActivityDecorator: ...
     def activity(self, function: Any = None, /, **settings: Any) -> Any:
         """Register a function that may do I/O. A plain `def` runs in a thread."""

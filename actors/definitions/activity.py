@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal
 
 from perdure.definitions import definition
 from perdure.definitions.actor import Actor
+from perdure.definitions.importing import require_importable
 from perdure.definitions.places import INSIDE_ACTOR, here
 from perdure.journal.details import CallOptions
 from perdure.journal.errors import UsageError
@@ -33,6 +34,7 @@ class Activity(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
         raises: definition.Raises = (),
         concurrency: int | None = None,
         rate: float | None = None,
+        process: bool = False,
     ) -> None:
         if isinstance(function, Actor | Activity) or not callable(function):
             raise UsageError(f"an activity must be a function, not {function!r}")
@@ -59,6 +61,9 @@ class Activity(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
             None if concurrency is None else require_whole(concurrency, "concurrency")
         )
         self.rate = rate
+        self.process = process
+        if process:
+            require_importable(function)
         self.tag = tag
         self.on_cancel = "wait"
         # A call stores only its tag and overrides. The worker that runs it supplies the defaults.

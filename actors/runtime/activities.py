@@ -121,6 +121,10 @@ class Activities:
     clients: tuple[Any, Any] = (None, None)  # For async activities, and for threads.
     _drained: anyio.Event | None = None
 
+    def room(self, slots: int) -> int:
+        """How many more jobs to take."""
+        return max(0, slots - self.tasks)
+
     def start(self, job: Job) -> None:
         running = self.running[job.address] = Running(job)
         self.tasks += 1

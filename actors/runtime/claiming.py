@@ -80,7 +80,7 @@ class Claiming:
 
     def _free_slots(self) -> int:
         alone = isinstance(self.suspect, Job) and self.suspect.crashes >= ALONE_AT
-        return 0 if alone else max(0, self._slots - self._activities.tasks)
+        return 0 if alone else self._activities.room(self._slots)
 
     def _free_places(self, most: int) -> int:
         return max(0, min(most, self._cache.capacity) - len(self._cache.newly_claimed))
