@@ -15,6 +15,7 @@ from perdure.runtime.commit import Commit
 from perdure.runtime.environment import Environment
 from perdure.runtime.lease import Lease
 from perdure.runtime.plan import Plan, Resident
+from perdure.runtime.residency import Residency
 
 log = logging.getLogger("perdure")
 
@@ -23,6 +24,7 @@ _SLICE: Final = 500  # The least that an actor gets of a round.
 _DEFER: Final = 20_000  # The longest that a turn is deferred.
 _MANY: Final = 200  # Rows that make a write large.
 _BUFFERS: Final = 32 << 20  # Bytes of unread mail to keep in memory, over all actors.
+_REPLAYS: Final = 24 << 20  # Bytes of claimed journals that may await replay.
 
 
 @dataclass(slots=True, eq=False)
@@ -32,9 +34,8 @@ class ActorCache:
     _lease: Lease
     capacity: int
     _wake: Callable[[], None]
-    by_uid: OrderedDict[int, Resident] = field(
-        default_factory=OrderedDict
-    )  # Least recently run first.
+    by_uid: OrderedDict[int, Resident] = field(init=False)  # That of `_residency`.
+    _residency: Residency = field(init=False)
     ids: set[str] = field(default_factory=set)
     ready: OrderedDict[Resident, None] = field(default_factory=OrderedDict)
     # Actors with no turn since their claim. They are not evicted, or none might progress.
@@ -47,6 +48,19 @@ class ActorCache:
     )  # Those whose turn is deferred, and since when.
     surplus: list[Resident] = field(default_factory=list)  # To be left to other workers.
     current: Resident | None = None
+
+    def __post_init__(self) -> None:
+        self._residency = Residency(self.capacity)
+        self.by_uid = self._residency.by_uid
+
+    def claim_budget(self) -> int:
+        """The bytes of journal and KV that the worker can take in now.
+
+        One long replay never takes the whole budget, so that other actors are claimed meanwhile.
+        """
+        most = _REPLAYS * 3 // 4
+        waiting = sum(min(actor.claimed_bytes, most) for actor in self.newly_claimed)
+        return max(0, _REPLAYS - waiting)
 
     # Before a commit
 
@@ -76,12 +90,14 @@ class ActorCache:
         for actor in stepped:
             if crowded and actor.can_defer(now) and actor not in self.newly_claimed:
                 deferred.setdefault(actor, now)
-                self.by_uid.move_to_end(actor.uid)
+                self._residency.note_run(actor)
             else:
                 deferred.pop(actor, None)
                 self._collect(actor, now, plan)
         if deferred:
             self._collect_deferred(now - _DEFER if crowded else now, now, plan)
+        if self._residency.spare_bytes < 0:
+            self.evict_surplus(plan)
 
     def _collect_deferred(self, overdue: int, now: int, plan: Plan) -> None:
         deferred = self.deferred
@@ -112,7 +128,7 @@ class ActorCache:
             del self.newly_claimed[actor]
         if missing:
             self._fetch(actor, plan)
-        self.by_uid.move_to_end(actor.uid)
+        self._residency.note_run(actor)
         self.active[actor] = None
         if turn is None:
             self._schedule(actor, now)
@@ -134,14 +150,9 @@ class ActorCache:
 
     def evict_surplus(self, plan: Plan) -> None:
         """Evict what does not fit, and what other workers should have."""
-        evicted = [actor for actor in self.surplus if self.by_uid.get(actor.uid) is actor]
+        leaving = [actor for actor in self.surplus if self.by_uid.get(actor.uid) is actor]
         self.surplus = []
-        for actor in self.by_uid.values():
-            if len(self.by_uid) - len(evicted) <= self.capacity:
-                break
-            if actor not in self.newly_claimed:
-                evicted.append(actor)
-        for actor in dict.fromkeys(evicted):
+        for actor in self._residency.choose(leaving, self.newly_claimed):
             if self.deferred.pop(actor, None) is not None and actor not in self.ready:
                 self._collect(actor, self._env.now(), plan)
             # Store an empty turn, or the store would keep the actor runnable and hand it out again.
@@ -158,7 +169,7 @@ class ActorCache:
         """Forget the actor. Local results that no planned turn has go to its mailbox instead."""
         if self.by_uid.get(actor.uid) is not actor:
             return
-        del self.by_uid[actor.uid]
+        self._residency.remove(actor)
         self.ids.discard(actor.id)
         self.ready.pop(actor, None)
         self.newly_claimed.pop(actor, None)
@@ -186,8 +197,8 @@ class ActorCache:
         # A rejected turn releases its actor, and the same commit may claim the actor again.
         if (stale := self.by_uid.get(claimed.actor.uid)) is not None:
             self.drop(stale, next_plan)
-        actor = self.by_uid[claimed.actor.uid] = Resident(claimed, self._config)
-        actor.alarm = None
+        actor = Resident(claimed, self._config)
+        self._residency.add(actor)
         self.ids.add(actor.id)
         self.newly_claimed[actor] = claimed.actor.crashes
         self.ready[actor] = None

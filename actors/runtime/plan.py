@@ -1,22 +1,69 @@
 """A worker's share of one commit."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
-from perdure.engine.activation import Activation
+from perdure.definitions.definition import Definition
+from perdure.engine.activation import LOADING, REPLAYING, Activation
+from perdure.engine.incarnation import EngineConfig, Incarnation
+from perdure.engine.kv import Entries
+from perdure.journal.details import opening_of
+from perdure.journal.notices import Claimed
 from perdure.journal.writes import Fetch, Finish, Poll, Reschedule, Turn, WorkerWrite
-from perdure.mailbox.mailbox import Channel
+from perdure.mailbox.mailbox import Channel, Mailbox
 from perdure.runtime.environment import Alarm
+from perdure.runtime.footprint import footprint
 from perdure.runtime.lease import Heartbeat
+
+_MEASURED_FROM: Final = 4096  # Bytes of journal. The values of less are not worth measuring.
+_MOST_EXPANSION: Final = 20  # Anything beyond is taken to be shared, such as a global table.
+_PER_KEY: Final = 200  # What a KV entry takes besides its value.
+_NOT_VALUES: Final = (Incarnation, Entries, Mailbox, Channel, Definition)
 
 
 class Resident(Activation):
     """An activation that a worker keeps in memory."""
 
-    __slots__ = ("alarm", "step_time")
+    __slots__ = ("alarm", "step_time", "last_run", "claimed_bytes", "_measured_at", "_expansion")
 
-    alarm: Alarm | None
     step_time: int  # How long its latest step took.
+    last_run: int  # On a count of the runs of all actors.
+
+    def __init__(self, claimed: Claimed, config: EngineConfig) -> None:
+        super().__init__(claimed, config)
+        self.alarm: Alarm | None = None
+        size = len(claimed.arguments.body) if claimed.arguments else 0
+        for chunk in claimed.chunks:
+            size += len(chunk.body)
+        for entry in claimed.kv:
+            size += len(entry.value or b"") + _PER_KEY
+        self.claimed_bytes = size  # Of journal and KV. 0 once the journal has been replayed.
+        self._measured_at = 0
+        self._expansion = 1.0  # Bytes of live values for each byte of journal.
+
+    def weigh(self) -> int:
+        """About how many bytes the actor holds.
+
+        An actor may keep all that it reads, or none of it. So its values are measured whenever its
+        journal since the last checkpoint has changed much in size, and scaled in between.
+        """
+        if self.claimed_bytes:
+            if self.phase is LOADING or self.phase is REPLAYING:
+                return self.claimed_bytes
+            self.claimed_bytes = 0
+        arguments, kv, engine = len(self.opening.payload), self.kv, self.engine
+        read = arguments + self.buffer.size - opening_of(self.opening).get("size", 0)
+        weight = arguments + kv.size + _PER_KEY * len(kv.by_key) + self.mailbox.size
+        if read < _MEASURED_FROM:
+            return weight
+        if engine is not None and not self._measured_at / 2 < read < self._measured_at * 1.25:
+            held = footprint((fiber.coroutine for fiber in engine.fibers), _NOT_VALUES)
+            self._measured_at, self._expansion = read, min(held / read, _MOST_EXPANSION)
+        return weight + int(read * self._expansion)
+
+    def is_idle(self) -> bool:
+        """Whether it waits only for messages and timers."""
+        return not (self.busy or self.dirty or (self.engine is not None and self.engine.working))
 
 
 # With the results of local jobs that it holds. If the turn fails, they are stored by themselves.
