@@ -179,7 +179,7 @@ class ActorCache:
         plan.writes += actor.results.take_all()
         if actor.engine is not None and actor.engine.fibers:
             with Isolation():
-                actor.close()
+                actor.discard(actor.engine)
 
     def drop_all(self, plan: Plan) -> None:
         for actor in [*self.by_uid.values()]:

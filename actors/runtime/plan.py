@@ -61,6 +61,13 @@ class Resident(Activation):
             self._measured_at, self._expansion = read, min(held / read, _MOST_EXPANSION)
         return weight + int(read * self._expansion)
 
+    def discard(self, engine: Incarnation) -> None:
+        """Unwind the actor, and free what is large: the engine waits for a garbage collection."""
+        engine.close()
+        engine.opening, engine.recording = engine.opening._replace(payload=b""), None
+        self.kv.by_key.clear()
+        self.mailbox.channels.clear()
+
     def is_idle(self) -> bool:
         """Whether it waits only for messages and timers."""
         return not (self.busy or self.dirty or (self.engine is not None and self.engine.working))

@@ -13,7 +13,7 @@ from typing import Final
 from perdure.journal.limits import MIB
 from perdure.runtime.plan import Resident
 
-MOST_BYTES: Final = 128 * MIB  # Over all actors, beyond each one's allowance.
+MOST_BYTES: Final = 96 * MIB  # Over all actors, beyond each one's allowance.
 _ALLOWANCE: Final = 8192  # An actor that holds no more than this is bounded by the count alone.
 _REMEMBERED: Final = 4  # Evicted actors for each place.
 
