@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from perdure.journal.hints import Changes
 from perdure.journal.rows import ActorRow, Address, Chunk, Job, KvEntry, Status
 from perdure.journal.writes import Answer
 from perdure.mailbox.envelope import Envelope
@@ -94,3 +95,4 @@ class Receipt:
     outcomes: list[Any]  # The result of each write.
     notices: list[Notice]  # In the order in which they happened.
     due: int | None  # The earliest time at which work that this commit left or freed is claimable.
+    changed: Changes = True  # What `Store.changed` will tell other processes of this commit.

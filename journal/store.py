@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
+from perdure.journal.hints import Changes
 from perdure.journal.notices import Answered, Receipt
 from perdure.journal.rows import ActorRow, Chunk, DeadRow, Filter, Job, KvEntry, Stats, WorkerRow
 from perdure.journal.writes import Answer, Write
@@ -31,8 +32,12 @@ class Store(Protocol):
     def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         """Apply `writes` in one durable transaction, on behalf of `worker` or of a client."""
 
-    def changed(self) -> bool:
-        """A cheap hint that someone else has committed since the last call. It never blocks."""
+    def changed(self) -> Changes:
+        """A cheap hint of what others' commits have changed since the last call. It never blocks.
+
+        If it gives False, a worker searches for work twice a second regardless. An empty set says
+        that the store itself notices lost hints, and the worker then searches far less often.
+        """
 
     def now(self) -> int:
         """The store's clock."""

@@ -1,6 +1,7 @@
 """A client's handle on one actor."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from contextlib import aclosing
 from functools import partial
 from typing import Any, Generic, cast
 
@@ -20,7 +21,7 @@ from perdure.journal.rows import LIVE, ActorRow
 from perdure.journal.signature import Signature
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 from perdure.runtime.host import Host
-from perdure.runtime.waiters import CHANGE, RESULT
+from perdure.runtime.waiters import RESULT
 
 
 class Ref(Generic[R_co]):
@@ -111,35 +112,36 @@ class Ref(Generic[R_co]):
     async def watch(self) -> AsyncIterator[Info]:
         """Yield `info()` now and whenever it changes, until the actor ends. It may skip states."""
         latest = None
-        async for row in self._rows():
-            info = await self._host.read(lambda row=row: self._info(row))  # type: ignore[misc]
-            if info != latest:
-                yield (latest := info)
+        async with aclosing(self._rows()) as rows:
+            async for row in rows:
+                info = await self._host.read(partial(self._info, row))
+                if info != latest:
+                    yield (latest := info)
 
     async def wait_for_kv(self, key: str, type: TypeForm[V] = ANY) -> V:
         """Wait for the key's value. Raises `ActorEnded` or `ActorStalled` if the actor stops."""
         host = self._host
         host.limits.check_name(key, "a KV key")
-        async for row in self._rows():
-            for entry in await host.read(partial(host.store.kv, row.uid, start=key, limit=1)):
-                if entry.key == key:
-                    return cast(V, codec.decode(entry.value or b"", type))
-            if row.status == "stalled":
-                raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(row.result))
+        async with aclosing(self._rows()) as rows:
+            async for row in rows:
+                for entry in await host.read(partial(host.store.kv, row.uid, start=key, limit=1)):
+                    if entry.key == key:
+                        return cast(V, codec.decode(entry.value or b"", type))
+                if row.status == "stalled":
+                    raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(row.result))
         raise ActorEnded(f"actor {self.id!r} ended without setting {key!r}")
 
-    async def _rows(self) -> AsyncIterator[ActorRow]:
+    async def _rows(self) -> AsyncGenerator[ActorRow, None]:
         """The actor's row, and again whenever it differs, up to the one that shows its end."""
-        waiters, row = self._host.waiters, await reading.row(self._host, self.id)
-        yield row
-        while row.status in LIVE:
-            with waiters.watch(self.id, CHANGE) as waiter:
-                waiter.found = row
-                waiters.check(self.id, CHANGE)
-                row = await waiters.wait(waiter)
-            if row is None:
-                raise not_found(self.id)
-            yield row
+        self._host.committer.require_usable()
+        with self._host.waiters.follow(self.id) as follower:
+            latest = None
+            while True:
+                if (row := await reading.row(self._host, self.id)) != latest:
+                    yield (latest := row)
+                if row.status not in LIVE:
+                    return
+                await follower.changed(row)
 
     # Steering
 

@@ -17,9 +17,11 @@ from anyio.abc import TaskGroup
 from perdure.definitions.catalog import Catalog
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError
 from perdure.journal.generics import T
+from perdure.journal.hints import ANY_WORKER, Changes, topic
 from perdure.journal.limits import Limits
 from perdure.journal.store import Store
 from perdure.journal.writes import Reset, Write
+from perdure.plugins.change_buffer import ChangeBuffer
 from perdure.plugins.manager import Plugins
 from perdure.plugins.policies import Defaults
 from perdure.runtime.committer import GroupCommitter
@@ -33,11 +35,15 @@ log = logging.getLogger("perdure")
 Location: TypeAlias = str | os.PathLike[str]
 Durability: TypeAlias = Literal["full", "process"]
 
-# Seconds between looks for other processes' commits: just after one, soon after, and at rest.
+# Seconds between looks for other processes' commits: just after one, usually, and in a lone worker
+# that nobody has called on for a while.
 _FAST_LOOK: Final = 0.001
 _MEDIUM_LOOK: Final = 0.005
 _SLOW_LOOK: Final = 0.015
-_HINT_PERIOD: Final = 0.5  # Seconds between searches when no change is seen, as one can be missed.
+# Seconds between sweeps of the waiters and between searches for work, as a hint can be lost.
+_SWEEP_PERIOD: Final = 0.5
+_SEARCH_PERIOD: Final = 0.5
+_RARE_SEARCH_PERIOD: Final = 5  # On a store that itself notices lost hints.
 CLOSED: Final = "the client or runtime has been closed"
 _NO_CODE: Final = Catalog(())
 
@@ -85,7 +91,8 @@ class Host:
         self.failure: BaseException | None = None
         self.stopping = anyio.Event()  # Set to close the host.
         self._store_opened: list[Store] = []  # Filled on the store's thread.
-        self._looked = self._hinted = self._changed = 0.0
+        self._looked = self._changed = self._swept = self._searched = 0.0
+        self._heard = ChangeBuffer()  # On the store's thread, and not yet passed to `hint`.
         self._hint_pending = False
         self._last_writes: Sequence[Write[Any]] = ()
 
@@ -267,21 +274,45 @@ class Host:
             except Exception as error:
                 self.env.backend.post(partial(self._crash, error))
         quiet = now - self._changed
-        return _FAST_LOOK if quiet < 0.05 else _MEDIUM_LOOK if quiet < 2 else _SLOW_LOOK
+        if quiet > 2 and self.worker is not None and self.worker.lease.alone and not self.waiters:
+            return _SLOW_LOOK
+        return _FAST_LOOK if quiet < 0.05 else _MEDIUM_LOOK
 
     def _look(self, now: float) -> None:
-        if self.worker is not None and self.worker.lease.beat_if_due(now):
-            self.env.backend.post(self.committer.wake)
+        post = self.env.backend.post
+        if self.worker is not None and (beat := self.worker.lease.beat_if_due(now)):
+            post(self.committer.wake)
+            self._heard.add(beat.receipt is None or beat.receipt.changed)
+        changes: Changes = False
         with suppress(StoreError):
-            if self.store.changed():
-                self._changed = now
-        due = self._changed > self._hinted or now > self._hinted + _HINT_PERIOD
-        if due and not self._hint_pending:
-            self._hinted, self._hint_pending = now, True
-            self.env.backend.post(self.hint)
+            changes = self.store.changed()
+        if changes:
+            self._changed = now
+            self._heard.add(changes)
+        period = _SEARCH_PERIOD if changes is False else _RARE_SEARCH_PERIOD
+        if self.worker is not None and now > self._searched + period:
+            self._searched = now
+            self._heard.add({ANY_WORKER})
+        if self._heard and not self._hint_pending:
+            self._hint_pending = True
+            post(self._pass_hint)
+        if now > self._swept + _SWEEP_PERIOD:
+            self._swept = now
+            post(self.waiters.sweep)
 
-    def hint(self) -> None:
+    def _pass_hint(self) -> None:
         self._hint_pending = False
-        self.waiters.hint()
-        if self.worker is not None:
+        self.hint(self._heard.take())
+
+    def hint(self, changes: Changes = True) -> None:
+        """Wake those whom another process's commits concern."""
+        self.waiters.hint(changes)
+        if self.worker is not None and _concerns(changes, self.worker):
+            self._searched = time.monotonic()
             self.worker.claiming.search_soon()
+
+
+def _concerns(changes: Changes, worker: Worker) -> bool:
+    if isinstance(changes, bool):
+        return changes
+    return ANY_WORKER in changes or topic(worker.lease.id) in changes

@@ -32,6 +32,7 @@ class Lease:
         self.length = length
         self.id = ""  # The worker's id, under which its commits are made.
         self.held = False
+        self.alone = True  # Whether the last beat found no other worker.
         self.beats: deque[Heartbeat] = deque()  # Those that the worker has yet to handle.
         self.step: object = None  # Changes whenever the actors make progress; None between steps.
         self.stepping = threading.Lock()  # Held to end a round of steps, or to interrupt one.
@@ -73,29 +74,31 @@ class Lease:
         finally:
             self._beating.release()
 
-    def beat_if_due(self, now: float) -> bool:
+    def beat_if_due(self, now: float) -> Heartbeat | None:
         if now < self._due:
-            return False
+            return None
         try:
-            return not self._is_stuck() and self.beat()
+            return None if self._is_stuck() else self.beat()
         finally:  # Counted from the end: after an outage, other workers need a period to renew in.
             self._due = time.monotonic() + self._period
 
-    def beat(self) -> bool:
-        """Renew the lease, and say whether that left a heartbeat for the worker to handle."""
+    def beat(self) -> Heartbeat | None:
+        """Renew the lease. Returns the heartbeat that this left for the worker to handle."""
         id = self.id
         if not self.held:
-            return False
+            return None
         with self._beating:
             try:
                 receipt = self._store.commit(id, [Beat(self.length, self._load())])
                 self._renewed = time.monotonic()
+                [workers] = receipt.outcomes
+                self.alone = isinstance(workers, list) and len(workers) == 1
             except StoreError as error:  # An outage shows in the worker's own commits.
                 if not error.uncertain:
-                    return False
+                    return None
                 receipt = None
-            self.beats.append(Heartbeat(id, receipt))
-        return True
+            self.beats.append(beat := Heartbeat(id, receipt))
+        return beat
 
     def _is_stuck(self) -> bool:
         """Interrupt a step that has outlasted the lease. While it lasts, there are no beats."""

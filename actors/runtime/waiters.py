@@ -1,35 +1,46 @@
-"""Callers who wait for a result, a reply or a change.
+"""Callers who wait for a result, a reply or a change. Each is woken by a change to its own actor.
 
-This process's commits answer them at once. After another's commit, `hint` has the store read.
+This process's commits answer them at once. After another's commit, `hint` has the store read for
+the actors that it changed. A slow sweep through all the waiters makes up for lost hints.
 """
 
 import logging
 import time
-from collections.abc import Container
+from collections import OrderedDict
+from collections.abc import Container, Iterator, Set
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Final, Self
+from itertools import islice
+from typing import Any, Final, Self, TypeAlias, TypeVar
 
 import anyio
 
 from perdure.journal.errors import RuntimeClosed, StoreError
+from perdure.journal.hints import Changes, topic
 from perdure.journal.notices import ActorStopped, Answered, Notice
-from perdure.journal.rows import Filter
+from perdure.journal.rows import ActorRow, Filter
 from perdure.journal.store import Store
 from perdure.runtime.backend import Flag
 from perdure.runtime.environment import Environment
 
 log = logging.getLogger("perdure")
 
-_PAGE: Final = 500
+Key: TypeAlias = tuple[str, str]  # An actor's id and a ticket.
+W = TypeVar("W", bound="Waiter")
+
 RESULT: Final = ""  # In place of a ticket.
-CHANGE: Final = "*"
+_CHANGE: Final = "*"
+_UNSEEN: Final = object()
+_PAGE: Final = 500
+_NEWEST: Final = 50  # So many waiters, the likeliest to be answered, do not wait for a long sweep.
+_SWEEP_STEPS: Final = 60  # The most calls of `sweep` that it takes to reach every waiter.
+_LONGEST_REST: Final = 0.1  # Seconds between the pages of a sweep.
 
 
 @dataclass(slots=True, eq=False)
 class Waiter:
-    _waiters: "Waiters"
-    _key: tuple[str, str]
+    waiters: "Waiters"
+    key: Key
     event: Flag
     # An `ActorStopped`, an `Answered`, or the row last seen. None if there is no such actor.
     found: Any = None
@@ -38,35 +49,71 @@ class Waiter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._waiters.forget(self._key, self)
+        self.waiters.forget(self)
+
+
+class Follower(Waiter):
+    __slots__ = ()
+
+    async def changed(self, seen: ActorRow | None = None) -> None:
+        """Wait until the actor may have changed since the last call, or since `follow`.
+
+        A caller that has just read the actor's row passes it, and is spared a needless waking.
+        """
+        if seen is not None:
+            self.found = seen
+        await self.waiters.wait(self)
+        self.event = self.waiters.new_event()
 
 
 class Waiters:
     def __init__(self, store: Store, env: Environment) -> None:
         self.local: Container[str] = ()  # The ids of the actors that this process is running.
         self.idle = False
+        self.new_event = env.backend.event
         self._store = store
         self._env = env
-        self._waiting: dict[tuple[str, str], dict[Waiter, None]] = {}  # By id and ticket.
-        self._watched = 0  # How many waiters wait for a change.
-        self._unchecked: dict[tuple[str, str], None] = {}
-        self._hinted = False
+        self._waiting: dict[Key, dict[Waiter, None]] = {}  # The oldest key first.
+        self._by_topic: dict[int, dict[Key, None]] = {}
+        self._followed: dict[int, dict[Key, None]] = {}  # As `_by_topic`, for followers.
+        self._sweep_order: OrderedDict[Key, None] = OrderedDict()
+        self._unswept = 0  # How many keys the sweep has yet to read.
+        self._unchecked: dict[Key, None] = {}
+        self._failed: dict[Key, None] = {}  # Their read failed, and is tried again at `sweep`.
         self._wakeup = anyio.Event()
         self._closed: RuntimeClosed | None = None
 
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    # For callers
+
     def watch(self, id: str, ticket: str) -> Waiter:
         """For `with`, around the write or check that may bring the answer, and the wait."""
-        key = (id, ticket)
-        waiter = Waiter(self, key, self._env.backend.event())
-        self._waiting.setdefault(key, {})[waiter] = None
-        self._watched += ticket == CHANGE
+        return self._add(Waiter(self, (id, ticket), self.new_event()))
+
+    def follow(self, id: str) -> Follower:
+        """For `with`, around a loop that reads about the actor and then awaits `changed()`."""
+        return self._add(Follower(self, (id, _CHANGE), self.new_event(), _UNSEEN))
+
+    def _add(self, waiter: W) -> W:
+        key = waiter.key
+        if key not in self._waiting:
+            self._waiting[key], self._sweep_order[key] = {}, None
+            index = self._followed if key[1] == _CHANGE else self._by_topic
+            index.setdefault(topic(key[0]), {})[key] = None
+        self._waiting[key][waiter] = None
         return waiter
 
-    def forget(self, key: tuple[str, str], waiter: Waiter) -> None:
-        self._watched -= key[1] == CHANGE
+    def forget(self, waiter: Waiter) -> None:
+        key = waiter.key
         del self._waiting[key][waiter]
         if not self._waiting[key]:
-            del self._waiting[key]
+            index = self._followed if key[1] == _CHANGE else self._by_topic
+            its_topic = topic(key[0])
+            del self._waiting[key], self._sweep_order[key], index[its_topic][key]
+            if not index[its_topic]:
+                del index[its_topic]
 
     async def wait(self, waiter: Waiter) -> Any:
         if self._closed is None:
@@ -86,53 +133,85 @@ class Waiters:
         self._unchecked[id, ticket] = None
         self._wake()
 
-    def hint(self) -> None:
-        """Read the store for every waiter, because another process may have committed."""
-        if self._waiting:
-            self._hinted = True
+    # For the host
+
+    def notice(self, notices: list[Notice], changed: Changes = True) -> None:
+        """This process has committed."""
+        if self._by_topic:
+            for notice in notices:
+                if type(notice) is ActorStopped:
+                    self._tell((notice.id, RESULT), notice)
+                elif type(notice) is Answered:
+                    self._tell((notice.id, notice.ticket), notice)
+        if self._followed:
+            if isinstance(changed, bool):
+                self.hint(changed)
+            else:
+                self._wake_followers(changed)
+
+    def hint(self, changes: Changes = True) -> None:
+        """Another process may have committed."""
+        if not isinstance(changes, bool):
+            self._wake_followers(changes)
+            for key in _keys_of(changes, self._by_topic):
+                self.check(*key)
+        elif changes and self._waiting:
+            if len(self._waiting) > _PAGE:
+                self._unchecked |= dict.fromkeys(islice(reversed(self._waiting), _NEWEST))
+            self._unswept = len(self._waiting)
             self._wake()
 
-    def notice(self, notices: list[Notice]) -> None:
-        if not self._waiting:
-            return
-        for notice in notices:
-            if type(notice) is ActorStopped:
-                self._tell((notice.id, RESULT), notice)
-            elif type(notice) is Answered:
-                self._tell((notice.id, notice.ticket), notice)
-        if self._watched:
-            self.hint()
+    def sweep(self) -> None:
+        """Read the store for the next few waiters in turn, in case a hint was lost."""
+        self._unchecked |= self._failed
+        self._failed = {}
+        if self._waiting:
+            self._unswept = max(self._unswept, _PAGE, 1 + len(self._waiting) // _SWEEP_STEPS)
+            self._wake()
 
     def close(self, reason: RuntimeClosed) -> None:
         self._closed = reason
-        for key in self._waiting:
+        for key in list(self._waiting):
             self._tell(key, None)
 
     def _wake(self) -> None:
         self.idle = False
         self._wakeup.set()
 
-    def _tell(self, key: tuple[str, str], found: object) -> None:
+    def _wake_followers(self, topics: Set[int]) -> None:
+        for key in _keys_of(topics, self._followed):
+            self._tell(key, _UNSEEN)
+
+    def _tell(self, key: Key, found: object) -> None:
         for waiter in self._waiting.get(key, ()):
             _resolve(waiter, found)
 
+    # Reading the store
+
     async def run(self) -> None:
+        rest_until = 0.0
         while True:
-            self.idle = not self._wakeup.is_set()
-            await self._wakeup.wait()
+            self.idle = not (self._wakeup.is_set() or self._unswept)
+            with anyio.move_on_after(rest_until - time.monotonic() if self._unswept else None):
+                await self._wakeup.wait()
             self._wakeup = anyio.Event()
             keys, self._unchecked = self._unchecked, {}
-            if self._hinted:
-                self._hinted = False
-                # A local actor has not ended, but it may have replied under another worker.
-                keys |= {key: None for key in self._waiting if key[1] or key[0] not in self.local}
-            started = time.monotonic()
-            await self._look(list(keys))
-            # With very many waiters, leave most of the time to other work.
-            if len(keys) > _PAGE:
-                await anyio.sleep(3 * (time.monotonic() - started))
+            await self._look([key for key in keys if key in self._waiting])
+            if self._unswept and (started := time.monotonic()) >= rest_until:
+                await self._look(self._next_to_sweep())
+                if len(self._waiting) > _PAGE:  # Leave nine tenths of the time to other work.
+                    ended = time.monotonic()
+                    rest_until = ended + min(9 * (ended - started), _LONGEST_REST)
 
-    async def _look(self, keys: list[tuple[str, str]]) -> None:
+    def _next_to_sweep(self) -> list[Key]:
+        keys = list(islice(self._sweep_order, min(self._unswept, _PAGE)))
+        self._unswept = min(self._unswept, len(self._sweep_order)) - len(keys)
+        for key in keys:
+            self._sweep_order.move_to_end(key)
+        # A local actor has not ended, but it may have replied under another worker.
+        return [key for key in keys if key[1] or key[0] not in self.local]
+
+    async def _look(self, keys: list[Key]) -> None:
         for start in range(0, len(keys), _PAGE):
             # Only those who were waiting before the read began may be answered by it.
             page = {key: list(self._waiting.get(key, ())) for key in keys[start : start + _PAGE]}
@@ -140,20 +219,21 @@ class Waiters:
                 found = await self._env.read(partial(self._read, list(page)))
             except StoreError as error:
                 log.debug("could not look for results, and will try again: %s", error)
+                self._failed |= dict.fromkeys(page)
                 continue
             for key, news in found.items():
                 for waiter in page[key]:
-                    if key[1] != CHANGE or news != waiter.found:
+                    if key[1] != _CHANGE or news != waiter.found:
                         _resolve(waiter, news)
 
-    def _read(self, keys: list[tuple[str, str]]) -> dict[tuple[str, str], object]:
+    def _read(self, keys: list[Key]) -> dict[Key, object]:
         ids = list({id: None for id, _ in keys})
         rows = {row.id: row for row in self._store.actors(Filter(ids=ids, limit=len(ids)))}
-        requests = [key for key in keys if key[1] not in (RESULT, CHANGE)]
-        found: dict[tuple[str, str], object] = {}
+        requests = [key for key in keys if key[1] not in (RESULT, _CHANGE)]
+        found: dict[Key, object] = {}
         for id, ticket in keys:
             row = rows.get(id)
-            if ticket == CHANGE:
+            if ticket == _CHANGE:
                 found[id, ticket] = row
             elif row is None:
                 found[id, ticket] = None
@@ -162,6 +242,11 @@ class Waiters:
         for answer in self._store.replies(requests) if requests else ():
             found[answer.id, answer.ticket] = answer
         return found
+
+
+def _keys_of(topics: Set[int], index: dict[int, dict[Key, None]]) -> Iterator[Key]:
+    for each in sorted(index.keys() & topics) if index else ():
+        yield from list(index[each])
 
 
 def _resolve(waiter: Waiter, found: object) -> None:

@@ -22,6 +22,7 @@ from perdure.definitions.catalog import Catalog, Runnable
 from perdure.describe.diagnosis import Facts, diagnose, summary
 from perdure.journal.errors import ActorStalled, UsageError
 from perdure.journal.generics import T
+from perdure.journal.hints import Changes
 from perdure.journal.notices import Receipt
 from perdure.journal.rows import ActorRow, Filter, Status
 from perdure.journal.store import StoreOptions
@@ -180,16 +181,15 @@ class Cluster:
 
     def commit(self, origin: Node, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         self.conductor.stir()
-        changes = self.store.changes
         receipt = self.store.commit(worker, writes)
-        if self.store.changes != changes:
-            self.hint_others(origin)
+        if receipt.changed:
+            self.hint_others(origin, receipt.changed)
         return receipt
 
-    def hint_others(self, origin: Node) -> None:
+    def hint_others(self, origin: Node, changes: Changes) -> None:
         for node in (self.client, self._inner_client, *self.workers):
             if node is not origin:
-                node.hint()
+                node.hint(changes)
 
     def stalls(self) -> str:
         return self.describe(("stalled",))

@@ -11,9 +11,11 @@ import anyio
 import anyio.lowlevel
 
 from perdure.journal.generics import T
+from perdure.journal.hints import Changes
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, Store, StoreOptions
 from perdure.journal.writes import Write
+from perdure.plugins.change_buffer import ChangeBuffer
 from perdure.plugins.hookspecs import hookimpl
 from perdure.runtime.backend import Flag
 from perdure.runtime.environment import Environment
@@ -40,7 +42,7 @@ class Node(Environment):
         self.opened = anyio.Event()
         self._conductor = cluster.conductor
         self._reading = 0
-        self._hinted = False
+        self._heard = ChangeBuffer()
         self._resting: dict[anyio.Event, int] = {}
         self.host = Host(replace(options, plugins=[*options.plugins, _Connection(self)]), self)
 
@@ -94,18 +96,20 @@ class Node(Environment):
         cache = self.worker.cache
         cache.surplus = [a for a in cache.by_uid.values() if a not in cache.newly_claimed]
 
-    def hint(self) -> None:
+    def hint(self, changes: Changes = True) -> None:
         """Another node has committed."""
-        if self.serving and not self._hinted:
+        if not self.serving:
+            return
+        if not self._heard:
             if (delay := self.chaos.delay("hint")) is None:
-                return self.host.hint()
-            self._hinted = True
+                return self.host.hint(changes)
             self._conductor.later(delay, self._deliver_hint)
+        self._heard.add(changes)
 
     def _deliver_hint(self) -> None:
-        self._hinted = False
+        changes = self._heard.take()
         if self.serving:
-            self.host.hint()
+            self.host.hint(changes)
 
     def is_quiet(self) -> bool:
         if not self.opened.is_set():

@@ -17,10 +17,4 @@ class SharedStore(SqliteStore):
     def __init__(self, options: StoreOptions) -> None:
         database = SqliteDatabase(MEMORY, options)
         database.presence = self.gone = _SimulatedPresence()
-        self._connection = database.writer.connection
         super().__init__(database, options)
-
-    @property
-    def changes(self) -> int:
-        """It rises with every commit that writes a row."""
-        return self._connection.total_changes

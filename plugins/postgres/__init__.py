@@ -13,10 +13,10 @@ def perdure_open_store(url: str, options: StoreOptions) -> Store | None:
         return None
     try:
         from perdure.plugins.postgres.database import PostgresDatabase
+        from perdure.plugins.postgres.store import PostgresStore
     except ImportError as error:
         raise StoreError(
             f"PostgreSQL needs the postgres extra: pip install 'perdure[postgres]' ({error})"
         ) from error
-    from perdure.plugins.sql.store import SqlStore
 
-    return SqlStore(PostgresDatabase(url, options), options)
+    return PostgresStore(PostgresDatabase(url, options), options)

@@ -13,6 +13,7 @@ from psycopg import errors
 
 from perdure.journal.errors import StoreError, WriteRejected
 from perdure.journal.generics import T
+from perdure.journal.hints import Changes
 from perdure.journal.store import StoreOptions
 from perdure.plugins.postgres import layout
 from perdure.plugins.postgres.hints import Hints
@@ -21,7 +22,7 @@ from perdure.plugins.postgres.url import Target
 from perdure.plugins.sql.database import Database
 from perdure.plugins.sql.migrations.steps import Step
 from perdure.plugins.sql.schema import NEWEST_UID
-from perdure.plugins.sql.session import Session, scalar
+from perdure.plugins.sql.session import Row, Session, scalar
 
 RECONNECT_SECONDS = 10.0
 
@@ -85,10 +86,11 @@ class PostgresDatabase(Database):
         self._target = Target(url, options.read_only)
         super().__init__("PostgreSQL", str(self._target))
         self._options = options
-        self._client = uuid.uuid4().hex
+        self.client = uuid.uuid4().hex
+        self.synchronous_commit = _DURABILITY[options.durability]  # As an SQL expression.
         self._settings = f"""{_SETTINGS},
             set_config('plan_cache_mode', 'force_generic_plan', true),
-            set_config('synchronous_commit', {_DURABILITY[options.durability]}, true)"""
+            set_config('synchronous_commit', {self.synchronous_commit}, true)"""
 
         self._writing = threading.Lock()
         self._serial = 0
@@ -97,7 +99,7 @@ class PostgresDatabase(Database):
         self._idle_readers: list[PostgresSession] = []
 
         self.writer = self._explained(self._connect)
-        self._hints = Hints(self._connect, self._target.schema, self._client, self.closed)
+        self.hints = Hints(self._connect, self._target.schema, self.client, self.closed)
 
     def _connect(self) -> PostgresSession:
         return PostgresSession(self._target, self._options.clock, self.closed)
@@ -149,13 +151,27 @@ class PostgresDatabase(Database):
             finally:
                 self._in_doubt = []
 
-    def _commit(self, action: Callable[[Session], T]) -> T:
+    def autocommit(self, sql: str, *params: Any) -> list[Row]:
+        """Run a statement that is safe to repeat, as a transaction of its own."""
+
+        def attempt() -> list[Row]:
+            with _closed_on_error(self._connected_writer()):
+                self.require_open()
+                return list(self.writer.query(sql, *params))
+
+        with self._writing:
+            return self._with_reconnection(attempt)
+
+    def _connected_writer(self) -> PostgresSession:
         if self.writer.connection.closed:
             self.writer = self._connect()
-        with _closed_on_error(self.writer):
+        return self.writer
+
+    def _commit(self, action: Callable[[Session], T]) -> T:
+        with _closed_on_error(self._connected_writer()):
             self.require_open()
             if self._in_doubt and self._was_stored():
-                self._hints.announce()
+                self.hints.announce(self.to_announce)
                 result: T = self._in_doubt[0]
                 return result
             self._in_doubt = []
@@ -181,10 +197,10 @@ class PostgresDatabase(Database):
             db.end("ROLLBACK")  # Committing the row locks would cost a flush.
             return result
         self._serial += 1
-        db.execute(_RECORD, self._client, self._serial)
+        db.execute(_RECORD, self.client, self._serial)
         self._in_doubt = [result]
         db.end("COMMIT")
-        self._hints.announce()
+        self.hints.announce(self.to_announce)
         return result
 
     def _was_stored(self) -> bool:
@@ -192,7 +208,7 @@ class PostgresDatabase(Database):
         db = self.writer
         db.query(_WRITE)
         db.query(self._settings)
-        stored = db.query(_VOID, self._client, self._serial)
+        stored = db.query(_VOID, self.client, self._serial)
         db.end("COMMIT")
         return bool(scalar(stored) == self._serial)
 
@@ -212,8 +228,8 @@ class PostgresDatabase(Database):
 
         self._explained(attempt)
 
-    def changed(self) -> bool:
-        return self._hints.heard()
+    def changed(self) -> Changes:
+        return self.hints.take()
 
     # Reading
 
@@ -295,7 +311,7 @@ class PostgresDatabase(Database):
                 self._idle_readers.pop().close()
 
     def close(self) -> None:
-        self._hints.close()
+        self.hints.close()
         self._close_readers()
         # A commit that is still connecting after this long closes its connection as it fails.
         if self._writing.acquire(timeout=0.5):
@@ -303,7 +319,7 @@ class PostgresDatabase(Database):
                 if self._serial and not self.writer.connection.closed:
                     self.writer.query(_WRITE)
                     self.writer.query("SET LOCAL synchronous_commit = off")
-                    self.writer.execute(_DROP_RECEIPTS, self._client)
+                    self.writer.execute(_DROP_RECEIPTS, self.client)
                     self.writer.end("COMMIT")
             self._writing.release()
 

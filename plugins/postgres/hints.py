@@ -1,4 +1,4 @@
-"""Telling other processes that something was committed, and hearing the same from them.
+"""Telling other processes what was committed, and hearing the same from them.
 
 NOTIFY takes a lock that would make commits flush one at a time, so it is sent afterwards, from a
 connection of its own. A hint that gets lost costs only the time until the next poll.
@@ -6,19 +6,24 @@ connection of its own. A hint that gets lost costs only the time until the next 
 
 import select
 import socket
+import struct
 import time
-from collections.abc import Callable
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from threading import Event, Thread
 from typing import Final
 
 import psycopg
 
+from perdure.journal.hints import Changes
+from perdure.plugins.change_buffer import ChangeBuffer
 from perdure.plugins.postgres.session import PostgresSession
 
 _GAP_SECONDS: Final = 0.004  # Commits that come faster than this share a hint.
 _GUESS_SECONDS: Final = 0.1
 _RECONNECT_SECONDS: Final = 0.5
+_MOST_TOPICS: Final = 1400  # In one payload, which must be under 8,000 bytes.
 
 
 class Hints:
@@ -29,7 +34,8 @@ class Hints:
         self._channel = channel
         self._client = client
         self._closed = closed
-        self._heard = False
+        self.heard = ChangeBuffer()
+        self._unsent = ChangeBuffer()
         self._cannot_listen = False  # As behind a pooler, or on a standby.
         self._guessed = 0.0
         self._must_notify = False
@@ -39,19 +45,18 @@ class Hints:
         )
         self._thread.start()
 
-    def announce(self) -> None:
-        if not self._must_notify:
+    def announce(self, changes: Changes) -> None:
+        self._unsent.add(changes)
+        if changes and not self._must_notify:
             self._must_notify = True
             with suppress(OSError):  # Closed meanwhile.
                 self._wake_sender.send(b"!")
 
-    def heard(self) -> bool:
+    def take(self) -> Changes:
         if self._cannot_listen and (now := time.monotonic()) > self._guessed + _GUESS_SECONDS:
-            self._guessed, self._heard = now, True
-        if not self._heard:
-            return False
-        self._heard = False
-        return True
+            self._guessed = now
+            self.heard.add(True)
+        return self.heard.take()
 
     def close(self) -> None:
         """After `closed` is set. It waits only briefly for the last hint to go out."""
@@ -83,7 +88,7 @@ class Hints:
                 if self._closed.wait(_RECONNECT_SECONDS):
                     return
                 db = self._listen()
-                self._heard = True  # Anything may have happened meanwhile.
+                self.heard.add(True)  # Anything may have happened meanwhile.
 
     def _relay(self, db: PostgresSession) -> None:
         pgconn = db.connection.pgconn
@@ -94,15 +99,44 @@ class Hints:
             closing_down = self._closed.is_set()
             if announced := self._must_notify:
                 self._must_notify = False
-                db.query("SELECT 1 FROM pg_notify(?, ?)", self._channel, self._client)
-                db.sync()
+                self._notify(db)
             pgconn.consume_input()
             while (hint := pgconn.notifies()) is not None:
-                if hint.extra != self._client.encode():
-                    self._heard = True
+                sender, _, topics = hint.extra.partition(b" ")
+                if sender != self._client.encode():
+                    self.heard.add(_decode(topics))
             if closing_down:
                 return
             if announced:
                 self._closed.wait(_GAP_SECONDS)
             if self._wake_receiver.fileno() in dict(poller.poll(0 if self._must_notify else None)):
                 self._wake_receiver.recv(4096)
+
+    def _notify(self, db: PostgresSession) -> None:
+        changes = self._unsent.take()
+        for topics in _encode(changes):
+            db.query("SELECT 1 FROM pg_notify(?, ?)", self._channel, f"{self._client} {topics}")
+        try:
+            db.sync()
+        except psycopg.Error:
+            self.announce(changes)  # On the next connection.
+            raise
+
+
+def _encode(changes: Changes) -> Iterator[str]:
+    """An empty text stands for anything."""
+    if changes is True:
+        yield ""
+    elif changes:
+        topics = list(changes)
+        for start in range(0, len(topics), _MOST_TOPICS):
+            part = topics[start : start + _MOST_TOPICS]
+            yield b64encode(struct.pack(f"!{len(part)}I", *part)).decode()
+
+
+def _decode(text: bytes) -> Changes:
+    try:
+        data = b64decode(text)
+        return set(struct.unpack(f"!{len(data) // 4}I", data)) or True
+    except (ValueError, struct.error):  # Some other program uses the channel.
+        return True

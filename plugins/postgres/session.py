@@ -26,7 +26,7 @@ SILENCE_SECONDS = 5.0  # After this long without an answer, a second connection 
 
 _QUEUE_BYTES: Final = 16 << 20  # More than this is sent without waiting for a reason to.
 _WAIT_MILLISECONDS: Final = 100  # How long a wait goes on before it looks whether to give up.
-_CLOCK: Final = "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
+CLOCK: Final = "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 _UIDS: Final = "SELECT nextval('@actor_uids') FROM generate_series(1, ?)"
 # Whether the backend (any other, for 0) is running a statement or waits for a lock that is
 # not held by one of the listed backends.
@@ -136,7 +136,7 @@ class PostgresSession:
 
     def now(self) -> int:
         if self._clock is None:
-            return int(scalar(self.query(_CLOCK)))
+            return int(scalar(self.query(CLOCK)))
         self.sync()  # The time must be read after the locks are held.
         return self._clock()
 

@@ -9,6 +9,7 @@ from perdure.journal.rows import Address
 from perdure.journal.time import CLOCK_STEP
 from perdure.plugins.sql import claims, leases  # noqa: F401 (they register rules)
 from perdure.plugins.sql.cache import ActorKey
+from perdure.plugins.sql.hinting import HintingTransaction
 from perdure.plugins.sql.rules import mail, removal, turns  # noqa: F401
 from perdure.plugins.sql.rules.registry import NEEDS, RULES, Needs
 from perdure.plugins.sql.session import Row, scalar
@@ -18,7 +19,9 @@ _LEASE: Final = "SELECT 1 FROM @workers WHERE id = ? {share}"
 _WITH_NEWS: Final = "SELECT uid FROM @actors WHERE owner = ? AND due IS NOT NULL"
 
 
-def apply(tx: Transaction, writes: Sequence[w.Write[Any]], lock: Iterable[ActorKey]) -> Receipt:
+def apply(
+    tx: HintingTransaction, writes: Sequence[w.Write[Any]], lock: Iterable[ActorKey]
+) -> Receipt:
     """`lock` names actors to take with the first locks, besides those that the writes name."""
     needs = Needs([*lock])
     for write in writes:
@@ -32,7 +35,7 @@ def apply(tx: Transaction, writes: Sequence[w.Write[Any]], lock: Iterable[ActorK
     tx.end()
     if tx.fetches:
         mail.fill_fetches(tx)
-    return Receipt(tx.now, outcomes, tx.notices, tx.due)
+    return Receipt(tx.now, outcomes, tx.notices, tx.due, tx.changed())
 
 
 def _load(tx: Transaction, needs: Needs) -> None:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 
 from perdure.journal.errors import StoreError
 from perdure.journal.generics import T
+from perdure.journal.hints import Changes
 from perdure.plugins.sql.migrations.steps import Step
 from perdure.plugins.sql.session import Presence, Session
 
@@ -20,6 +21,8 @@ class Database(ABC):
         self.presence = Presence()
         self.closed = threading.Event()  # Set just before `close`, to end any wait.
         self.pid = os.getpid()
+        # Set inside each commit. Once that is stored, others' `changed` should give it.
+        self.to_announce: Changes = False
 
     def __repr__(self) -> str:
         return f"{self.kind} store {self.location}"
@@ -57,7 +60,7 @@ class Database(ABC):
     def now(self) -> int:
         return self.read(lambda db: db.now())
 
-    def changed(self) -> bool:
+    def changed(self) -> Changes:
         """As `Store.changed`."""
         return False
 

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
 
 from perdure.journal.errors import StoreError
+from perdure.journal.hints import Changes
 from perdure.journal.notices import Receipt
 from perdure.journal.store import StoreOptions, Table
 from perdure.journal.writes import Beat, Fetch, Poll, Write
 from perdure.plugins.sql import commit, transfer
 from perdure.plugins.sql.cache import ActorKey, RowCache
 from perdure.plugins.sql.database import Database
+from perdure.plugins.sql.hinting import HintingTransaction
 from perdure.plugins.sql.migrator import migrate
 from perdure.plugins.sql.reads import Reads
 from perdure.plugins.sql.session import Session
-from perdure.plugins.sql.transaction import Transaction
 
 _Writer = Callable[[Callable[[Session], Receipt], bool], Receipt]
 
@@ -56,27 +57,30 @@ class SqlStore(Reads):
                 self.cache.clear()
             self._unconfirmed.add(token)
             self._cached_from = db
-            tx = Transaction(db, self.cache, worker, self._options.admit, self.database.presence)
+            admit, presence = self._options.admit, self.database.presence
+            tx = HintingTransaction(db, self.cache, worker, admit, presence)
             try:
-                return commit.apply(tx, writes, lock)
+                receipt = commit.apply(tx, writes, lock)
             finally:
                 lock.extend(tx.locked_late)
+            self.database.to_announce = receipt.changed
+            return receipt
 
-        self._require_writable()
+        self.require_writable()
         receipt = write(attempt, durable)
         self._unconfirmed.discard(token)
         return receipt
 
     def load(self, tables: Iterable[Table]) -> None:
-        self._require_writable()
+        self.require_writable()
         self.database.loading(lambda db: transfer.load(db, tables))
 
-    def _require_writable(self) -> None:
+    def require_writable(self) -> None:
         self.database.require_open()
         if self._options.read_only:
             raise StoreError(f"{self.database} was opened read-only.")
 
-    def changed(self) -> bool:
+    def changed(self) -> Changes:
         return self.database.changed()
 
     def close(self) -> None:

@@ -5,13 +5,14 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Final
 
 from perdure.journal.errors import StoreError
 from perdure.journal.generics import T
+from perdure.journal.hints import Changes
 from perdure.journal.notices import Receipt
 from perdure.journal.store import LocalStore, StoreOptions
 from perdure.journal.writes import Write
@@ -21,6 +22,7 @@ from perdure.plugins.sql.migrations.steps import Step
 from perdure.plugins.sql.session import Session
 from perdure.plugins.sql.store import SqlStore
 from perdure.plugins.sqlite import files, forks
+from perdure.plugins.sqlite.hints import HintRing
 from perdure.plugins.sqlite.locks import WorkerLocks, WriteLock
 from perdure.plugins.sqlite.session import SqliteSession
 
@@ -70,6 +72,7 @@ class SqliteDatabase(Database):
             if options.create and not options.read_only:
                 files.create_private(path)
         self._file_lock: WriteLock | None = None
+        self._hints: HintRing | None = None
         with self._writing, ExitStack() as resources, self._explained():
             if path == MEMORY:
                 self.writer = self.reader = self._connect(resources, "memory")
@@ -78,6 +81,7 @@ class SqliteDatabase(Database):
             self._retry_while_busy(self._check_data_version)
             self._changed = False
             self._resources = resources.pop_all()
+            self._open_hints()
 
     def _open_file(self, resources: ExitStack) -> None:
         path, options = self.location, self._options
@@ -97,6 +101,13 @@ class SqliteDatabase(Database):
         self.reader = self._connect(resources, "ro")
         # A connection joins the WAL at its first read, and `forks` relies on the reader's having.
         self._retry_while_busy(lambda: files.stored_format(self.reader.connection, path))
+
+    def _open_hints(self) -> None:
+        """A read-only store finds no ring until some writer has opened the file."""
+        if self.location != MEMORY:
+            with suppress(OSError, ValueError):
+                ring = HintRing(f"{self.location}-lock", not self._options.read_only)
+                self._hints = self._resources.enter_context(closing(ring))
 
     def _connect(self, resources: ExitStack, mode: str) -> SqliteSession:
         connection = files.connect(self.location, mode)
@@ -145,8 +156,11 @@ class SqliteDatabase(Database):
                 self._retry_while_busy(self._begin, wait)
                 if file_lock is not None:
                     self._check_data_version()
+                self.to_announce = True
                 result = action(self.writer)
                 self._end()
+                if self._hints is not None and self.to_announce:
+                    self._hints.announce(self.to_announce)
                 return result
             except BaseException:
                 self.writer.rollback()
@@ -185,12 +199,16 @@ class SqliteDatabase(Database):
         answer, self._others_wrote = self._others_wrote, False
         return answer
 
-    def changed(self) -> bool:
+    def changed(self) -> Changes:
         if self.pid != os.getpid():
             self.require_open()
+        if self._hints is not None:
+            return self._hints.heard()
         if self._writing.acquire(blocking=False):  # Otherwise the commit under way will look.
             try:
                 self._check_data_version()
+                if self._changed:
+                    self._open_hints()
             except sqlite3.Error:
                 self._changed = True  # The next read will report the error.
             finally:

@@ -96,9 +96,9 @@ class StormyCluster(Cluster):
             node.at(self.conductor.now + SECOND // 2, partial(self._poll, node))
             node.hint()
 
-    def hint_others(self, origin):
+    def hint_others(self, origin, changes):
         if self.chaos.random.random() >= self.chaos.lost_hints:
-            super().hint_others(origin)
+            super().hint_others(origin, changes)
 
     # The record
 

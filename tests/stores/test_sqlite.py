@@ -15,6 +15,7 @@ from store_tools import in_thread, open_store
 
 from perdure.journal import writes as w
 from perdure.journal.errors import StoreError
+from perdure.journal.hints import ANY_WORKER, topic
 from perdure.journal.notices import Claimed
 from perdure.journal.rows import Filter
 from perdure.journal.store import StoreOptions
@@ -302,7 +303,8 @@ store.close()
 def test_changed_reports_only_the_commits_of_others(path):
     with open_store(path) as store, open_store(path) as other:
         Party(store, None).spawn("x")
-        assert (store.changed(), other.changed(), other.changed()) == (False, True, False)
+        spawned = {topic("x"), ANY_WORKER}
+        assert (store.changed(), other.changed(), other.changed()) == (False, spawned, False)
         other.commit(None, [message("x")])
         store.commit(None, [message("x")])
         assert store.changed()

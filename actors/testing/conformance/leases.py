@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from perdure.journal import writes as w
+from perdure.journal.hints import ANY_WORKER, topic
 from perdure.journal.notices import Claimed, JobStopped
 from perdure.journal.rows import Job, WorkerRow
 from perdure.testing.conformance.rig import INBOX, LEASE, Party, Rig, message
@@ -98,10 +99,31 @@ class Leases:
             other.changed()
             rig.client.spawn("x")
             deadline = time.monotonic() + 30
-            while not other.changed():
+            while not (changes := other.changed()):
                 assert time.monotonic() < deadline
                 time.sleep(0.001)
+            assert changes is True or changes == rig.client.receipt.changed
         assert not other.changed()
+
+    def test_a_receipt_names_what_changed_and_who_has_work(self, rig: Rig) -> None:
+        def names(party: Party, *topics: int) -> bool:
+            changed = party.receipt.changed
+            return changed is True or set(changed or ()) >= set(topics)
+
+        rig.client.spawn("unowned")
+        assert names(rig.client, topic("unowned"), ANY_WORKER)
+        rig.a.spawn("x")
+        rig.client.do(message("x"))
+        assert names(rig.client, topic("x"), topic("a"))
+        rig.a.turn("x", w.Schedule(1, "job", b""))
+        assert names(rig.a, topic("x"), ANY_WORKER)
+        rig.b.claim_jobs()
+        rig.a.turn("x", w.StopJob(1))
+        assert names(rig.a, topic("b"))
+        rig.client.do(w.Terminate("x", b"end", b""))
+        assert names(rig.client, topic("x"), topic("a"))
+        rig.client.do(w.Delete("x"))
+        assert names(rig.client, topic("x"))
 
     def test_workers_at_once_never_claim_the_same_work(self, rig: Rig) -> None:
         rig.a.spawn("x")

@@ -1,0 +1,63 @@
+"""A `SqlStore` whose usual heartbeat is one statement, so that an idle worker costs little."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Final
+
+from perdure.journal.hints import ANY_WORKER
+from perdure.journal.notices import Receipt
+from perdure.journal.rows import WorkerRow
+from perdure.journal.store import StoreOptions
+from perdure.journal.writes import KEY_LIFETIME, Beat, Write
+from perdure.plugins.postgres.database import PostgresDatabase
+from perdure.plugins.postgres.session import CLOCK
+from perdure.plugins.sql.leases import AFFINITY_LIFETIME
+from perdure.plugins.sql.store import SqlStore
+
+# For each worker: the time, whether a whole commit has more to do, a number that moves with the
+# commits of other processes, and the worker's row.
+_RENEW: Final = f"""
+    WITH clock AS (
+        SELECT coalesce(nullif(?, -1), ({CLOCK})) AS now,
+            set_config('synchronous_commit', {{durability}}, true)
+    ), renewed AS (
+        UPDATE @workers SET load = ?, expires = now + ? FROM clock WHERE id = ?
+        RETURNING id, load, expires
+    )
+    SELECT now,
+        NOT EXISTS (SELECT FROM renewed) OR coalesce(r.expires, t.expires) <= now OR now >= least(
+            (SELECT min(time) FROM @send_keys) + {KEY_LIFETIME},
+            (SELECT min(answered) FROM @requests) + {KEY_LIFETIME},
+            (SELECT min(used) FROM @affinities) + {AFFINITY_LIFETIME}),
+        (SELECT CAST(sum(stored) AS bigint) FROM @receipts WHERE client <> ?),
+        id, route_list, coalesce(r.load, t.load), coalesce(r.expires, t.expires)
+    FROM clock, @workers AS t LEFT JOIN renewed AS r USING (id) ORDER BY id"""
+
+
+class PostgresStore(SqlStore):
+    database: PostgresDatabase
+
+    def __init__(self, database: PostgresDatabase, options: StoreOptions) -> None:
+        super().__init__(database, options)
+        self._renewal = _RENEW.format(durability=database.synchronous_commit)
+        self._clock = options.clock or (lambda: -1)
+        self._others_commits: int | None = None
+
+    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
+        if worker is not None and len(writes) == 1 and type(beat := writes[0]) is Beat:
+            return self._renew(worker, beat) or super().commit(worker, writes)
+        return super().commit(worker, writes)
+
+    def _renew(self, worker: str, beat: Beat) -> Receipt | None:
+        """None if a lease has run out, or some row is old enough to drop."""
+        self.require_writable()
+        database = self.database
+        params = self._clock(), beat.load, beat.lease, worker, database.client
+        rows = database.autocommit(self._renewal, *params)
+        if rows and rows[0][2] != self._others_commits:
+            self._others_commits = rows[0][2]
+            database.hints.heard.add({ANY_WORKER})  # In case the hint of such a commit was lost.
+        if not rows or any(row[1] for row in rows):
+            return None
+        workers = [WorkerRow(row[3], json.loads(row[4]), *row[5:]) for row in rows]
+        return Receipt(rows[0][0], [workers], [], None, changed=False)
