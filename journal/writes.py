@@ -181,8 +181,9 @@ class Expire(ClientWrite[int]):
 class Prune(ClientWrite[int]):
     """Remove history that replay no longer needs, oldest first. Answers with the chunks removed.
 
-    That is each incarnation that ended before `before`, the newest aside, as a whole. It stops
-    after the incarnation that takes it past `limit` chunks.
+    That is each incarnation that ended before `before`, as a whole, and then the newest one's
+    chunks from before both `before` and `base`, except the one with its arguments. It stops at
+    `limit` chunks, or after the incarnation that takes it past that.
     """
 
     uid: int

@@ -152,16 +152,16 @@ async def copy(store: Store, target: str, as_json: bool) -> None:
 @store_command()
 @click.argument("id", required=False)
 @filter_options(*STATUSES)
-@click.option("--older-than", type=AGE, help="Only incarnations that ended this long ago.")
+@click.option("--older-than", type=AGE, help="Only history that is at least this old.")
 @_dry_run
 @_yes
 def prune(store: Store, **options: Any) -> None:
-    """Remove the journals of past incarnations.
+    """Remove history that replay no longer needs.
 
     It covers every actor, unless ID or a filter narrows it. An actor's newest incarnation, its
     mailbox and its KV are never touched.
     """
-    _remove(store, perdure.Client.prune, "journal row", "of past incarnations", **options)
+    _remove(store, perdure.Client.prune, "journal row", "that replay no longer needs", **options)
 
 
 @store_command()

@@ -183,9 +183,10 @@ class Client:
     async def prune(
         self, id: str | None = None, *, dry_run: bool = False, **filters: Unpack[Filters]
     ) -> int:
-        """Remove the journals of incarnations that continued as new at least `older_than` ago.
+        """Remove history that replay no longer needs and is at least `older_than` old.
 
-        Returns the number of journal rows. No actor's newest incarnation or mailbox is touched.
+        That is the journals of incarnations that continued as new, and what came before the newest
+        one's last checkpoint. Returns the number of journal rows.
         """
         _refuse_empty(filters.get("prefix"))
         older_than = filters.pop("older_than", None) or 0
@@ -195,7 +196,7 @@ class Client:
         before = self._host.env.now() - micros(older_than) + 1
         limit, total = 2**62 if dry_run else 1000, 0
         async for page in reading.pages(self._host, filter):
-            uids = [row.uid for row in page if row.incarnation > 1]
+            uids = [row.uid for row in page if row.base]
             while uids:
                 prunes = [writes.Prune(uid, before, limit, dry_run) for uid in uids]
                 counts = await self._host.committer.write_all(prunes)

@@ -86,14 +86,19 @@ class Recording:
 
 
 def read_chunks(chunks: list[Chunk], first: int, last: int) -> list[Event]:
-    return [event for turn in read_turns(chunks, first, last) for event in turn]
+    return [event for turn in read_turns([*chunks], first, last) for event in turn]
 
 
 def read_turns(chunks: list[Chunk], first: int, last: int) -> Iterator[list[Event]]:
-    """The events of each chunk from `first` to `last`, which must all be there."""
+    """The events of each chunk from `first` to `last`, which must all be there.
+
+    It empties `chunks` as it goes, so that replay frees a journal.
+    """
     if [chunk.turn for chunk in chunks] != list(range(first, last + 1)):
         raise errors.CorruptJournal(f"the journal lacks some of its rows {first} to {last}")
-    for chunk in chunks:
+    chunks.reverse()
+    while chunks:
+        chunk = chunks.pop()
         try:
             turn = unpack(codec.require_unsealed(chunk.body))
         except errors.CorruptJournal as error:

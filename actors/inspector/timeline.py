@@ -127,7 +127,7 @@ def draw(number: int, history: list[Event], info: Info, until: int | None = None
         len(history),
         history[0],
         ending,
-        start_of(steps[0])["version"] if steps[0].kind == "started" else None,
+        next((start_of(each)["version"] for each in steps if each.kind == "started"), None),
         checkpoint=next(checkpoints, None),
         width=width,
         columns=[Column(n, end, end - start, n == len(steps)) for n, (start, end) in columns],

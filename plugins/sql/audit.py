@@ -19,8 +19,10 @@ _ACTOR_FAULTS: Final = {
     "has a gap in its journal": f"""
         turn - oldest + 1 <> (SELECT count(*) {_CHUNKS} AND turn BETWEEN a.oldest AND a.turn)""",
     "has chunks outside its journal": f"""
-        EXISTS (SELECT 1 {_CHUNKS} AND (turn NOT BETWEEN a.oldest AND a.turn
-            OR incarnation > a.incarnation))""",
+        EXISTS (SELECT 1 {_CHUNKS} AND (turn > a.turn OR incarnation > a.incarnation))
+        OR (SELECT count(*) {_CHUNKS} AND turn < a.oldest) > 1""",
+    "lacks the chunk that has its arguments": f"""arguments_back > 0 AND NOT EXISTS (
+        SELECT 1 {_CHUNKS} AND incarnation = a.incarnation AND turn = a.base - a.arguments_back)""",
     "lacks the chunk at which replay begins": f"""
         NOT EXISTS (SELECT 1 {_CHUNKS} AND incarnation = a.incarnation AND turn = a.base)""",
     "has an unread count that differs from its mailbox": f"""
