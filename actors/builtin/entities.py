@@ -194,7 +194,7 @@ class _Call:
         engine, method = self.engine, self.method
         if self._has_tasks():
             if succeeded:
-                engine.record(events.SAVED, payload=state)
+                method.record_state(state)
                 method.encode_state = self._encoded
             engine.method, method.saved, method.failed = method, state, not succeeded
             engine.last_arguments = self._after_clean_up

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from typing import Any
 
-from perdure.engine.recording import read_chunks
+from perdure.client.reading import read_kept
 from perdure.journal import events
 from perdure.journal.errors import CorruptJournal, StoreError
 from perdure.journal.rows import LIVE, ActorRow, Filter
@@ -27,7 +27,7 @@ def _journal_problems(store: Store, row: ActorRow) -> Iterator[str]:
         if not (chunks := store.journal(row.uid, incarnation)):
             return  # This incarnation and all earlier ones have been pruned.
         try:
-            journal = read_chunks(chunks, chunks[0].turn, chunks[-1].turn)
+            _, journal = read_kept(store, row.id, chunks)
         except CorruptJournal as error:
             yield str(error)
             continue

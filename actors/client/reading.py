@@ -11,7 +11,7 @@ from perdure.journal.details import opening_of
 from perdure.journal.errors import CorruptJournal, UsageError
 from perdure.journal.events import Event
 from perdure.journal.outcomes import not_found
-from perdure.journal.rows import ActorRow, Filter
+from perdure.journal.rows import ActorRow, Chunk, Filter
 from perdure.journal.store import Store
 from perdure.journal.wording import OPENINGS
 from perdure.runtime.host import Host
@@ -54,13 +54,28 @@ def arguments(store: Store, id: str) -> tuple[ActorRow, bytes]:
             row.base - row.arguments_back,
         )
         earlier = store.journal(row.uid, row.incarnation, first, first) if first < row.base else []
-        if chunks and (earlier or first == row.base):
+        if chunks and chunks[0].turn == row.base and (earlier or first == row.base):
             break
         if row == (row := find(store, id)):  # If the row changed, a prune may have run.
             raise CorruptJournal(f"the journal of actor {id!r} is missing")
     journal = read_chunks(chunks, chunks[0].turn, chunks[-1].turn)
     saved = [event.payload for event in latest_run(journal)[1] if event.kind == events.SAVED]
-    return row, saved[-1] if saved else arguments_in(journal, next(iter(earlier), None))
+    if saved and saved[-1]:
+        return row, saved[-1]
+    return row, arguments_in(journal, next(iter(earlier), None))
+
+
+def read_kept(store: Store, id: str, chunks: list[Chunk]) -> tuple[bytes, list[Event]]:
+    """An incarnation's events that were not pruned, and before them its arguments, if known.
+
+    A prune spares the chunk with the arguments, so a gap may follow the first chunk.
+    """
+    given = b""
+    if chunks[1:] and chunks[0].turn + 1 < chunks[1].turn:
+        rows = store.actors(Filter(ids=[id]))
+        if not rows or chunks[1].turn <= rows[0].base:
+            given, chunks = arguments_in([], chunks[0]), chunks[1:]
+    return given, read_chunks(chunks, chunks[0].turn, chunks[-1].turn)
 
 
 def history(store: Store, id: str, incarnation: int | None, with_kv: bool) -> list[Event]:
@@ -74,14 +89,15 @@ def history(store: Store, id: str, incarnation: int | None, with_kv: bool) -> li
         raise CorruptJournal(f"the journal lacks some of its rows up to {row.turn}")
     if not chunks:
         return []
-    history, now = read_chunks(chunks, chunks[0].turn, chunks[-1].turn), 0
-    given = b""
+    (given, history), now = read_kept(store, id, chunks), 0
     for index, event in enumerate(history):
         now = event.at or now
         if not event.at:
             history[index] = event._replace(at=now)
         if event.kind in OPENINGS:  # A checkpoint leaves out arguments that have not changed.
             given = event.payload or given
+            history[index] = history[index]._replace(payload=given)
+        elif event.kind == events.SAVED and not event.payload:
             history[index] = history[index]._replace(payload=given)
     # Give the event at which replay begins all that replay needs.
     detail = opening_of(latest_run(history)[0])

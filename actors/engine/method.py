@@ -117,9 +117,14 @@ class Method:
             self.commit()
         except PerdureError as error:
             return error
-        self._engine.record(events.SAVED, payload=state)
-        self.saved = state
+        self.record_state(state)
         return None
+
+    def record_state(self, state: bytes) -> None:
+        """Journal the state as committed, leaving it out if it is what the method began with."""
+        changed = state != self._engine.opening.payload
+        self._engine.record(events.SAVED, payload=state if changed else b"")
+        self.saved = state
 
     def save_if_waiting(self) -> None:
         """What the method waits for may depend on the messages that it holds, so release them."""

@@ -54,9 +54,9 @@ def replay(app: App, history: Iterable[Event]) -> None:
 
 
 def replay_all(catalog: Catalog, history: list[Event]) -> None:
-    """Replay what came before checkpoints too, as far as its KV is known."""
+    """Replay what came before checkpoints too, as far as its KV and arguments are known."""
     for run in _runs(history):
-        if run.kv is not None:
+        if run.kv is not None and run.events[0].payload:
             stress(partial(_replay_run, catalog, run))
 
 

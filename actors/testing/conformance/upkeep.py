@@ -122,6 +122,34 @@ class Upkeep:
         assert (rig.client.do(w.Prune(uid, rig.now + 1)), kept()) == (4, [6])
         assert ids(rig, prunable=True) == []
 
+    def test_prune_removes_what_precedes_the_base_but_not_the_arguments(self, rig: Rig) -> None:
+        uid, times = rig.a.spawn("x"), [rig.now]
+        for turn in range(1, 9):  # Chunk 2 has the arguments, and replay begins at chunk 7.
+            rig.now += 10
+            rig.a.turn("x", new_base=[] if turn < 8 else None, keeps_arguments=turn != 2)
+            times.append(rig.now)
+
+        def prune(before: int, limit: int = 99, dry_run: bool = False) -> tuple[int, list[int]]:
+            removed = rig.client.do(w.Prune(uid, before, limit, dry_run))
+            assert rig.store.check() == []
+            return removed, [chunk.turn for chunk in rig.store.journal(uid, 1)]
+
+        assert prune(rig.now + 1, dry_run=True) == (6, [*range(9)])
+        assert prune(times[1]) == (1, [*range(1, 9)])
+        assert prune(rig.now + 1, limit=2) == (2, [2, 4, 5, 6, 7, 8])
+        assert prune(rig.now + 1, limit=1) == (1, [2, 5, 6, 7, 8])
+        assert ids(rig, prunable=True) == ["x"]
+        assert prune(rig.now + 1) == (2, [2, 7, 8])
+        assert (prune(rig.now + 1), ids(rig, prunable=True)) == ((0, [2, 7, 8]), [])
+        rig.a.turn("x", new_base=[], keeps_arguments=False)
+        assert prune(times[7]) == (1, [7, 8, 9])
+        rig.a.turn("x", new_base=[], keeps_arguments=True)
+        rig.a.turn("x", new_base=[], keeps_arguments=True)
+        assert prune(rig.now + 1) == (3, [9, 11])
+        rig.a.turn("x", ending=w.Continue(b"next"))
+        assert prune(rig.now) == (0, [9, 11, 12])
+        assert prune(rig.now + 1) == (3, [])
+
     def test_a_copy_is_equal_and_carries_on(self, rig: Rig) -> None:
         populate(rig)
         newest = rig.a.spawn("newest")

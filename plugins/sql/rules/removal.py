@@ -1,10 +1,12 @@
 """The only writes that remove what an actor has recorded."""
 
+from itertools import takewhile
 from typing import Final
 
 from perdure.journal.rows import LIVE
 from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Expire, Outcome, Prune
 from perdure.plugins.sql import schema, session
+from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules.registry import actor_by_id, actor_by_uid, rule
 from perdure.plugins.sql.transaction import Transaction
 
@@ -20,6 +22,11 @@ _RETIRE_UID: Final = """
 _CHUNKS: Final = """
     SELECT incarnation, turn, time FROM @journal WHERE uid = ? AND incarnation > ?
     ORDER BY incarnation, turn LIMIT ?"""
+_BEFORE_BASE: Final = """
+    SELECT turn, time FROM @journal WHERE uid = ? AND incarnation = ? AND turn < ?
+    ORDER BY turn LIMIT ?"""
+_REMOVE_UP_TO: Final = """
+    DELETE FROM @journal WHERE uid = ? AND incarnation = ? AND turn <= ? AND turn <> ?"""
 
 
 @rule(Delete, actor_by_id)
@@ -65,20 +72,43 @@ def _erase(tx: Transaction, uids: list[tuple[int]]) -> int:
 @rule(Prune, actor_by_uid)
 def prune(tx: Transaction, write: Prune) -> int:
     actor = tx.actor(write.uid)
-    if actor is None or actor.incarnation == 1:
+    if actor is None or not actor.base:
         return 0
     tx.flush()
+    kept, removed = _prune_incarnations(tx, actor, write) if actor.incarnation > 1 else (1, 0)
+    if kept == actor.incarnation and removed < write.limit:
+        removed += _prune_before_base(tx, actor, write, write.limit - removed)
+    return removed
+
+
+def _prune_incarnations(tx: Transaction, actor: Actor, write: Prune) -> tuple[int, int]:
+    """Returns the oldest incarnation that is left, and the number of chunks removed."""
     chunks = list(tx.db.query(_CHUNKS, actor.uid, 0, write.limit + 1))
     chunks += tx.db.query(_CHUNKS, actor.uid, chunks[-1][0], 1)
     # An incarnation ends in the commit that writes its successor's first chunk.
-    kept, oldest, _ = chunks[0]
+    kept, oldest, _ = first = chunks[0]
     for incarnation, turn, time in chunks:
         if incarnation > kept:
             if time >= write.before:
                 break
             kept, oldest = incarnation, turn
-    removed: int = oldest - actor.oldest
-    if removed and not write.dry_run:
+    if kept == first[0]:
+        return kept, 0
+    spared = first[1] < actor.oldest  # An earlier prune left it, for its arguments.
+    removed = oldest - actor.oldest + spared
+    if not write.dry_run:
         tx.db.execute("DELETE FROM @journal WHERE uid = ? AND incarnation < ?", actor.uid, kept)
         actor.oldest = oldest
-    return removed
+    return kept, removed
+
+
+def _prune_before_base(tx: Transaction, actor: Actor, write: Prune, limit: int) -> int:
+    """The chunk with the arguments is spared, so it alone may lie before `actor.oldest`."""
+    place, arguments = (actor.uid, actor.incarnation), actor.base - actor.arguments_back
+    chunks = tx.db.query(_BEFORE_BASE, *place, actor.base, limit + 1)
+    old = [turn for turn, _ in takewhile(lambda chunk: chunk[1] < write.before, list(chunks))]
+    old = old[: limit + (arguments in old)]
+    if old and not write.dry_run:
+        tx.db.execute(_REMOVE_UP_TO, *place, old[-1], arguments)
+        actor.oldest = max(actor.oldest, old[-1] + 1)
+    return len(old) - (arguments in old)
