@@ -1,43 +1,41 @@
 """Noting which actors a commit changes, and which workers it leaves something to do."""
 
-from functools import cached_property
-from typing import Final
+from typing import Any, Final
 
 from perdure.journal.hints import ANY_WORKER, Changes, topic
 from perdure.journal.notices import Answered
 from perdure.plugins.sql import changes, records
 from perdure.plugins.sql.transaction import Transaction
 
-_SAVES: Final = (changes.SAVE_HOT, changes.SAVE_STAMP, changes.SAVE_ACTOR)
+_SAVES: Final = {changes.SAVE_HOT, changes.SAVE_STAMP, changes.SAVE_ACTOR}
 
 
 class HintingTransaction(Transaction):
-    _changed_unloaded_rows = False
-
-    @cached_property
-    def _topics(self) -> set[int]:
-        return set()
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._topics: set[int] = set()
+        self._stored: list[records.Actor | None] = []  # None for one that has since been deleted.
+        self._changed_unloaded_rows = False
 
     def changed(self) -> Changes:
         """After `end`."""
+        topics = self._topics
+        for actor in filter(None, self._stored):
+            topics.add(topic(actor.id))
+            if actor.due is not None and actor.owner is not None:
+                topics.add(topic(actor.owner))
         for notice in self.notices:
             if type(notice) is Answered:  # A reply may leave its actor's row as it was.
-                self._topics.add(topic(notice.id))
-        return self._changed_unloaded_rows or self._topics
+                topics.add(topic(notice.id))
+        return self._changed_unloaded_rows or topics
 
     def flush(self) -> None:
-        pending, topics = self.pending, self._topics
-        for actor in self.created:
-            topics.add(topic(actor.id))
-        if pending:
-            for statement in _SAVES:
-                for uid in pending.get(statement, ()):
-                    if (saved := self.found[uid]) is not None:
-                        topics.add(topic(saved.id))
-                        if saved.due is not None and saved.owner is not None:
-                            topics.add(topic(saved.owner))
-            if changes.ADD_LOST in pending:
-                topics.update(topic(owner) for owner, _ in pending[changes.ADD_LOST].values())
+        self._stored += self.created
+        for statement, rows in self.pending.items():
+            if statement in _SAVES:
+                self._stored += map(self.found.get, rows)
+            elif statement is changes.ADD_LOST:
+                self._topics.update(topic(owner) for owner, _ in rows.values())
         super().flush()
 
     def note_due(self, time: int) -> None:
