@@ -81,7 +81,10 @@ def perdure_retention(actor: ActorRow) -> float | None:
 
 @hookspec
 def perdure_around_activity(activity: Attempt) -> AbstractContextManager[Any] | None:
-    """A context manager to enter around the attempt, in its task or thread."""
+    """A context manager to enter around the attempt, in its task or thread.
+
+    With `process=True` that is a thread of the worker, which waits for the process.
+    """
 
 
 @hookspec(firstresult=True)

@@ -34,7 +34,7 @@ class Defaults:
         self, activity: Attempt, attempt: int, error: Exception
     ) -> float | Literal[False]:
         retry = activity.retry
-        if retry is not None and attempt >= retry.attempts:
+        if retry is not None and retry.attempts is not None and attempt >= retry.attempts:
             return False
         if isinstance(error, RetryAfter):
             try:

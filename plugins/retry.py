@@ -1,5 +1,6 @@
 """When a failed activity is tried again."""
 
+import math
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -10,15 +11,19 @@ from perdure.journal.time import seconds
 
 @dataclass(frozen=True)
 class Retry:
-    """Up to `attempts` in all. Each wait is `factor` times the one before, less some jitter."""
+    """Up to `attempts` in all, or with None for ever.
 
-    attempts: int
+    Each wait is `factor` times the one before, less some jitter.
+    """
+
+    attempts: int | None
     delay: float | timedelta = 0.1
     factor: float = 2
     max_delay: float | timedelta = 60
 
     def __post_init__(self) -> None:
-        require_whole(self.attempts, "attempts")
+        if self.attempts is not None:
+            require_whole(self.attempts, "attempts")
         if not isinstance(self.factor, int | float) or not self.factor >= 1:
             raise UsageError(f"factor must be at least 1, not {self.factor!r}")
         if min(seconds(self.delay), seconds(self.max_delay)) < 0:
@@ -27,6 +32,7 @@ class Retry:
     def longest_wait(self, attempt: int) -> float:
         """Seconds to wait after `attempt` has failed, before jitter."""
         try:
-            return min(seconds(self.delay) * self.factor ** (attempt - 1), seconds(self.max_delay))
+            wait = seconds(self.delay) * float(self.factor) ** (attempt - 1)
         except OverflowError:
-            return seconds(self.max_delay)
+            wait = math.inf if seconds(self.delay) else 0
+        return min(wait, seconds(self.max_delay))

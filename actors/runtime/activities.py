@@ -2,9 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,96 +14,27 @@ from perdure.definitions.activity import Activity
 from perdure.definitions.catalog import Catalog
 from perdure.engine.effects import read_job
 from perdure.journal import codec, writes
-from perdure.journal.errors import Fail, PayloadError, RetryAfter, UsageError
+from perdure.journal.errors import Fail, PayloadError, RetryAfter
 from perdure.journal.failures import decisive, describe, encode_error
 from perdure.journal.limits import Limits
 from perdure.journal.rows import POISON_AT, Address, Job
 from perdure.journal.time import SECOND, micros
 from perdure.journal.writes import Finish, Reschedule
-from perdure.plugins.hookspecs import Attempt
 from perdure.plugins.manager import Plugins
 from perdure.plugins.retry import Retry
-from perdure.runtime.backend import Scope
-from perdure.runtime.environment import Alarm, Environment
+from perdure.runtime.current import CURRENT, ActivityContext
+from perdure.runtime.current import current_activity as current_activity
+from perdure.runtime.current import store_time as store_time
+from perdure.runtime.environment import Environment
+from perdure.runtime.link import as_exception
+from perdure.runtime.processes import Processes
+from perdure.runtime.running import Running, Timeout, Watched
+from perdure.runtime.threads import Threads
 
 log = logging.getLogger("perdure")
 
 _PARKED_FOR = 60 * SECOND  # Until a job that no worker could read is tried again.
-
-
-@dataclass(slots=True)
-class ActivityContext(Attempt):
-    """What `current_activity()` gives."""
-
-    client: Any = None  # A `Client`, or in a plain `def` a `SyncClient`.
-    deps: Any = None
-    cancelled: bool = False  # A thread cannot be stopped, so a long one should poll this.
-    _now: Callable[[], int] = int
-
-
-_CURRENT: ContextVar[ActivityContext] = ContextVar("perdure_activity")
-
-
-def current_activity() -> ActivityContext:
-    try:
-        return _CURRENT.get()
-    except LookupError:
-        raise UsageError("current_activity() works only inside a running activity") from None
-
-
-def store_time() -> int:
-    """In an activity: the time by the store's clock."""
-    return current_activity()._now()
-
-
-class Running:
-    __slots__ = ("job", "scope", "context", "threaded", "timed_out", "stopped", "abandoned")
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.scope: Scope | None = None
-        self.context: ActivityContext | None = None
-        self.threaded = False
-        self.timed_out = False
-        self.stopped = False  # The job's actor has cancelled it.
-        self.abandoned = False  # The worker has given up its claim, so no outcome is stored.
-
-    def interrupt(self) -> None:
-        """Stop waiting for the attempt. A coroutine is cancelled; a thread is left to end."""
-        if self.context is not None:
-            self.context.cancelled = True
-        if self.scope is not None:
-            self.scope.cancel()
-
-    def time_out(self) -> None:
-        self.timed_out = True
-        self.interrupt()
-
-
-class _Watched:
-    """Marks an attempt as timed out if it overran by blocking the loop, so that no alarm rang."""
-
-    def __init__(
-        self, attempt: Awaitable[Any], env: Environment, alarm: Alarm, running: Running
-    ) -> None:
-        steps = attempt.__await__()
-        self._send, self.throw, self.close = steps.send, steps.throw, steps.close
-        self._is_overdue = partial(env.is_overdue, alarm)
-        self._running = running
-
-    def __await__(self) -> Any:
-        return self
-
-    def __next__(self) -> Any:
-        return self.send(None)
-
-    def send(self, value: Any) -> Any:
-        in_time = not self._is_overdue()  # If already overdue, other code blocked the loop.
-        try:
-            return self._send(value)
-        except Exception:  # The attempt has ended. A return raises `StopIteration`.
-            self._running.timed_out |= in_time and self._is_overdue()
-            raise
+_PUT_OFF_FOR = SECOND  # Until a job that got no thread is tried again.
 
 
 @dataclass(slots=True, eq=False)
@@ -120,10 +50,15 @@ class Activities:
     on_crash: Callable[[BaseException], None] = field(init=False)
     clients: tuple[Any, Any] = (None, None)  # For async activities, and for threads.
     _drained: anyio.Event | None = None
+    _threads: Threads = field(init=False)
+    _processes: Processes = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._threads, self._processes = Threads(self._env), Processes(self._env)
 
     def room(self, slots: int) -> int:
         """How many more jobs to take."""
-        return max(0, slots - self.tasks)
+        return max(0, self._threads.usable(slots) - self.tasks)
 
     def start(self, job: Job) -> None:
         running = self.running[job.address] = Running(job)
@@ -135,14 +70,15 @@ class Activities:
             running.stopped = True
             if not running.threaded:
                 running.interrupt()
-            elif running.context is not None:
-                running.context.cancelled = True
+            else:
+                running.cancel()
 
     def abandon_all(self) -> None:
         for running in self.running.values():
             running.abandoned = True
             running.interrupt()
         self.running.clear()
+        self._processes.kill_idle()
 
     async def drained(self) -> None:
         if self.tasks:
@@ -184,15 +120,26 @@ class Activities:
             if not job.is_last_resort:
                 return _decline(job, error, fallback=True)
         options = activity.defaults | overrides if overrides else activity.defaults
-        running.threaded = not activity.is_async
+        running.threaded = not (activity.is_async or activity.process)
+        if running.threaded and (refusal := self._threads.refusal(name)):
+            reason = describe("NoThread", refusal)
+            return Reschedule(job.address, job.claim, _PUT_OFF_FOR, reason, attempted=False)
         retry = Retry(*options["retry"]) if "retry" in options else None
         attempt = name, job.actor_id, job.attempt, key, retry, trace, self.clients[running.threaded]
         running.context = ActivityContext(*attempt, self._deps, False, self._env.now)
-        _CURRENT.set(running.context)
+        CURRENT.set(running.context)
         try:
-            value = await self._call_in_time(
-                running, activity, args, kwargs, options.get("timeout")
-            )
+            if activity.process:
+                process = await self._processes.reserve(running, activity)
+                call = partial(
+                    self._processes.run, process, running, activity, arguments, self._around()
+                )
+            elif activity.is_async and not self._plugins.wraps_activities:
+                call = partial(activity.function, *args, **kwargs)
+            else:
+                function = partial(activity.function, *args, **kwargs)
+                call = partial(self._call_wrapped, running, activity, function)
+            value = await self._call_in_time(running, call, options.get("timeout"))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -200,20 +147,14 @@ class Activities:
         return self._succeed(job, activity, value)
 
     async def _call_in_time(
-        self, running: Running, activity: Activity[..., Any], args: Any, kwargs: Any, timeout: Any
+        self, running: Running, call: Callable[[], Any], seconds: float | None
     ) -> Any:
-        """Past `timeout` it raises `TimeoutError`, whatever the function returned or raised."""
-        env = self._env
-        alarm = None if timeout is None else env.after(micros(timeout), running.time_out)
+        """Past `seconds` it raises `TimeoutError`, whatever the function returned or raised."""
+        timeout = None if seconds is None else Timeout(running, self._env, micros(seconds))
         overrun: BaseException | None = None
         try:
-            with env.backend.cancel_scope() as running.scope:
-                if activity.is_async and not self._plugins.wraps_activities:
-                    call = activity.function(*args, **kwargs)
-                else:
-                    function = partial(activity.function, *args, **kwargs)
-                    call = self._call_wrapped(running, activity, function)
-                value = await (call if alarm is None else _Watched(call, env, alarm, running))
+            with self._env.backend.cancel_scope() as running.scope:
+                value = await (call() if timeout is None else Watched(call(), timeout, running))
                 if not running.timed_out:
                     return value
         except (Exception, BaseExceptionGroup) as error:
@@ -221,15 +162,19 @@ class Activities:
                 raise
             overrun = error
         finally:
-            env.cancel(alarm)
-        raise TimeoutError(f"the attempt took longer than {timeout} s") from overrun
+            if timeout is not None:
+                timeout.cancel()
+        raise TimeoutError(f"the attempt took longer than {seconds} s") from overrun
+
+    def _around(self) -> AbstractContextManager[None]:
+        plugins = self._plugins
+        return plugins.around_activity(CURRENT.get()) if plugins.wraps_activities else nullcontext()
 
     async def _call_wrapped(
         self, running: Running, activity: Activity[..., Any], function: Callable[[], Any]
     ) -> Any:
         """Call the function inside the plugins' context managers, in its own task or thread."""
-        plugins, context = self._plugins, current_activity()
-        around = plugins.around_activity(context) if plugins.wraps_activities else nullcontext()
+        context, around = current_activity(), self._around()
         on_loop = activity.is_async or activity.wraps_async
 
         def in_thread() -> Any:
@@ -239,7 +184,7 @@ class Activities:
         with around if on_loop else nullcontext():
             if activity.is_async:
                 return await function()
-            value = await self._env.in_thread(in_thread)
+            value = await self._threads.run(running, activity.name, in_thread)
             if not inspect.isawaitable(value):
                 return value
             # A plain decorator was hiding an `async def`, which from here on runs as any other.
@@ -249,8 +194,11 @@ class Activities:
             return await self._env.on_loop(value)
 
     def _succeed(self, job: Job, activity: Activity[..., Any], value: Any) -> Finish:
+        """A process has encoded its value already, or gives the error that came of trying."""
         try:
-            result = activity.signature.encode_result(value)
+            result = value if activity.process else activity.signature.encode_result(value)
+            if isinstance(result, PayloadError):
+                raise result
             self._limits.check_payload(result, "the activity's result")
         except PayloadError as error:  # No retry, which would only repeat the effects.
             return Finish(job.address, job.claim, writes.ERROR, encode_error(error))
@@ -263,9 +211,11 @@ class Activities:
         if running.stopped or running.abandoned:
             return Finish(job.address, job.claim, writes.CANCELLED, b"")
         error = decisive(error, activity.raises)
-        described = encode_error(error, activity.raises)
+        copy, described = running.described or (None, b"")
+        if error is not copy:
+            described = encode_error(error, activity.raises)
         if isinstance(error, RetryAfter) or not isinstance(error, (Fail, *activity.raises)):
-            delay = self._plugins.retry_delay(current_activity(), _as_exception(error))
+            delay = self._plugins.retry_delay(current_activity(), as_exception(error))
             log.warning(
                 "activity %s of actor %r failed on attempt %d, %s: %r",
                 *(activity.name, job.actor_id, job.attempt),
@@ -286,8 +236,3 @@ def _decline(job: Job, error: Exception, fallback: bool) -> Reschedule:
     )
     described = encode_error(error)
     return Reschedule(job.address, job.claim, _PARKED_FOR, described, False, job.route, fallback)
-
-
-def _as_exception(error: BaseException) -> Exception:
-    """`SystemExit` or a stray cancellation in an activity is a failure like any other."""
-    return error if isinstance(error, Exception) else RuntimeError(repr(error))

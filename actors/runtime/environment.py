@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import anyio
 import anyio.to_thread
 
+from perdure.definitions.importing import refuse_opening_on_import
 from perdure.journal.generics import T
 from perdure.journal.time import CLOCK_STEP, SECOND
 from perdure.runtime.backend import Backend, Flag
@@ -30,6 +31,7 @@ class Environment:
     store_clock: Callable[[], int] | None = None  # With None, the store uses its own clock.
 
     def __init__(self) -> None:
+        refuse_opening_on_import()
         self.backend = Backend()
         self._offset, self._secret = 0, os.urandom(32)
         self._epoch: int | None = None  # `now()` less the monotonic clock, when last compared.

@@ -134,6 +134,7 @@ def _with_function(real: Runnable, fake: Callable[..., Any]) -> Runnable:
     mock.function = function
     if isinstance(mock, Activity):
         mock.is_async = inspect.iscoroutinefunction(function)
+        mock.process = False  # A mock shares the test's memory.
     elif not inspect.iscoroutinefunction(function):
         raise UsageError(f"{real.name} is an actor, so its mock must be an `async def` with a ctx")
     return mock
