@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from typing import Any, Concatenate, Protocol, overload
+from typing import Any, Concatenate, Literal, Protocol, overload
 
 from perdure.blocking.bridge import Bridge
 from perdure.blocking.client import SyncClient
@@ -70,7 +70,14 @@ class App:
     def actor(self, function: Callable[Concatenate[Context, P], Async[R]], /) -> Actor[P, R]: ...
     @overload
     def actor(
-        self, /, *, name: str | None = None, version: int = 1, raises: Raises = ()
+        self,
+        /,
+        *,
+        name: str | None = None,
+        version: int = 1,
+        raises: Raises = (),
+        concurrency: int | None = None,
+        group_concurrency: int | None = None,
     ) -> ActorDecorator: ...
     def actor(self, function: Any = None, /, **settings: Any) -> Any:
         """Register an `async def` whose first parameter is a `Context`.
@@ -95,7 +102,10 @@ class App:
         raises: Raises = (),
         concurrency: int | None = None,
         rate: float | None = None,
+        group_concurrency: int | None = None,
+        group_rate: float | None = None,
         process: bool = False,
+        on_crash: Literal["retry", "fail"] = "retry",
     ) -> ActivityDecorator: ...
     def activity(self, function: Any = None, /, **settings: Any) -> Any:
         """Register a function that may do I/O. A plain `def` runs in a thread."""

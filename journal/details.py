@@ -8,7 +8,14 @@ from operator import attrgetter
 from typing import Any, Final, NotRequired, Protocol, Required, TypeAlias, TypedDict
 
 
-class CallOptions(TypedDict, total=False):
+class Placing(TypedDict, total=False):
+    """Where work stands among other work. What is left out is inherited."""
+
+    group: str
+    priority: int
+
+
+class CallOptions(Placing, total=False):
     """Of one call of an activity."""
 
     retry: list[Any]  # The fields of a `Retry`.
@@ -17,7 +24,8 @@ class CallOptions(TypedDict, total=False):
     affinity: str
 
 
-class SpawnOptions(TypedDict, total=False):
+class SpawnOptions(Placing, total=False):
+    timeout: int
     version: int  # The oldest that may run it.
     start: int
     options: CallOptions  # Of an activity that is spawned.
@@ -53,7 +61,7 @@ class Target(SpawnOptions, total=False):
     """The other actor of a call, spawn, send or ask."""
 
     id: Required[str]
-    key: str
+    key: str  # Of the message.
     create: str  # The name to spawn it under, if it does not exist.
     exist_ok: bool
     send: str  # The queue of a spawn's first message, which ends the payload.

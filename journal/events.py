@@ -39,6 +39,7 @@ RESULT: Final = "result"  # name: the outcome
 READY: Final = "ready"  # A task that had finished, or `outdated`, was the earliest of its race.
 CANCEL_REQUESTED: Final = "cancel_requested"  # payload: the reason
 DEAD_LETTER: Final = "dead_letter"  # name: the channel; detail: Burial
+RESUMED: Final = "resumed"  # The code goes on from PAUSED.
 
 # Commands.
 TIMER: Final = "timer"  # detail: the deadline
@@ -47,6 +48,9 @@ CALL: Final = "call"  # name: the actor; detail: Target; payload: arguments
 SPAWN: Final = "spawn"  # As CALL.
 SEND: Final = "send"  # name: the channel; detail: Target
 ASK: Final = "ask"  # As SEND.
+CANCEL: Final = "cancel"  # Of another actor. detail: Target; payload: the reason
+AWAIT: Final = "await"  # The result of another actor. detail: Target
+PAUSED: Final = "paused"  # One input has started so much that the rest waits for the next turn.
 RELEASED: Final = "released"  # A send or spawn that a method held goes out. As SEND or SPAWN.
 SAVED: Final = "saved"  # A method commits so far. payload: as CHECKPOINT, if it has changed
 REPLY: Final = "reply"  # name: the outcome; position: the request's; detail: the ticket

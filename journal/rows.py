@@ -58,6 +58,14 @@ class ActorRow:
     custom_status: bytes = b""
     result: bytes = b""  # The value, error or reason that goes with `status`.
     arguments_back: int = 0  # How many chunks before `base` its arguments were last written.
+    group_name: str = ""
+    priority: int = 0
+    # The names whose quotas have admitted it or one of its callers, each followed by a tab.
+    admitted_by: str = ""
+
+    @property
+    def is_admitted(self) -> bool:
+        return f"\t{self.name}\t" in f"\t{self.admitted_by}"
 
 
 @dataclass(slots=True)
@@ -67,6 +75,8 @@ class Chunk:
     turn: int
     incarnation: int
     body: bytes
+    # If there are any, `body` lacks these large values, which many chunks may share.
+    values: tuple[bytes, ...] = ()
 
 
 class KvEntry(NamedTuple):
@@ -92,11 +102,22 @@ class Job:
     last_error: bytes
     survived: int = 0  # Of a suspect: the longest that its last run can have lasted.
     declined: str = ""  # The workers that have left it to others, or BY_ALL.
+    group_name: str = ""
+    priority: int = 0
 
     @property
     def is_last_resort(self) -> bool:
         """Whether the job has come back to its owner because no worker can do better."""
         return f"{FALLBACK}{self.owner}" in self.declined.split()
+
+
+class Holdup(NamedTuple):
+    """A limit that is reached, and for which an actor or one of its jobs waits."""
+
+    name: str  # Of the actor or activity that has the limit.
+    limit: str  # The field of its `Quota`.
+    value: float
+    group: str | None  # If the limit is for each group.
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from perdure.journal.details import batch_of, burial_of, number_of, opening_of, 
 from perdure.journal.events import Event
 from perdure.journal.time import to_datetime
 
-TO_ACTORS: Final = (events.CALL, events.SPAWN, events.SEND, events.ASK)
+TO_ACTORS: Final = (events.CALL, events.SPAWN, events.SEND, events.ASK, events.CANCEL, events.AWAIT)
 OPENINGS: Final = (events.CREATED, events.CHECKPOINT)
 _LONGEST_VALUE: Final = 200
 

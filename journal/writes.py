@@ -7,7 +7,7 @@ Each is a `Write[R]`, where `R` is the type of its result.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Final, Generic, Literal, NamedTuple, TypeAlias, dataclass_transform
+from typing import Any, Final, Generic, Literal, NamedTuple, TypeAlias, dataclass_transform
 
 from perdure.journal.generics import R_co, T
 from perdure.journal.held import Prior
@@ -92,7 +92,7 @@ class Spawn(ClientWrite[Answer]):
 
     `send` goes to the new actor, or with `exist_ok` to the one that holds the id. If it is not
     accepted, nothing changes and that is the answer. With `exist_ok`, a holder of another name
-    gives TAKEN.
+    gives TAKEN. A `group` or `priority` of None is that of the actor that launches it, if any.
     """
 
     id: str
@@ -101,6 +101,9 @@ class Spawn(ClientWrite[Answer]):
     start: int | None = None  # Not runnable before this time.
     send: Send | None = None
     exist_ok: bool = False
+    group: str | None = None
+    priority: int | None = None
+    timeout: int = 0  # A search cancels it this long after its first claim.
 
 
 @immutable
@@ -200,17 +203,26 @@ class Forget(ClientWrite[Outcome]):
     ticket: str
 
 
+@immutable
+class Secret(ClientWrite[bytes]):
+    """Answers with the store's secret, which is the `proposal` if it had none."""
+
+    proposal: bytes
+
+
 # The effects of a turn. `op` is the number of the operation in the turn's incarnation.
 
 
 @immutable
 class Schedule:
-    """Add a job."""
+    """Add a job. A `group` or `priority` of None is the actor's."""
 
     op: int
     route: str
     body: bytes
     affinity: str | None = None
+    group: str | None = None
+    priority: int | None = None
 
 
 @immutable
@@ -243,6 +255,25 @@ class Launch:
     op: int
     spawn: Spawn
     child: bool
+
+
+@immutable
+class CancelOther:
+    """Cancel from an actor. The outcome is posted as the result of `op`."""
+
+    op: int
+    cancel: Cancel
+
+
+@immutable
+class AwaitEnd:
+    """Post another actor's ending as the result of `op`, now or when it comes, or NOT_FOUND.
+
+    Until then it is an open request on the ENDING channel, which has no message.
+    """
+
+    op: int
+    id: str
 
 
 @immutable
@@ -318,7 +349,8 @@ class Bury:
 
 
 Effect: TypeAlias = (
-    Schedule | StopJob | Post | Launch | Trial | Deliver | DropAsk | StopChild | Reply | Bury
+    Schedule | StopJob | Post | Launch | CancelOther | AwaitEnd | Trial | Deliver | DropAsk
+    | StopChild | Reply | Bury
 )
 
 
@@ -389,6 +421,7 @@ class Turn(WorkerWrite[Outcome]):
     withdrawn: Sequence[Withdrawal] = ()  # From WITHDRAWALS: those that the actor has not read.
     # All that it has been waiting for, until its next chunk. The store looks for a deadlock.
     blocked_on: Sequence[Dependency] = ()
+    size: int = 0  # About how many bytes a claim of the actor now brings. Stored with a chunk.
 
 
 @immutable
@@ -455,11 +488,17 @@ class Fetch(WorkerWrite[list[Envelope]]):
 
 @immutable
 class Quota:
-    """Limits that hold across all workers, for every route of one activity."""
+    """Limits that hold across all workers, for every route of one activity or actor.
+
+    A job counts while it is claimed. An actor counts from its first claim to its end, unless an
+    actor of its name that counts has called it, at any remove.
+    """
 
     name: str
     concurrency: int | None
     rate: float | None  # Claims per second.
+    group_concurrency: int | None = None  # The same two, for each group. No group counts as one.
+    group_rate: float | None = None
 
 
 @immutable
@@ -476,8 +515,12 @@ class Poll(WorkerWrite[Polled | None]):
 
     Anywhere in this commit, an actor or job is claimed as it is created, if there is room for new
     work and no limit or affinity applies. With `search`, the poll collects what others did to this
-    worker's actors and jobs, and claims the work that has been due longest. Otherwise it searches
-    only for jobs, only if a new one was left unclaimed, and answers None if it did not search.
+    worker's actors and jobs, and claims due work. Otherwise it searches only for jobs, only if a
+    new one was left unclaimed, and answers None if it did not search.
+
+    A higher priority is claimed first. At equal priority routes take turns, within a route groups
+    do, and within a group the actors that have started several jobs or actors. Ties go to the work
+    that has been due longest.
     """
 
     actor_routes: frozenset[str]
@@ -494,6 +537,12 @@ class Poll(WorkerWrite[Polled | None]):
     new_jobs: int = 0
     leave_share: float = 0  # Of new actors, the part to leave to other workers.
     outdated: Sequence[str] = ()  # Routes whose `watching` actors a search claims, due or not.
+    actor_quotas: Mapping[str, Quota] = field(default_factory=dict)  # By name.
+    # Nothing more of a kind is claimed once its large payloads have used up so many bytes.
+    actor_bytes: int = 2**62
+    job_bytes: int = 2**62
+    # The store's notes on whose turn it is. A worker passes the same dict in every poll.
+    turns: dict[object, Any] = field(default_factory=dict, compare=False)
 
 
 @immutable

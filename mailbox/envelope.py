@@ -13,6 +13,7 @@ SIGNAL: Final = "s:"  # Followed by the signal's name.
 RESULTS: Final = "results"  # Outcomes of the actor's own operations.
 CANCEL: Final = "cancel"
 WITHDRAWALS: Final = "withdrawals"  # Asks that the actor's owner is to take out of its mailbox.
+ENDING: Final = "ending"  # No mail comes on it. A request on it is answered by the actor's end.
 
 
 def counts_as_unread(channel: str) -> bool:

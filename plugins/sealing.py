@@ -1,19 +1,24 @@
 """Pass users' bytes through the payload hooks on their way into and out of any store."""
 
 import dataclasses
+import hmac
 import logging
+import secrets
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
+from perdure.journal import large
 from perdure.journal.codec import SEALED
 from perdure.journal.errors import WriteRejected
 from perdure.journal.generics import T
 from perdure.journal.notices import Receipt
 from perdure.journal.store import Store
-from perdure.journal.writes import Write
+from perdure.journal.writes import Secret, Write
 
 Step: TypeAlias = Callable[[bytes], object]
+
+_SHARED_FROM: Final = 64  # A large value may have been compressed to very little.
 
 log = logging.getLogger("perdure")
 
@@ -28,14 +33,33 @@ class Sealer:
         self._encoders = encoders
         self._decoders = decoders
 
-    def seal(self, value: T) -> T:
-        """A copy of `value` with all its bytes sealed."""
-        sealed: T = _map_bytes(value, self._seal)
+    def seal(self, value: T, name: Callable[[bytes], str] | None = None) -> T:
+        """A copy of `value` with all its bytes sealed.
+
+        With `name`, each large value is sealed by itself and named, so a store can keep it once.
+        """
+
+        def seal_parts(data: bytes) -> bytes:
+            if name is None or len(data) < large.LARGE or data.startswith(SEALED):
+                return self._seal(data)
+            rest, values = large.split(data)
+            if not values:
+                return self._seal(data)
+            return large.frame(self._seal(rest), [(name(v), self._seal(v)) for v in values])
+
+        sealed: T = _map_bytes(value, seal_parts)
         return sealed
 
     def unseal(self, value: T) -> T:
         """A copy of `value` with all its bytes unsealed, but for any that cannot be."""
-        unsealed: T = _map_bytes(value, self._unseal)
+        shared: dict[int, bytes] = {}  # By identity, as many chunks may hold one large value.
+
+        def unseal_once(data: bytes) -> bytes:
+            if len(data) < _SHARED_FROM:
+                return self._unseal(data)
+            return shared.get(id(data)) or shared.setdefault(id(data), self._unseal(data))
+
+        unsealed: T = _map_bytes(value, unseal_once)
         return unsealed
 
     def _seal(self, data: bytes) -> bytes:
@@ -50,6 +74,11 @@ class Sealer:
     def _unseal(self, data: bytes) -> bytes:
         if not data.startswith(SEALED):  # Written before the plugin was installed.
             return data
+        if data.startswith(large.FRAMED):
+            rest, values = large.unframe(data)
+            parts = [self._unseal(rest), *(self._unseal(value) for _, value in values)]
+            unreadable = any(part.startswith(SEALED) for part in parts)
+            return data if unreadable else large.join(parts[0], parts[1:])
         try:
             decoded, layers = _chain(self._decoders, data[2:])
             if layers < data[1]:
@@ -100,9 +129,19 @@ class SealedStore:
     def __init__(self, store: Store, sealer: Sealer) -> None:
         self._store = store
         self._sealer = sealer
+        self._secret = b""
 
     def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
-        return self._sealer.unseal(self._store.commit(worker, self._sealer.seal(list(writes))))
+        sealed = self._sealer.seal(list(writes), self._name)
+        return self._sealer.unseal(self._store.commit(worker, sealed))
+
+    def _name(self, value: bytes) -> str:
+        """A digest that nobody can test a guess against, unless they can unseal the secret."""
+        if not self._secret:
+            proposal = secrets.token_hex().encode()
+            [stored] = self.commit(None, [Secret(proposal)]).outcomes
+            self._secret = proposal if stored.startswith(SEALED) else stored
+        return hmac.new(self._secret, value, "sha256").hexdigest()
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(Store):  # Any other way to write would bypass the sealing.

@@ -44,7 +44,7 @@ def _blocking(
 
     @functools.wraps(method)
     def wait(self: _Handle[Any], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._link.call(lambda client: method(self._find(client), *args, **kwargs))
+        return self._wait(lambda handle: method(handle, *args, **kwargs))
 
     return wait
 
@@ -157,7 +157,7 @@ class SyncEntityRef(_Handle[EntityRef[E]]):
         return self._wait(lambda entity: entity.tell(method, *args, key=key))
 
     def state(self) -> E:
-        """A copy of the state as the last finished method left it."""
+        """A copy of the state as it was last committed."""
         return self._wait(EntityRef[E].state)
 
 
@@ -196,11 +196,15 @@ class SyncClient(_Handle[Client]):
         exist_ok: bool = False,
         send: tuple[str, Any] | None = None,
         delay: Duration | None = None,
+        key: str | None = None,
+        group: str | None = None,
+        priority: int | None = None,
+        timeout: Duration | None = None,
     ) -> SyncRef[V]:
         """Create an actor, or run an activity as a one-step job."""
-        ref = self._wait(
-            lambda c: c.spawn(actor, *args, id=id, exist_ok=exist_ok, send=send, delay=delay)
-        )
+        options: dict[str, Any] = {"id": id, "exist_ok": exist_ok, "send": send, "delay": delay}
+        options |= {"key": key, "group": group, "priority": priority, "timeout": timeout}
+        ref = self._wait(lambda client: client.spawn(actor, *args, **options))
         sync = self.ref(ref.id, None if isinstance(actor, str) else cast(Actor[..., V], actor))
         sync.created = ref.created
         return sync

@@ -21,7 +21,7 @@ from perdure.definitions.definition import Spawnable
 from perdure.definitions.entity import interface_of
 from perdure.definitions.spawning import automatic_id, spawn_request
 from perdure.engine.messaging import first_message
-from perdure.journal import writes
+from perdure.journal import events, writes
 from perdure.journal.errors import UsageError
 from perdure.journal.generics import Ts, V
 from perdure.journal.limits import Limits, require_whole
@@ -58,15 +58,20 @@ class Client:
         exist_ok: bool = False,
         send: tuple[str, Any] | None = None,
         delay: Duration | None = None,
+        key: str | None = None,
+        group: str | None = None,
+        priority: int | None = None,
+        timeout: Duration | None = None,
     ) -> Ref[V]:
         """Create an actor, or run an activity as a one-step job.
 
         A taken id raises `ActorExists`, unless `exist_ok`. `send=(queue, value)` is stored in the
-        same transaction, for the new actor or the existing one.
+        same transaction, for the new actor or the existing one, with this `key`. `timeout`
+        cancels the actor that long after it starts.
         """
         host = self._host
         limits = host.limits
-        name, arguments, detail, signature = spawn_request(actor, args)
+        name, arguments, detail, signature = spawn_request(actor, args, group, priority, timeout)
         host.catalog.require_no_namesake(actor)
         limits.check_payload(arguments, "an actor's argument")
         if id is None:
@@ -78,10 +83,11 @@ class Client:
             detail["start"] = host.env.now() + micros(delay)
         trace = host.plugins.trace("spawn", id) if host.plugins.traces else ""
         first = None
-        if send is not None:
+        if send is not None or key is not None:
             queue, value = first_message(send)
             payload = sending.encode_message(host, id, "send", queue, value)
-            first = writes.Send(id, QUEUE + queue, [(1, payload)])
+            scoped = None if key is None else sending.scoped(host, events.SEND, QUEUE + queue, key)
+            first = writes.Send(id, QUEUE + queue, [(1, payload)], scoped)
         spawn = sending.spawn_write(host, id, name, arguments, detail, trace, first, exist_ok)
         outcome = await host.committer.write(spawn)
         ref.created = not (exist_ok and outcome is writes.EXISTS) and accepted(id, outcome)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from perdure.definitions import spawning
 from perdure.engine.effects import opening_chunk
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, events, outcomes, writes
@@ -28,8 +29,8 @@ def send(
     creator: Creator = None,
 ) -> Awaitable[bool]:
     """Gives False if the actor had already accepted this `key`."""
-    scoped = None if key is None else _scoped(host, events.SEND, channel, key)
-    return host.committer.send(id, channel, payloads, scoped, "", creator)
+    key = None if key is None else scoped(host, events.SEND, channel, key)
+    return host.committer.send(id, channel, payloads, key, "", creator)
 
 
 async def ask(
@@ -44,13 +45,13 @@ async def ask(
 ) -> bytes:
     """Returns the reply, or raises what the actor answered with."""
     payloads, channel = [encode_message(host, id, "ask", queue, value, encode)], QUEUE + queue
-    scoped = None if key is None else _scoped(host, events.ASK, channel, key)
-    ticket = outcomes.key_ticket(scoped) if scoped else f"c{host.env.token()}"
+    key = None if key is None else scoped(host, events.ASK, channel, key)
+    ticket = outcomes.key_ticket(key) if key else f"c{host.env.token()}"
     committer, waiters = host.committer, host.waiters
     committer.require_usable()
     with waiters.watch(id, ticket) as waiter:
         try:
-            if not await committer.send(id, channel, payloads, scoped, ticket, creator):
+            if not await committer.send(id, channel, payloads, key, ticket, creator):
                 waiters.check(id, ticket)
             answer: Answered | None = await waiters.wait(waiter)
             if answer is None:  # An entity can be found missing just before the send creates it.
@@ -68,7 +69,7 @@ async def ask(
     return body
 
 
-def _scoped(host: Host, action: str, channel: str, key: str) -> str:
+def scoped(host: Host, action: str, channel: str, key: str) -> str:
     host.limits.check_name(key, "a key")
     return outcomes.scoped_key(action, channel, key)
 
@@ -126,4 +127,4 @@ def spawn_write(
 ) -> writes.Spawn:
     seed = derive(host.env.token(), id)  # Test runtimes with one seed draw the same tokens.
     chunk = opening_chunk(name, host.env.now(), seed, trace, options, arguments)
-    return writes.Spawn(id, name, chunk, options.get("start"), send, exist_ok)
+    return spawning.spawn_write(id, name, chunk, options, send, exist_ok)

@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal
 
 from perdure.definitions import definition
 from perdure.definitions.actor import Actor
+from perdure.definitions.flow import placing, quota_of
 from perdure.definitions.importing import require_importable
 from perdure.definitions.places import INSIDE_ACTOR, here
 from perdure.journal.details import CallOptions
@@ -34,7 +35,10 @@ class Activity(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
         raises: definition.Raises = (),
         concurrency: int | None = None,
         rate: float | None = None,
+        group_concurrency: int | None = None,
+        group_rate: float | None = None,
         process: bool = False,
+        on_crash: Literal["retry", "fail"] = "retry",
     ) -> None:
         if isinstance(function, Actor | Activity) or not callable(function):
             raise UsageError(f"an activity must be a function, not {function!r}")
@@ -47,8 +51,10 @@ class Activity(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
                 f"an activity gets no ctx, but {definition.label_of(function)} takes one. Use "
                 "perdure.current_activity() in it, or make it an actor with @app.actor"
             )
-        if rate is not None and not (isinstance(rate, int | float) and rate > 0):
-            raise UsageError(f"rate is a positive number of starts per second, not {rate!r}")
+        if on_crash not in ("retry", "fail"):
+            raise UsageError(f'on_crash is "retry" or "fail", not {on_crash!r}')
+        if not isinstance(process, bool):
+            raise UsageError(f"process is True or False, not {process!r}")
         functools.update_wrapper(self, function)
         self.function = self.origin = function
         self.name = definition.checked_name(name, function)
@@ -57,10 +63,8 @@ class Activity(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
         self.wraps_async = inspect.iscoroutinefunction(source_of(function))
         self.signature = Signature(function)
         self.raises = definition.exception_classes(raises)
-        self.concurrency = (
-            None if concurrency is None else require_whole(concurrency, "concurrency")
-        )
-        self.rate = rate
+        self.quota = quota_of(self.name, concurrency, group_concurrency, rate, group_rate)
+        self.at_most_once = on_crash == "fail"
         self.process = process
         if process:
             require_importable(function)
@@ -78,6 +82,8 @@ class Activity(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
         tag: str | None = None,
         affinity: str | None = None,
         on_cancel: Literal["wait", "abandon"] | None = None,
+        group: str | None = None,
+        priority: int | None = None,
     ) -> Activity[P, R_co]:
         """The same activity, with these settings for the calls that are made through it."""
         if on_cancel not in (None, "wait", "abandon"):
@@ -85,6 +91,7 @@ class Activity(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
         changed = copy.copy(self)
         changed.on_cancel = on_cancel or self.on_cancel
         overrides = _options(retry, timeout, tag, affinity)
+        overrides.update(placing(group, priority))  # type: ignore[typeddict-item]
         changed.call_options = (self.call_options or CallOptions()) | overrides or None
         return changed
 

@@ -7,6 +7,7 @@ from dataclasses import is_dataclass
 from typing import Any, Generic, NoReturn
 
 from perdure.definitions import definition
+from perdure.definitions.flow import quota_of
 from perdure.definitions.places import here
 from perdure.journal.errors import UsageError
 from perdure.journal.generics import P, R_co
@@ -29,6 +30,8 @@ class Actor(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
         name: str | None = None,
         version: int = 1,
         raises: definition.Raises = (),
+        concurrency: int | None = None,
+        group_concurrency: int | None = None,
     ) -> None:
         label = definition.label_of(function)
         if not inspect.iscoroutinefunction(function):
@@ -43,6 +46,7 @@ class Actor(definition.Definition[Callable[P, R_co]], Generic[P, R_co]):
         self.name = definition.checked_name(name, function)
         self.version = require_whole(version, "a version", most=2**31 - 1)
         self.raises = definition.exception_classes(raises)
+        self.quota = quota_of(self.name, concurrency, group_concurrency)
         self.signature = Signature(function, skip=1)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -89,13 +89,15 @@ class Catalog:
     def has_newer(self, actor: Actor[..., Any]) -> bool:
         return max(self.actors[actor.name]) > actor.version
 
+    def actor_quotas(self) -> dict[str, Quota]:
+        """The newest version's limits hold for all."""
+        return {name: quota for name in self.actors if (quota := self.newest(name).quota)}
+
     def job_routes(self, tags: Collection[str]) -> dict[str, Quota | None]:
         routes: dict[str, Quota | None] = {}
         for name, activity in self.activities.items():
-            limited = activity.concurrency is not None or activity.rate is not None
-            quota = Quota(name, activity.concurrency, activity.rate) if limited else None
             untagged = [None] if activity.tag is None or activity.tag in tags else []
-            routes |= {job_route(name, tag): quota for tag in (*untagged, *tags)}
+            routes |= {job_route(name, tag): activity.quota for tag in (*untagged, *tags)}
         return routes
 
 

@@ -1,12 +1,21 @@
 """What a client or an actor asks for when it spawns."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
 from perdure.definitions.definition import unregistered
-from perdure.journal.details import SpawnOptions
+from perdure.journal.details import CallOptions, Placing, SpawnOptions
+from perdure.journal.errors import UsageError
+from perdure.journal.time import Duration, micros
+from perdure.journal.writes import Send, Spawn
+from perdure.definitions.flow import placing
 from perdure.journal.signature import Signature, encode_arguments
+
+# The name, arguments and detail with which to create an actor, and its signature if known.
+SpawnRequest: TypeAlias = tuple[str, bytes, SpawnOptions, Signature | None]
+
+_PLACING = Placing.__optional_keys__
 
 
 class Prepared(NamedTuple):
@@ -18,9 +27,20 @@ class Prepared(NamedTuple):
 
 
 def spawn_request(
-    target: object, args: tuple[Any, ...]
-) -> tuple[str, bytes, SpawnOptions, Signature | None]:
-    """The name, arguments and detail with which to create an actor, and its signature if known."""
+    target: object,
+    args: tuple[Any, ...],
+    group: str | None = None,
+    priority: int | None = None,
+    timeout: Duration | None = None,
+) -> SpawnRequest:
+    if group is not None or priority is not None or timeout is not None:
+        name, arguments, plain, signature = spawn_request(target, args)
+        placed: Any = placing(group, priority)
+        if timeout is not None:
+            if micros(timeout) <= 0:
+                raise UsageError(f"a timeout must be positive, not {timeout!r}")
+            placed["timeout"] = micros(timeout)
+        return name, arguments, plain | placed, signature
     if isinstance(target, str):
         return target, encode_arguments(args), {}, None
     if isinstance(target, Prepared):
@@ -28,10 +48,27 @@ def spawn_request(
     if isinstance(target, Actor):
         detail: SpawnOptions = {"version": target.version} if target.version > 1 else {}
     elif isinstance(target, Activity):
-        detail = {"options": target.call_options} if target.call_options else {}
+        options = target.call_options
+        detail = _job_detail(options) if options else {}
     else:
         raise unregistered(target, "@app.actor")
     return target.name, target.signature.encode(args, {}), detail, target.signature
+
+
+def _job_detail(options: CallOptions) -> SpawnOptions:
+    """The group and priority go to the job's actor, from which the activity inherits them."""
+    detail: Any = {"options": {k: v for k, v in options.items() if k not in _PLACING}}
+    detail |= {key: value for key, value in options.items() if key in _PLACING}
+    return cast(SpawnOptions, detail)
+
+
+def spawn_write(
+    id: str, name: str, chunk: bytes, detail: SpawnOptions, send: Send | None, exist_ok: bool
+) -> Spawn:
+    if not detail:
+        return Spawn(id, name, chunk, None, send, exist_ok)
+    placed = detail.get("group"), detail.get("priority"), detail.get("timeout", 0)
+    return Spawn(id, name, chunk, detail.get("start"), send, exist_ok, *placed)
 
 
 def automatic_id(name: str, now: int, random_hex: str) -> str:

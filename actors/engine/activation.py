@@ -39,6 +39,7 @@ from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import UNUSED
 
 _EVENTS_PER_TURN: Final = 4000
+_TURN_BYTES: Final = 4 << 20  # With each command weighed as in `Incarnation.issued`.
 _REPLAY_STRIDE: Final = 200  # Inputs between looks at the clock.
 _MOST_DEFERRED: Final = 32  # A turn with this many events is not deferred.
 _OWN_TRAFFIC: Final = frozenset({RESULTS, CANCEL, WITHDRAWALS})
@@ -49,7 +50,7 @@ class Phase(Enum):
     LOADING = auto()  # The actor has been claimed, and its journal is still unread.
     REPLAYING = auto()
     UNSTARTED = auto()  # New, or between two runs of its function.
-    UNSTARTABLE = auto()  # Starting hit a bug while a cancel waited, so the actor ends cancelled.
+    UNSTARTABLE = auto()  # A cancel waits, and a bug or a limit keeps it from starting.
     LIVE = auto()
     ENDING = auto()  # The next turn ends or stalls the incarnation.
 
@@ -62,7 +63,7 @@ class Activation:
         "uid", "id", "name", "incarnation", "version", "number", "unread", "config", "phase",
         "mailbox", "results", "chooser", "effects", "buffer", "kv", "opening", "engine", "claimed",
         "busy", "dirty", "stamp", "ending", "fault", "events", "advice", "withdrawn", "reported",
-        "wrote_arguments",
+        "wrote_arguments", "place",
     )  # fmt: skip
 
     opening: Event
@@ -73,6 +74,7 @@ class Activation:
         self.uid, self.id, self.name = row.uid, row.id, intern(row.name)
         self.incarnation, self.version, self.number = row.incarnation, row.version, row.turn
         self.unread = row.unread
+        self.place = row.priority, row.group_name, row.parent.uid if row.parent else 0
         self.config = config
         self.phase = LOADING
         self.mailbox = Mailbox()
@@ -106,6 +108,7 @@ class Activation:
         fresh, taken, in_turn = self.buffer.fresh, self.mailbox.taken, self.results.in_turn
         chooser, channels = self.chooser, self.mailbox.channels
         mark = (0, 0, 0)  # The lengths of those three before the current input.
+        size = 0
         self.busy = True
         try:
             if self.phase is LOADING:
@@ -118,7 +121,7 @@ class Activation:
             while self.phase is not ENDING:
                 now, engine = clock(), self.engine
                 if chooser.taking is None:
-                    if fresh and (now > until or len(fresh) > _EVENTS_PER_TURN):
+                    if fresh and (now > until or len(fresh) > _EVENTS_PER_TURN or size > _TURN_BYTES):
                         return
                     if WITHDRAWALS in channels and not self._withdraw_asks():
                         break
@@ -131,6 +134,7 @@ class Activation:
                     break
                 fresh.append(event)
                 engine.apply(event)
+                size += len(event.payload) + engine.issued
                 if engine.closing is not None:
                     self._close(engine, engine.closing)
             self.busy = False
@@ -182,6 +186,9 @@ class Activation:
             self.engine, self.phase = self._new_engine(self.version), REPLAYING
             replayed = _accounted(chain([rest], turns), self.buffer, self.effects)
             self.engine.recording = Recording(replayed, self.buffer.count + 1)
+        elif row.last and row.incarnation == 1 and not self.version and not row.is_admitted:
+            if self.config.catalog.newest(self.name).quota and self.mailbox.unread(CANCEL):
+                self.phase = UNSTARTABLE  # It was cancelled while it waited for a place.
 
     def _new_engine(self, version: int) -> Incarnation:
         definition = self.config.catalog.actors[self.name][version]
@@ -322,7 +329,15 @@ class Activation:
             engine is not None and engine.watching > 0,
             self.withdrawn,
             blocked_on,
+            self._size() if fresh and self.effects is not None else 0,
         )
+
+    def _size(self) -> int:
+        """About how many bytes of journal and KV its next replay would read."""
+        if type(self.ending) is Continue:
+            return len(self.opening.payload) + self.kv.size
+        journal = self.buffer.size - opening_of(self.opening).get("size", 0)
+        return journal + len(self.opening.payload) + self.kv.size
 
     def _blocked_on(self, engine: Incarnation, now: int) -> Sequence[Dependency]:
         """The actors that it waits for, once it has waited only for them for a while."""

@@ -38,6 +38,10 @@ class Chooser:
     def choose(self, engine: Incarnation, now: int) -> Event | None:
         """The next input. None if there is none, or `mailbox.missing` must be fetched first."""
         mailbox = self.mailbox
+        if engine.paused:
+            if self.taking is None and engine.cancellable and mailbox.unread(CANCEL):
+                return self.take_cancel(max(now, engine.now))
+            return Event(events.RESUMED, at=engine.now)
         if self.results.offered and (local := self._take_local_result(engine, now)) is not None:
             return local
         if now < engine.now:
@@ -47,6 +51,46 @@ class Chooser:
         self.wake = None
         if CANCEL in mailbox.channels and engine.cancellable and mailbox.unread(CANCEL):
             return self.take_cancel(now)
+        if engine.has_slow_reads:
+            return self._choose_beside_slow(engine, now)
+        return self._earliest(engine, now)
+
+    def _choose_beside_slow(self, engine: Incarnation, now: int) -> Event | None:
+        """Choose as if the reads that wait for their batches to fill were not open.
+
+        Their messages stay in the mailbox meanwhile, so nothing is lost if one is cancelled.
+        """
+        readers, waiting, ends = engine.waits.readers, {}, []
+        for name in [name for name in self.mailbox.channels if readers.get(name)]:
+            if (end := self._filled_by(self.mailbox.channels[name], readers[name])) is not None:
+                waiting[name] = readers.pop(name)
+                ends.append(end)
+        event = None if self.mailbox.missing else self._earliest(engine, now)
+        readers.update(waiting)
+        for name in waiting:
+            self.mailbox.want(name)
+        if ends:
+            self.wake = min(ends) if self.wake is None else min(self.wake, *ends)
+        return event
+
+    def _filled_by(self, channel: Channel, readers: _Readers) -> int | None:
+        """When the channel's next read stops waiting for more, if it still is."""
+        if not channel.count:
+            if channel.paged_out:
+                self.mailbox.missing[channel] = None
+            return None
+        reader = first_fit(readers, channel.lines[-1])
+        if type(reader) is not ReadMany or not reader.within or channel.count >= reader.limit:
+            return None
+        end = channel.envelopes[0].time + reader.within
+        if end <= self.horizon or sum(len(e.body) for e in channel.envelopes) >= _BATCH_BYTES:
+            return None
+        if channel.paged_out:
+            self.mailbox.missing[channel] = None
+        return end
+
+    def _earliest(self, engine: Incarnation, now: int) -> Event | None:
+        mailbox = self.mailbox
         while True:
             channel = mailbox.earliest()
             if engine.deadlines or engine.finished or engine.groups:

@@ -129,6 +129,8 @@ class Gather(Combinator[T_co]):
             else:
                 self._adopt(branches[index], index)
                 branches[index].open()
+                if self._next < len(self._branches) and self.engine.must_pause():
+                    return self.engine.ready.append((self._advance, None, None))
         if self._reads and not running and not self._stopping:
             self._open_reads()
         self._advancing = False
@@ -171,6 +173,8 @@ def _unsafe_nesting(holders: list[Operation[Any]]) -> str | None:
             "would be lost. List the reads directly, or await them inside a coroutine of your own"
         )
     reads = [read for branch in holders if (read := branch.bare_read()) is not None]
+    if any(isinstance(read, ReadMany) and read.within for read in reads):
+        return "a gather cannot hold a bare receive_many with within=. Await it in a coroutine"
     readers = Counter(read.channel for read in reads)
     if any((r.optional or isinstance(r, ReadMany)) and readers[r.channel] > 1 for r in reads):
         return "in a gather, try_receive or receive_many must be the only read of its queue"

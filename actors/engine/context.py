@@ -56,11 +56,19 @@ class Context(Branching, Messaging):
         check_name(self._engine, queue, "a queue name")
         return Read(self._engine, QUEUE + queue, codec.untyped if type is Any else _decoder(type))
 
-    def receive_many(self, queue: str, type: TypeForm[V] = ANY, *, limit: int) -> Op[list[V]]:
-        """Wait for one message, then take what is there, up to `limit` messages or about 8 MiB."""
+    def receive_many(
+        self, queue: str, type: TypeForm[V] = ANY, *, limit: int, within: Duration = 0
+    ) -> Op[list[V]]:
+        """Wait for one message, then take what is there, up to `limit` messages or about 8 MiB.
+
+        A batch that is not full waits for more until `within` after its first message came.
+        """
         check_name(self._engine, queue, "a queue name")
         read: ReadMany[list[Any]] = ReadMany(self._engine, QUEUE + queue, _decoder(type))
-        read.limit, read.values = require_whole(limit, "limit"), None
+        read.limit, read.within, read.values = require_whole(limit, "limit"), micros(within), None
+        if read.within < 0:
+            raise UsageError(f"within cannot be negative, as {within!r} is")
+        self._engine.has_slow_reads |= read.within > 0
         return read
 
     @overload

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import orjson
 
 from perdure.definitions.routes import job_route
+from perdure.definitions.spawning import spawn_write
 from perdure.engine.incarnation import derive
 from perdure.journal import codec, details, events, writes
 from perdure.journal.events import Event, new_event, pack
@@ -84,20 +85,22 @@ class Effects:
     def _activity(self, event: Event, now: int) -> writes.Effect:
         options = details.options_of(event)
         header = orjson.dumps((event.name, f"{self.seed}-{event.op}", self.trace, options))
-        tag, affinity = (options.get("tag"), options.get("affinity")) if options else (None, None)
-        affinity = affinity and scoped_key("affinity", "", affinity)
         body = b"%b\n%b" % (header, event.payload)
-        return writes.Schedule(event.op, job_route(event.name, tag), body, affinity)
+        if not options:
+            return writes.Schedule(event.op, job_route(event.name, None), body)
+        route, key = job_route(event.name, options.get("tag")), options.get("affinity")
+        placed = options.get("group"), options.get("priority")
+        return writes.Schedule(event.op, route, body, key and scoped_key("affinity", "", key), *placed)
 
     def _spawn(self, event: Event, now: int) -> writes.Effect:
         target, arguments, send = details.target_of(event), event.payload, None
         if queue := target.get("send"):
             arguments, _, message = arguments.rpartition(codec.SEPARATOR)
-            send = writes.Send(target["id"], QUEUE + queue, [(1, self._traced(message))])
+            key = scoped_key(events.SEND, QUEUE + queue, target["key"]) if "key" in target else None
+            send = writes.Send(target["id"], QUEUE + queue, [(1, self._traced(message))], key)
         given: Any = {key: value for key, value in target.items() if key in _PASSED_ON}
         chunk = self._child_chunk(event, event.name, now, given | {"parent": self.id}, arguments)
-        start, exist_ok = target.get("start"), target.get("exist_ok", False)
-        spawn = writes.Spawn(target["id"], event.name, chunk, start, send, exist_ok)
+        spawn = spawn_write(target["id"], event.name, chunk, given, send, "exist_ok" in target)
         return _of_method(event, spawn) or writes.Launch(event.op, spawn, event.kind == events.CALL)
 
     def _send(self, event: Event, now: int) -> writes.Effect:
@@ -112,6 +115,13 @@ class Effects:
         send = writes.Send(target["id"], event.name, parts, key, ticket, create)
         return _of_method(event, send) or writes.Post(event.op, send, ask)
 
+    def _cancel(self, event: Event, now: int) -> writes.Effect:
+        cancel = writes.Cancel(details.target_of(event)["id"], event.payload)
+        return writes.CancelOther(event.op, cancel)
+
+    def _await(self, event: Event, now: int) -> writes.Effect:
+        return writes.AwaitEnd(event.op, details.target_of(event)["id"])
+
     def _release(self, event: Event, now: int) -> writes.Effect:
         return (self._spawn if "spawn" in details.target_of(event) else self._send)(event, now)
 
@@ -124,7 +134,7 @@ class Effects:
     def _drop(self, event: Event, now: int) -> writes.Effect | None:
         if event.name == events.CALL:
             return writes.StopChild(event.op, details.text_of(event))
-        if event.name == events.ASK:
+        if event.name in (events.ASK, events.AWAIT):
             target = details.target_of(event)
             id, channel = target["id"], target["channel"]
             return writes.DropAsk(event.op, id, channel, shared_ticket(channel, target))
@@ -150,6 +160,8 @@ _EFFECTS = {
     events.SPAWN: Effects._spawn,
     events.SEND: Effects._send,
     events.ASK: Effects._send,
+    events.CANCEL: Effects._cancel,
+    events.AWAIT: Effects._await,
     events.RELEASED: Effects._release,
     events.DROPPED: Effects._drop,
     events.REPLY: Effects._reply,

@@ -49,6 +49,8 @@ _NOT_URGENT = frozenset(
 )
 _PARTLY_DONE = "the method had already committed part of its work, so redrive leaves it alone"
 _MOST_UNWINDS = 100
+_MOST_ISSUED = 4 << 20  # Bytes, which is about 1,000 small commands.
+_PER_COMMAND = 4096
 _log = logging.getLogger("perdure")
 _BLANK = contextvars.Context()
 _BLANK.run(INSIDE_ACTOR.set, True)
@@ -79,7 +81,7 @@ class Incarnation:
         "requests", "checks", "status_checks", "good_name", "unwinds", "unawaited",
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "method",
         "rules_version", "flush_kv", "has_fresh_waits", "dependencies", "watching", "advice",
-        "last_arguments",
+        "last_arguments", "issued", "paused", "shared", "has_slow_reads",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -117,6 +119,7 @@ class Incarnation:
         self.open: dict[int, Operation[Any]] = {}
         self.waits: Waits[Listener[Any]] = Waits(mailbox, given.get("timed_out", ()))
         self.has_fresh_waits = False
+        self.has_slow_reads = False  # Some `receive_many` has had a `within`.
         self.groups: Groups[Listener[Any]] | None = None  # Made when first needed.
         self.deadlines: list[tuple[int, int]] = []  # A heap of time and operation.
         # Tasks in a race that were done before it began, with the frontier when they finished.
@@ -129,6 +132,9 @@ class Incarnation:
         self.fibers: dict[Fiber[Any], None] = {}
         self.tasks: dict[RunningTask[Any], None] = UNUSED
         self.ready: list[tuple[Callable[[Any, Any], None], Any, BaseException | None]] = []
+        self.issued = 0  # The weight of the commands that the current input has caused.
+        self.paused = False  # `ready` waits for the next turn.
+        self.shared: dict[bytes, bytes] = UNUSED  # Large values of operations made for this input.
         self.cleaning = 0  # Fibers that were cancelled and have not ended.
         self.requests: dict[int, str] = UNUSED  # Tickets not yet answered, by position.
 
@@ -150,11 +156,12 @@ class Incarnation:
     def apply(self, event: Event) -> None:
         """Apply one input. An exception is the actor's bug, and leaves this object unusable."""
         kind, number, _, self.now, arrived, position, _, _ = event
-        self.inputs += 1
+        if kind != events.RESUMED:
+            self.inputs += 1
+            self.by_timer = False
         if (arrived, position) > self.frontier:
             self.frontier = (arrived, position)
-        self.by_timer = False
-        self.running = True
+        self.running, self.paused, self.issued = True, False, 0
         try:
             op = self.open.get(number)
             if op is None or kind not in op.answers:
@@ -166,7 +173,7 @@ class Incarnation:
             else:
                 op.accept(event)
             self._run()
-            if self.ending is not None and not self.dead:
+            if self.ending is not None and not self.dead and not self.paused:
                 self._close_if_done(self.ending)
         except JournalMismatch as mismatch:
             if self.recording is None:
@@ -176,7 +183,7 @@ class Incarnation:
         except mistakes.Halt:
             pass
         finally:
-            self.running = False
+            self.running, self.shared = False, UNUSED
         if self.fault is not None:
             raise self.fault
 
@@ -189,6 +196,8 @@ class Incarnation:
             if cursor < len(recording.events):
                 recording.cursor = cursor + 1
                 self.apply(recording.events[cursor])
+                if self.paused:
+                    break
             elif not recording.advance():
                 self.recording = None
                 return True
@@ -218,14 +227,19 @@ class Incarnation:
             elif self.recording is None and burial_of(event)["reason"] == LATE:
                 message, name = "actor %r: the signal %r is a dead letter: %s", event.name[2:]
                 _log.warning(message, self.id, name, LATE, extra={"actor_id": self.id})
-        else:
+        elif event.kind != events.RESUMED:
             waits = [" ".join(filter(None, op.describe()[:2])) for op in self.open.values()]
             raise JournalMismatch(f"the code waits for {', '.join(waits[:5]) or 'nothing'}")
 
     def _run(self) -> None:
-        for step, value, error in self.ready:  # Steps append to the list during the loop.
+        ready, done = self.ready, 0
+        for step, value, error in ready:  # Steps append to the list during the loop.
             step(value, error)
-        self.ready.clear()
+            done += 1
+            if done < len(ready) and self.must_pause():
+                del ready[:done]
+                return
+        ready.clear()
         if self.flush_kv is not None and not self.dead:
             self.flush_kv()
         if self.method is not None and self.method.held and not self.dead:
@@ -234,6 +248,22 @@ class Incarnation:
                 self._run()
         if self.unawaited.origin:
             self.halt_forgotten()
+
+    def must_pause(self) -> bool:
+        """Whether to leave what is ready for the next turn, so that no turn is huge.
+
+        Only commands add to `issued`, so a pause comes at the first chance after the command
+        before it, in replay too.
+        """
+        if not self.paused:
+            if self.recording is not None:
+                self.paused = self.recording.is_at(events.PAUSED)
+            else:  # An entity's method commits what it holds in one turn.
+                whole = self.dead or (self.method is not None and self.method.held)
+                self.paused = self.issued > _MOST_ISSUED and not whole
+            if self.paused:
+                self.record(events.PAUSED)
+        return self.paused
 
     # What user code does
 
@@ -251,6 +281,8 @@ class Incarnation:
         command = new_event((kind, op, name, 0, 0, position, detail, payload))
         if self.recording is None:
             self.buffer.fresh.append(command)
+            if op and kind != events.REFUSED:
+                self.issued += len(payload) + _PER_COMMAND
             if kind not in _NOT_URGENT and (kind != events.DROPPED or name != events.TIMER):
                 self.buffer.urgent = True
             return
@@ -399,7 +431,7 @@ class Incarnation:
         while not self.cleaning and any(not task.cancelled for task in self.tasks):
             self._cancel_tasks()  # Those that clean-up code started and left.
             self._run()
-        if self.cleaning:
+        if self.cleaning or self.paused:
             return
         self._discard_fibers()  # Branches that were made and never started.
         kind, payload = ending

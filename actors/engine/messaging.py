@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import TypeForm
 
 from perdure.definitions.definition import ContextBase, Raises, Spawnable, exception_classes
-from perdure.definitions.spawning import automatic_id, spawn_request
+from perdure.definitions.spawning import SpawnRequest, automatic_id, spawn_request
 from perdure.engine.checks import check_name, check_payload, require_no_namesake
 from perdure.engine.op import Op
 from perdure.engine.work import Remote, Run
@@ -25,9 +25,18 @@ if TYPE_CHECKING:
 class Messaging(ContextBase):
     _engine: Incarnation
 
-    def call(self, actor: Spawnable[*Ts, V] | str, /, *args: *Ts, id: str | None = None) -> Op[V]:
+    def call(
+        self,
+        actor: Spawnable[*Ts, V] | str,
+        /,
+        *args: *Ts,
+        id: str | None = None,
+        group: str | None = None,
+        priority: int | None = None,
+    ) -> Op[V]:
         """Spawn a child and wait for its result. Cancelling this cancels the child."""
-        return self._spawn(events.CALL, actor, args, id).made()
+        op = self._spawn(events.CALL, actor, spawn_request(actor, args, group, priority), id)
+        return op.made()
 
     def spawn(
         self,
@@ -38,22 +47,30 @@ class Messaging(ContextBase):
         exist_ok: bool = False,
         send: tuple[str, Any] | None = None,
         delay: Duration | None = None,
+        key: str | None = None,
+        group: str | None = None,
+        priority: int | None = None,
+        timeout: Duration | None = None,
     ) -> Op[str]:
         """Spawn an actor that lives on its own, and give its id."""
-        op = self._spawn(events.SPAWN, actor, args, id)
+        request = spawn_request(actor, args, group, priority, timeout)
+        op = self._spawn(events.SPAWN, actor, request, id)
         if exist_ok:
             op.detail["exist_ok"] = True
         if delay is not None:
             op.detail["start"] = self._engine.now + micros(delay)
-        if send is not None:
+        if send is not None or key is not None:
             queue, value = first_message(send)
-            op.payload += codec.SEPARATOR + _message(self._engine, queue, value)
+            op.hold(op.release() + codec.SEPARATOR + _message(self._engine, queue, value))
             op.detail["send"] = queue
+            if key is not None:
+                check_name(self._engine, key, "a key")
+                op.detail["key"] = key
         return op.made()
 
-    def _spawn(self, kind: str, actor: Any, args: tuple[Any, ...], id: str | None) -> Remote[Any]:
+    def _spawn(self, kind: str, actor: Any, request: SpawnRequest, id: str | None) -> Remote[Any]:
         engine = self._engine
-        name, arguments, detail, signature = spawn_request(actor, args)
+        name, arguments, detail, signature = request
         require_no_namesake(engine, actor)
         check_payload(engine, "an actor's argument", arguments)
         check_name(engine, name, "a name")
@@ -79,6 +96,23 @@ class Messaging(ContextBase):
         """Send a message, and wait for the reply of whoever reads it with `receive_request`."""
         op = post(self._engine, events.ASK, id, QUEUE, queue, value, None)
         op.decode, op.raises = codec.decoder(type), exception_classes(raises)
+        return op.made()
+
+    def cancel(self, id: str, reason: str = "") -> Op[bool]:
+        """Cancel any actor. It gives False if that actor had ended."""
+        engine, payload = self._engine, codec.encode(reason, str)
+        check_name(engine, id, "an id")
+        check_payload(engine, "the reason", payload)
+        op: Remote[bool] = Remote(engine, events.CANCEL, "", Target(id=id), payload)
+        return op.made()
+
+    def result_of(self, id: str, type: TypeForm[V] = ANY) -> Op[V]:
+        """Wait for any actor to end, and give its result. Cancelling this leaves it running."""
+        check_name(self._engine, id, "an id")
+        if id == self._engine.id:
+            raise UsageError(f"actor {id!r} cannot wait for its own result")
+        op: Remote[V] = Remote(self._engine, events.AWAIT, "", Target(id=id), b"")
+        op.decode = codec.decoder(type)
         return op.made()
 
     def kv_of(self, id: str) -> Op[dict[str, Any]]:
@@ -121,7 +155,12 @@ def _message(
     return payload
 
 
-def first_message(send: tuple[str, Any]) -> tuple[str, Any]:
+def first_message(send: tuple[str, Any] | None) -> tuple[str, Any]:
+    if send is None:
+        raise UsageError(
+            "key= is the key of the message in send=. To spawn only once, give an id and "
+            "exist_ok=True"
+        )
     if not isinstance(send, tuple | list) or len(send) != 2:
         raise UsageError(f"send takes a pair (queue, value), not {type(send).__name__}")
     return send

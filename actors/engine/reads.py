@@ -175,9 +175,10 @@ class TryRead(Read[T_co]):
 
 
 class ReadMany(Read[T_co]):
-    __slots__ = ("limit", "values")
+    __slots__ = ("limit", "within", "values")
     answers = (events.MESSAGES,)
     limit: int
+    within: int  # How long after its first message's arrival it may wait for more.
     values: list[Any] | None  # Decoded while they were chosen.
 
     def _read(self, event: Event) -> Any:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from perdure.journal import codec, errors, events, writes
+from perdure.journal import codec, errors, events, large, writes
 from perdure.journal.details import target_of
 from perdure.journal.events import Event, unpack
 from perdure.journal.rows import Chunk
-from perdure.journal.wording import describe
+from perdure.journal.wording import TO_ACTORS, describe
 
 # Code may add or drop these without breaking replay, so they are looked up rather than matched.
 _DECISIONS = frozenset({events.PATCHED, events.SUGGESTED, events.REFUSED, events.STATUS})
@@ -56,6 +56,10 @@ class Recording:
         mark = self._marks.get((kind, name))
         return mark is not None and mark <= (self._first, self.cursor)
 
+    def is_at(self, kind: str) -> bool:
+        """Whether the next event of this turn is of this kind."""
+        return self.cursor < len(self.events) and self.events[self.cursor].kind == kind
+
     def repeat_refusal(self, check: int) -> None:
         refusal = self.refusals[check]
         raise _REFUSALS[refusal.name](refusal.detail)
@@ -100,7 +104,8 @@ def read_turns(chunks: list[Chunk], first: int, last: int) -> Iterator[list[Even
     while chunks:
         chunk = chunks.pop()
         try:
-            turn = unpack(codec.require_unsealed(chunk.body))
+            body, *values = map(codec.require_unsealed, (chunk.body, *chunk.values))
+            turn = unpack(large.join(body, values))
         except errors.CorruptJournal as error:
             problem = f"row {chunk.turn} of the journal is unreadable: {error}"
             raise errors.CorruptJournal(problem) from None
@@ -142,6 +147,6 @@ def _identity(event: Event) -> Any:
     """The part of a command's detail that says what it does, rather than how."""
     if event.kind in (events.TIMER, events.WON):
         return event.detail
-    if event.kind in (events.CALL, events.SPAWN, events.SEND, events.ASK, events.RELEASED):
+    if event.kind in TO_ACTORS or event.kind == events.RELEASED:
         return target_of(event)["id"], target_of(event).get("key")
     return None

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perdure.definitions.activity import Activity
 from perdure.definitions.spawning import automatic_id
 from perdure.engine.op import Effect, Operation, T_co
-from perdure.journal import events, writes
+from perdure.journal import events, large, writes
 from perdure.journal.details import Detail, Target, opening_of
 from perdure.journal.errors import ActivityFailed, Cancelled, JournalMismatch, PayloadError
 from perdure.journal.events import Event
 from perdure.journal.failures import read_error, rebuild
 from perdure.journal.outcomes import error_of, read_outcome, reply_error
 from perdure.journal.writes import Outcome
+from perdure.mailbox.envelope import ENDING
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
+
+_DEPENDENT = (events.CALL, events.ASK, events.AWAIT)  # They wait for what another actor does.
 
 
 class Encoded(NamedTuple):
@@ -88,7 +91,7 @@ class Timer(Effect[None]):
 class Work(Effect[T_co]):
     """A command whose result comes back through the mailbox."""
 
-    __slots__ = ("_kind", "_name", "detail", "payload")
+    __slots__ = ("_kind", "_name", "detail", "_payload", "_values")
     answers = (events.RESULT,)
 
     def __init__(
@@ -99,12 +102,27 @@ class Work(Effect[T_co]):
         self._kind = kind
         self._name = name
         self.detail = detail
-        self.payload = payload
+        self._payload = payload
+        self._values: Sequence[bytes] = ()
+        if len(payload) >= large.LARGE:
+            self.hold(payload)
+
+    def hold(self, payload: bytes) -> None:
+        """Keep the payload until the operation opens, sharing its large values with others."""
+        self._payload, values = large.split(payload)
+        shared = self.engine.shared = self.engine.shared or {}
+        self._values = [shared.setdefault(value, value) for value in values]
+
+    def release(self) -> bytes:
+        payload, values, self._payload, self._values = self._payload, self._values, b"", ()
+        return large.join(payload, values) if values else payload
 
     def open(self) -> None:
+        self._issue(self.release())
+
+    def _issue(self, payload: bytes) -> None:
         self.engine.working += 1
-        self.engine.record(self._kind, self.register(), self._name, self.detail, self.payload)
-        self.payload = b""
+        self.engine.record(self._kind, self.register(), self._name, self.detail, payload)
 
     def _close(self) -> None:
         self.engine.working -= 1
@@ -191,35 +209,34 @@ class Remote(Work[T_co]):
     raises: tuple[type[Exception], ...]
 
     def open(self) -> None:
-        engine, method = self.engine, self.engine.method
+        engine, method, payload = self.engine, self.engine.method, self.release()
         if not self.detail["id"]:
             self.detail["id"] = automatic_id(self._name, engine.now, engine.derive(engine.ops + 1))
-        if self._kind in (events.CALL, events.ASK):
+        if self._kind in _DEPENDENT:
             if method is not None and method.held and (error := method.save()) is not None:
                 return self.complete(None, error)
             engine.dependencies = engine.dependencies or {}
             engine.dependencies[engine.ops + 1] = self
-        elif method is not None and engine.rules_version > 1:
-            command = self._kind, self._name, self.detail, self.payload
-            self.detail = method.hold(engine.ops + 1, *command)
-        super().open()
+        elif method is not None and engine.rules_version > 1 and self._kind != events.CANCEL:
+            self.detail = method.hold(engine.ops + 1, self._kind, self._name, self.detail, payload)
+        self._issue(payload)
 
     def _close(self) -> None:
         super()._close()
-        if self._kind in (events.CALL, events.ASK):
+        if self._kind in _DEPENDENT:
             del self.engine.dependencies[self.number]
 
     @property
     def channel(self) -> str:
-        """The one that it asked on. A call has none."""
-        return self._name if self._kind == events.ASK else ""
+        """The one on which it has a request open. A call has none."""
+        return {events.ASK: self._name, events.AWAIT: ENDING}.get(self._kind, "")
 
     def _record_drop(self) -> None:
-        # A send or spawn cannot be taken back, so only a call or ask is recorded as dropped.
+        # A send, spawn or cancel cannot be taken back, so it is not recorded as dropped.
         if self._kind == events.CALL:
             self.engine.record(events.DROPPED, self.number, self._kind, self.detail["id"])
-        elif self._kind == events.ASK:
-            detail = self.detail | {"channel": self._name}
+        elif self._kind in _DEPENDENT:
+            detail = self.detail | {"channel": self.channel}
             self.engine.record(events.DROPPED, self.number, self._kind, detail)
 
     def _error(self, outcome: Outcome, body: bytes) -> BaseException | None:
@@ -231,15 +248,18 @@ class Remote(Work[T_co]):
             return declared or reply_error(id, outcome, body)
         if outcome == writes.EXISTS and self.detail.get("exist_ok"):
             return None
+        if outcome == writes.ENDED and self._kind == events.CANCEL:
+            return None
         if self.engine.method is not None:
             self.engine.method.discard(self.number)
         return error_of(id, outcome, body)
 
     def _value(self, outcome: Outcome, body: bytes) -> Any:
-        if self._kind == events.SEND:
+        if self._kind in (events.SEND, events.CANCEL):
             return outcome == writes.OK
         return self.detail["id"] if self._kind == events.SPAWN else self.decode(body)
 
     def describe(self) -> tuple[str, str, int | None]:
-        kind = {events.CALL: "child", events.ASK: "reply"}.get(self._kind, self._kind)
-        return kind, self.detail["id"], None
+        kind = {events.CALL: "child", events.ASK: "reply", events.AWAIT: "result"}
+
+        return kind.get(self._kind, self._kind), self.detail["id"], None

@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Final
+from dataclasses import dataclass, field
+from typing import Any, Final
 
 from perdure.journal.notices import Receipt
-from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Job, WorkerRow
+from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Address, Job, WorkerRow
 from perdure.journal.time import SECOND
-from perdure.journal.writes import ClearCrashes, Poll, Polled, Quota
+from perdure.journal.writes import ClearCrashes, Poll, Polled, Quota, Schedule
 from perdure.runtime.activities import Activities
 from perdure.runtime.cache import ActorCache
 from perdure.runtime.environment import Alarm, Environment
-from perdure.runtime.plan import Resident
+from perdure.runtime.plan import PlannedTurn, Resident
 
 _MOST_CLAIMED: Final = 128  # Stored actors at once, which bounds the journals that await replay.
 _MOST_NEW: Final = 1024  # Actors that are claimed as they are created.
 _PATIENCE: Final = 20_000  # How long a worker with more than its share leaves due actors to others.
 _STAGGER: Final = 10_000  # Between the starts of suspect jobs. It doubles with each crash.
+_JOB_BYTES: Final = 32 << 20  # Of the arguments of the activities that run at once.
 _NEVER: Final = 2**63
 
 
@@ -25,6 +26,7 @@ _NEVER: Final = 2**63
 class Claiming:
     actor_routes: frozenset[str]
     job_routes: Mapping[str, Quota | None]
+    _actor_quotas: Mapping[str, Quota]
     _outdated_routes: Sequence[str]
     _slots: int
     _cache: ActorCache
@@ -39,6 +41,8 @@ class Claiming:
     _actors_wait: bool = False
     _jobs_wait: bool = False
     _leave_share: float = 0  # Of new actors, the part to leave to other workers.
+    _turns: dict[object, Any] = field(default_factory=dict)
+    _large_jobs: dict[Address, int] = field(default_factory=dict)  # With the sizes of their bodies.
 
     # When
 
@@ -64,26 +68,37 @@ class Claiming:
 
     # How much
 
-    def poll(self, may_create_work: bool) -> Poll | None:
+    def poll(self, may_create_work: bool, turns: list[PlannedTurn]) -> Poll | None:
         if search := self.should_search():
             self._search_at = _NEVER
         if self.stopped or not (search or may_create_work):
             return Poll(self.actor_routes, {}, 0, 0, False) if search else None
         jobs, actors = self._free_slots(), self._free_places(_MOST_CLAIMED) if search else 0
         new_actors = 0 if self._actors_wait else self._free_places(_MOST_NEW)
-        new_jobs = 0 if self._jobs_wait else jobs
+        new_jobs = 0 if self._jobs_wait or _must_choose(turns, jobs) else jobs
         suspect, patience = self.suspect is None, _PATIENCE if self._leave_share else 0
-        room = actors, jobs, suspect, patience, search, new_actors, new_jobs
-        return Poll(
-            self.actor_routes, self.job_routes, *room, self._leave_share, self._outdated_routes
-        )
+        room = actors, jobs, suspect, patience, search, new_actors, new_jobs, self._leave_share
+        sizes = self._cache.claim_budget(), self._free_job_bytes()
+        code = self._outdated_routes, self._actor_quotas
+        return Poll(self.actor_routes, self.job_routes, *room, *code, *sizes, self._turns)
 
     def _free_slots(self) -> int:
         alone = isinstance(self.suspect, Job) and self.suspect.crashes >= ALONE_AT
-        return 0 if alone else self._activities.room(self._slots)
+        return 0 if alone or self._free_job_bytes() <= 0 else self._activities.room(self._slots)
+
+    def _free_job_bytes(self) -> int:
+        if not self._large_jobs:
+            return _JOB_BYTES
+        running = self._activities.running
+        self._large_jobs = {job: size for job, size in self._large_jobs.items() if job in running}
+        return _JOB_BYTES - sum(self._large_jobs.values())
+
+    def note_large(self, job: Job) -> None:
+        self._large_jobs[job.address] = len(job.body)
 
     def _free_places(self, most: int) -> int:
-        return max(0, min(most, self._cache.capacity) - len(self._cache.newly_claimed))
+        room = max(0, min(most, self._cache.capacity) - len(self._cache.newly_claimed))
+        return room if self._cache.claim_budget() > 0 else 0
 
     def handle_result(self, poll: Poll | None, polled: Polled | None, receipt: Receipt) -> None:
         if polled is not None:
@@ -128,3 +143,18 @@ class Claiming:
         if self.suspect is suspect:
             self.suspect = None
             self.search_soon()
+
+
+def _must_choose(turns: list[PlannedTurn], room: int) -> bool:
+    """Whether the turns schedule more jobs than fit, and the first are not those whose turn it is."""
+    scheduled = 0
+    for _, turn, _ in turns:
+        scheduled += len(turn.effects)
+    if scheduled <= room:
+        return False
+    kinds: set[object] = set()
+    for actor, turn, _ in turns:
+        jobs = [effect for effect in turn.effects if type(effect) is Schedule]
+        place = *actor.place[:2], actor.uid if len(jobs) > 1 else 0
+        kinds.update((place, job.route, job.group, job.priority) for job in jobs)
+    return len(kinds) > 1

@@ -13,6 +13,8 @@ from perdure.runtime.plan import Plan
 
 Creator: TypeAlias = Callable[[], Spawn] | None  # Makes the actor, should a send find none.
 
+COMMIT_BYTES: Final = 8 << 20  # Later requests wait for the next commit. One is never split.
+_PER_WRITE: Final = 2048  # What a write counts for, besides its payload.
 _ENVELOPE_BYTES: Final = 65_536
 _ENVELOPE_MESSAGES: Final = 1000
 
@@ -62,7 +64,7 @@ class PendingSend:
 
 
 class Commit:
-    __slots__ = ("state", "done", "requests", "writes", "results", "_shareable", "_error")
+    __slots__ = ("state", "done", "requests", "writes", "results", "size", "_shareable", "_error")
 
     _error: StoreError | RuntimeClosed
 
@@ -71,6 +73,7 @@ class Commit:
         self.done = done
         # The clients' writes. Those in one request are stored together or not at all.
         self.requests: list[Sequence[ClientWrite[Any]] | PendingSend] = []
+        self.size = 0  # Of the requests, in bytes.
         self.writes: list[Write[Any]] = []
         self._shareable: dict[str, PendingSend] = {}  # By actor, where the latest write is a send.
         self.results: dict[int, Any] = {}  # By the identity of the write.
@@ -80,6 +83,7 @@ class Commit:
     def add(self, writes: Sequence[ClientWrite[Any]]) -> None:
         for write in writes:
             self._shareable.pop(getattr(write, "id", ""), None)
+            self.size += _PER_WRITE + _size_of(write)
         self.requests.append(writes)
 
     def add_send(
@@ -97,10 +101,12 @@ class Commit:
         if not pending or pending.channel != channel or bool(pending.creator) != bool(creator):
             pending = self._shareable[id] = PendingSend(id, channel, key, ticket, creator)
             self.requests.append(pending)
+            self.size += _PER_WRITE
             if not share:
                 del self._shareable[id]
         pending.payloads += payloads
         pending.callers += 1
+        self.size += len(payloads[0]) if len(payloads) == 1 else sum(map(len, payloads))
         return pending
 
     def freeze(self, plan: Plan) -> None:
@@ -148,3 +154,9 @@ class Commit:
         if isinstance(error, RuntimeClosed):
             raise RuntimeClosed(str(error)) from error.__cause__
         raise StoreError(str(error), uncertain=self.state is UNKNOWN) from error.__cause__
+
+
+def _size_of(write: Write[Any] | None) -> int:
+    if type(write) is Spawn:
+        return len(write.chunk) + _size_of(write.send)
+    return sum(len(body) for _, body in write.parts) if type(write) is Send else 0

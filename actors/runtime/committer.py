@@ -3,6 +3,7 @@
 import builtins
 import os
 import threading
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,7 +18,7 @@ from perdure.journal.outcomes import accepted
 from perdure.journal.store import LocalStore, Store
 from perdure.journal.writes import FULL, OK, ClientWrite, Write
 from perdure.runtime.backend import Flag
-from perdure.runtime.commit import COMMITTED, Commit, Creator
+from perdure.runtime.commit import COMMIT_BYTES, COMMITTED, Commit, Creator
 from perdure.runtime.environment import Environment
 from perdure.runtime.inline import InlineCommitPolicy
 from perdure.runtime.plan import Plan
@@ -42,6 +43,7 @@ class GroupCommitter:
         self._inline = InlineCommitPolicy()
         self._shares_envelopes = not has_admission_hook
         self._next = self._latest = Commit(env.backend.event())
+        self._full: deque[Commit] = deque()  # They go before `_next`.
         self._wakeup: Flag | None = None
         self._unawaited = env.backend.event()  # For commits that hold no caller's write.
         self._thread = threading.get_ident()
@@ -63,9 +65,15 @@ class GroupCommitter:
         """Add writes to the next commit, all or none, without waiting for it."""
         self.require_usable()
         if writes:
+            if self._next.size > COMMIT_BYTES:
+                self._close_next()
             self._next.add(writes)
             self.wake()
         return self._next
+
+    def _close_next(self) -> None:
+        self._full.append(self._next)
+        self._next = Commit(self._env.backend.event())
 
     async def write(self, write: ClientWrite[R]) -> R:
         commit = self.submit(write)
@@ -91,6 +99,8 @@ class GroupCommitter:
         share = self._shares_envelopes and key is None and not ticket
         while True:
             self.require_usable()
+            if self._next.size > COMMIT_BYTES:
+                self._close_next()
             commit = self._next
             pending = commit.add_send(id, channel, payloads, key, ticket, creator, share)
             if self._wakeup is not None:
@@ -118,7 +128,7 @@ class GroupCommitter:
     def abandon(self, reason: RuntimeClosed) -> None:
         """Refuse new calls, and fail those that `run` will never get to."""
         self.close(reason)
-        for commit in (self._latest, self._next):
+        for commit in (self._latest, *self._full, self._next):
             commit.fail(self.closed or reason)
 
     # The loop
@@ -135,11 +145,13 @@ class GroupCommitter:
             await self.commit_once()
 
     async def commit_once(self) -> None:
-        worker, commit = self.worker, self._next
+        worker, commit = self.worker, self._full[0] if self._full else self._next
         plan = Plan() if worker is None else worker.plan(len(commit.requests))
         if not (commit.requests or plan.writes or plan.poll):
             return
-        if commit.requests:
+        if self._full:
+            self._latest = self._full.popleft()
+        elif commit.requests:
             self._latest, self._next = commit, Commit(self._env.backend.event())
         else:
             commit = Commit(self._unawaited)
@@ -159,7 +171,7 @@ class GroupCommitter:
         self._latest = self._next  # Let go of the finished commit and its payloads.
         if worker is not None:
             worker.handle_receipt(plan, commit, receipt, asked)
-        self._waiters.notice(receipt.notices)
+        self._waiters.notice(receipt.notices, receipt.changed)
 
     def _store_inline(self, commit: Commit, plan: Plan) -> Receipt | None:
         """Commit on the event loop if that will be quick. Otherwise return None."""

@@ -10,6 +10,7 @@ from perdure.definitions.catalog import Catalog
 from perdure.engine.incarnation import EngineConfig
 from perdure.journal import writes as w
 from perdure.journal.errors import StoreError, UsageError
+from perdure.journal.large import LARGE
 from perdure.journal.limits import Limits, require_whole
 from perdure.journal.notices import (
     ActorStopped,
@@ -84,9 +85,8 @@ class Worker:
         self.lease = Lease(store, settings.lease, lambda: len(self.cache.active))
         self.cache = ActorCache(config, env, self.lease, settings.max_resident, wake)
         self.activities = Activities(catalog, env, plugins, limits, settings.deps, self._job_ended)
-        self.claiming = Claiming(
-            *routes, catalog.outdated_routes(), slots, self.cache, self.activities, env, wake
-        )
+        code = *routes, catalog.actor_quotas(), catalog.outdated_routes()
+        self.claiming = Claiming(*code, slots, self.cache, self.activities, env, wake)
         self._env = env
         self._plugins = plugins
         self._wake = wake
@@ -143,7 +143,7 @@ class Worker:
             self.claiming.search_by(0)
         elif cache.surplus or len(cache.by_uid) > cache.capacity:
             cache.evict_surplus(plan)
-        plan.poll = self.claiming.poll(may_create_work=bool(client_writes or plan.turns))
+        plan.poll = self.claiming.poll(bool(client_writes or plan.turns), plan.turns)
         return plan
 
     def _blame_stuck_actor(self, interrupted: Plan) -> Plan:
@@ -226,6 +226,8 @@ class Worker:
                 cache.deliver(notice)
             elif type(notice) is Job and not claiming.stopped:  # Draining frees an unstarted job.
                 self.activities.start(notice)
+                if len(notice.body) >= LARGE:
+                    claiming.note_large(notice)
                 if notice.crashes >= SUSPECT_AT:
                     claiming.begin_quarantine(notice, self._store_soon)
             elif type(notice) is Claimed:

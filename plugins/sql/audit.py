@@ -2,9 +2,9 @@
 
 from typing import Final
 
-from perdure.journal.rows import LIVE
-from perdure.plugins.sql import schema
-from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE, PAUSED, PINNED
+from perdure.journal.rows import LIVE, SUSPECT_AT
+from perdure.plugins.sql import large, schema
+from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE, PAUSED, PINNED, READY
 from perdure.plugins.sql.session import Session
 
 _EXAMPLES: Final = 20
@@ -12,6 +12,7 @@ _EXAMPLES: Final = 20
 _CHUNKS = "FROM @journal WHERE uid = a.uid"
 _MAIL = "FROM @mail WHERE uid = a.uid"
 _JOBS = "FROM @jobs WHERE uid = a.uid"
+_MISQUEUED = f"{READY} AND (owner IS NOT NULL OR due IS NULL OR crashes >= {SUSPECT_AT})"
 
 # What is wrong with an actor `a`, and how to tell.
 _ACTOR_FAULTS: Final = {
@@ -52,6 +53,9 @@ _ACTOR_FAULTS: Final = {
         status = 'running' AND owner IS NULL AND coalesce(due, -1) <> coalesce(wake, -1)""",
     "is owned by a worker that has no lease": """
         owner IS NOT NULL AND owner NOT IN (SELECT id FROM @workers)""",
+    "is in a queue though it cannot be claimed": _MISQUEUED,
+    "has ended but still counts against a limit or has a deadline": f"""
+        status NOT IN {LIVE} AND (quota IS NOT NULL OR deadline <> 0)""",
 }
 _JOB_FAULTS: Final = {
     "would never be claimed": "owner IS NULL AND (due IS NULL OR stopped = 1)",
@@ -65,6 +69,8 @@ _JOB_FAULTS: Final = {
         AND pin NOT IN (SELECT id FROM @workers)""",
     "is paused though no cancel is pending": f"""
         pin = '{PAUSED}' AND (SELECT cancelling FROM @actors WHERE uid = j.uid) = 0""",
+    "is in a queue though it cannot be claimed": _MISQUEUED,
+    "counts against a limit though it is not claimed": "owner IS NULL AND quota IS NOT NULL",
     "has no actor": "stopped = 0 AND NOT EXISTS (SELECT 1 FROM @actors WHERE uid = j.uid)",
 }
 
@@ -78,6 +84,9 @@ def broken_invariants(db: Session) -> list[str]:
     for fault, test in _JOB_FAULTS.items():
         rows = db.query(f"SELECT op, actor_id FROM @jobs AS j WHERE {test} LIMIT {_EXAMPLES}")
         found += (f"Job {op} of actor {id!r} {fault}." for op, id in rows)
+    for uid, id in list(db.query("SELECT uid, id FROM @actors WHERE large = 1")):
+        if large.missing(db, uid):
+            found.append(f"Actor {id!r} refers to a large value that is missing.")
     for table in schema.OF_ACTORS:
         rows = db.query(
             f"""SELECT DISTINCT uid FROM @{table.name} AS t

@@ -34,7 +34,8 @@ SAVE_JOB: Final = Update(schema.JOBS, JOB_STATE)
 SAVE_ERROR: Final = Update(schema.JOBS, ("last_error",))
 DROP_JOB: Final = Delete(schema.JOBS, ("uid =", "incarnation =", "op ="))
 USE_AFFINITY: Final = Update(schema.AFFINITIES, ("used",))
-SAVE_QUOTA: Final = Update(schema.QUOTAS, ("next_claim",))
+SAVE_QUOTA: Final = Update(schema.QUOTAS, schema.QUOTAS.columns[1:])
+PUT_GROUP_RATE: Final = Insert(schema.GROUP_RATES, replace=True)
 
 _PUT_KV = Insert(schema.KV, replace=True)
 MERGE_KV: Final = Script(

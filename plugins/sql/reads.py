@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any, Final, get_args
+from typing import Any, Final, TypeVar, get_args
 
 from perdure.journal import rows as r
 from perdure.journal.errors import StoreError
@@ -11,13 +11,15 @@ from perdure.journal.generics import T
 from perdure.journal.notices import Answered
 from perdure.journal.store import Table
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import audit, transfer
+from perdure.plugins.sql import audit, large, quotas, transfer
 from perdure.plugins.sql.database import Database
 from perdure.plugins.sql.records import ACTOR_COLUMNS, JOB_COLUMNS, read_actor, read_job
 from perdure.plugins.sql.rules.mail import ENVELOPE_COLUMNS
 from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
 from perdure.plugins.sql.session import Row, Session, scalar
 from perdure.plugins.sql.workers import live_workers
+
+B = TypeVar("B", r.Chunk, Envelope)
 
 _ALL: Final = 2**31 - 1
 _KV: Final = "SELECT key, value, updated FROM @kv AS t WHERE uid = ? AND key >= ? AND layer = "
@@ -38,6 +40,16 @@ class Reads:
     def _rows(self, sql: str, *params: Any, rows: Sequence[Row] | None = None) -> list[Row]:
         return self._read(lambda db: list(db.query(sql, *params, rows=rows)))
 
+    def _filled(self, uid: int, make: Callable[[Row], B], sql: str, *params: Any) -> list[B]:
+        """Rows of one actor, with their large values."""
+
+        def read(db: Session) -> list[B]:
+            found = [make(row) for row in db.query(sql, *params)]
+            large.fill_in(db, ((uid, each) for each in found))
+            return found
+
+        return self._read(read)
+
     def now(self) -> int:
         return self.database.now()
 
@@ -51,7 +63,7 @@ class Reads:
     ) -> list[r.Chunk]:
         sql = """SELECT turn, incarnation, body FROM @journal
             WHERE uid = ? AND incarnation = ? AND turn BETWEEN ? AND ? ORDER BY turn"""
-        return [r.Chunk(*row) for row in self._rows(sql, uid, incarnation, first, last)]
+        return self._filled(uid, lambda row: r.Chunk(*row), sql, uid, incarnation, first, last)
 
     def kv(
         self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False
@@ -71,17 +83,29 @@ class Reads:
     def mail(self, uid: int, channel: str, limit: int) -> list[Envelope]:
         sql = f"""SELECT {ENVELOPE_COLUMNS} FROM @mail WHERE uid = ? AND channel = ?
             ORDER BY last LIMIT ?"""
-        return [Envelope(*row) for row in self._rows(sql, uid, channel, limit)]
+        return self._filled(uid, lambda row: Envelope(*row), sql, uid, channel, limit)
 
     def dead_letters(self, uid: int, after: int, limit: int) -> list[r.DeadRow]:
         sql = """SELECT channel, last, count, time, body, ticket, reason, buried, redrivable
             FROM @dead_letters WHERE uid = ? AND last > ? ORDER BY last LIMIT ?"""
-        rows = self._rows(sql, uid, after, limit)
-        return [r.DeadRow(Envelope(*row[:6]), row[6], row[7], bool(row[8])) for row in rows]
+
+        def read(db: Session) -> list[r.DeadRow]:
+            rows = [*db.query(sql, uid, after, limit)]
+            letters = zip(large.filled(db, uid, (row[:6] for row in rows)), rows, strict=True)
+            return [r.DeadRow(letter, row[6], row[7], bool(row[8])) for letter, row in letters]
+
+        return self._read(read)
 
     def jobs(self, uid: int, limit: int) -> list[r.Job]:
         sql = f"SELECT {JOB_COLUMNS} FROM @jobs AS t WHERE uid = ? ORDER BY incarnation, op LIMIT ?"
         return [read_job(row) for row in self._rows(sql, uid, limit)]
+
+    def holdups(self, waiting: Sequence[tuple[str, str, bool]]) -> list[r.Holdup]:
+        def read(db: Session) -> Iterator[r.Holdup]:
+            for name, group, is_actor in waiting:
+                yield from quotas.holdups(db, "actors" if is_actor else "jobs", name, group)
+
+        return self._read(lambda db: [*read(db)])
 
     def replies(self, requests: Sequence[tuple[str, str]]) -> list[Answered]:
         # "+ 0" keeps a planner off the index of all answered requests.

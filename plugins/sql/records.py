@@ -26,6 +26,12 @@ class Actor(ActorRow):
     declined: str = ""  # The workers that have left it to others since its last chunk.
     handed: int = 0  # 1 until its owner has heard that another worker gave it the actor.
     blocked_on: str = ""  # A JSON list of each `Dependency`, if it waits for nothing else.
+    pin: str = ""  # NEW, or nothing.
+    lane: int | None = None  # Set once it may be claimed, unless it is a suspect.
+    quota: str | None = None  # What it counts against, until it ends.
+    deadline: int = 0  # When it is cancelled. Before its first claim, minus the time that it has.
+    size: int = 0  # About how many bytes a claim brings, if they are many.
+    large: int = 0  # 1 if it has ever had a large value.
     parent_uid: int | None = None
     parent_incarnation: int | None = None
     parent_op: int | None = None
@@ -45,6 +51,7 @@ HOT: Final = (
 COLD: Final = (
     *("route", "version", "status", "incarnation", "oldest", "owner", "crashes", "due", "start"),
     *("custom_status", "result", "cancelling", "watching", "declined", "handed", "blocked_on"),
+    *("pin", "lane", "quota", "admitted_by", "deadline", "size", "large"),
 )
 STAMP: Final = 2  # Starting changes only the first so many, and leaves most indexes alone.
 hot_row: Final = attrgetter(*HOT, "uid")
@@ -83,6 +90,10 @@ class JobState:
     started: int = 0  # When a poll last claimed the job.
     survived: int = 0  # The longest that the job can have run before its worker last died.
     declined: str = ""
+    group_name: str = ""
+    priority: int = 0
+    lane: int | None = None  # As an actor's.
+    size: int = 0  # Of its body, if that is large.
 
 
 JOB_STATE: Final = tuple(f.name for f in fields(JobState)[1:])

@@ -11,11 +11,12 @@ FORMAT: Final = 2
 Kind: TypeAlias = Literal["integer", "text", "bytes"]
 
 _TEXT = """id name route status owner channel ticket outcome key actor_id affinity pin quota worker
-    route_list askers declined blocked_on""".split()  # noqa: SIM905
+    route_list askers declined blocked_on group_name admitted_by""".split()  # noqa: SIM905
 _BYTES = ("waiting", "custom_status", "result", "body", "value", "last_error", "reason")
 
 # Conditions that queries must spell exactly as the partial indexes do.
-CLAIMABLE: Final = f"owner IS NULL AND due IS NOT NULL AND crashes < {SUSPECT_AT}"
+READY: Final = "lane IS NOT NULL"
+NOT_READY: Final = f"owner IS NULL AND due IS NOT NULL AND crashes < {SUSPECT_AT} AND lane IS NULL"
 SUSPECT: Final = f"owner IS NULL AND due IS NOT NULL AND crashes >= {SUSPECT_AT}"
 PINNED: Final = "pin <> ''"
 WATCHING: Final = "watching = 1 AND owner IS NULL"
@@ -23,6 +24,12 @@ PARKED: Final = f"declined = '{BY_ALL}'"
 PAUSED: Final = "paused"  # In place of a worker, it pins a job until a cancel is dealt with.
 BY_STATUS: Final = "status <> ''"  # Always true. It keeps other queries off this large index.
 IS_MESSAGE: Final = f"substr(channel, 1, {len(QUEUE)}) IN ('{QUEUE}', '{SIGNAL}')"
+
+NEW: Final = "new"  # The pin of an actor that has never been claimed, and may need admitting.
+
+# Work that is due has a lane: the uid of an actor that started much at once, or one of these.
+ALONE: Final = 0
+WAITED: Final = 1  # It became due as time passed. It shares the lane with the first actor's work.
 
 BASE: Final = 0  # The two layers of KV.
 CHANGES: Final = 1
@@ -55,7 +62,8 @@ ACTORS: Final = _table(
     """id name route version status incarnation turn base oldest last unread dead owner? crashes
     wake? due? start? clock jobs children asks kv_changes parent_uid? parent_incarnation?
     parent_op? created updated waiting custom_status result cancelling arguments_back watching
-    handed declined blocked_on""",
+    handed declined blocked_on group_name priority pin lane? quota? admitted_by deadline size
+    large""",
 )
 JOURNAL: Final = _table("journal", "uid incarnation turn", "time body")
 MAIL: Final = _table("mail", "uid channel last", "count time ticket outcome body")
@@ -66,7 +74,7 @@ JOBS: Final = _table(
     "jobs",
     "uid incarnation op",
     """claim attempt crashes owner? due? pin quota? stopped affinity? started survived declined
-    route actor_id last_error body""",
+    group_name priority lane? size route actor_id last_error body""",
 )
 KV: Final = _table("kv", "uid layer key", "updated value?")
 KEYS: Final = _table("send_keys", "uid key", "time")
@@ -74,10 +82,17 @@ REQUESTS: Final = _table("requests", "uid ticket", "answered? outcome body asker
 WORKERS: Final = _table("workers", "id", "load expires route_list")
 LOST: Final = _table("lost", "worker uid", "")
 AFFINITIES: Final = _table("affinities", "affinity", "worker used")
-QUOTAS: Final = _table("quotas", "name", "next_claim")
+QUOTAS: Final = _table(
+    "quotas", "name", "next_claim concurrency spacing group_concurrency group_spacing"
+)
+GROUP_RATES: Final = _table("group_rates", "name group_name", "next_claim")
+LARGE_VALUES: Final = _table("large_values", "uid id", "body")
+LARGE_USES: Final = _table("large_uses", "uid turn id", "")
+SECRETS: Final = _table("secrets", "name", "body")
 COUNTERS: Final = _table("counters", "name", "number")
 
-OF_ACTORS: Final = (JOURNAL, MAIL, DEAD, KV, KEYS, REQUESTS)  # Their rows go when the actor's does.
+# Their rows go when the actor's does.
+OF_ACTORS: Final = (JOURNAL, MAIL, DEAD, KV, KEYS, REQUESTS, LARGE_VALUES, LARGE_USES)
 TABLES: Final = tuple(each for each in globals().values() if isinstance(each, Table))
 
 # Deleting an actor raises the counter, so no spawn has to write it.

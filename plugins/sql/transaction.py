@@ -6,13 +6,13 @@ from operator import attrgetter
 from typing import Any, Final, cast
 
 from perdure.journal.notices import Advice, Claimed, News, Notice
-from perdure.journal.rows import FALLBACK, LIVE, Address, Chunk, KvEntry
+from perdure.journal.rows import FALLBACK, LIVE, SUSPECT_AT, Address, Chunk, KvEntry
 from perdure.journal.store import Admit
 from perdure.journal.writes import Fetch, Poll
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import changes, records
+from perdure.plugins.sql import changes, large, records
 from perdure.plugins.sql.cache import ActorKey, RowCache
-from perdure.plugins.sql.schema import BASE
+from perdure.plugins.sql.schema import ALONE, BASE, WAITED
 from perdure.plugins.sql.session import Presence, Row, Session, Statement
 
 _MOST_CACHED_BYTES: Final = 1024  # Of one actor's payloads.
@@ -69,7 +69,10 @@ class Transaction:
         self.leased = False
         self.poll: Poll | None = None
         self.new_actors = self.new_jobs = 0  # Claimed as they were created.
+        self.new_actor_bytes = self.new_job_bytes = 0
         self.left_new_job = False
+        self.deadline: int | None = None  # The earliest that this commit has set.
+        self.new_values: large.NewValues | None = None
         self.now = 0
         self.due: int | None = None
         self.notices: list[Notice] = []
@@ -132,6 +135,9 @@ class Transaction:
                     records.cold_row(actor),
                 )
             self.created.clear()
+        if self.new_values is not None:
+            self.new_values.store(self.db)
+            self.new_values = None
         if self.kv:
             for entries in self.kv.values():
                 pending[changes.PUT_KV].update((row[:3], row) for row in entries.values())
@@ -144,6 +150,10 @@ class Transaction:
     def save(self) -> None:
         """Bring the database up to date."""
         for actor in self.touched:
+            if actor.owner is not None or not self._is_ready(actor):
+                actor.lane = None
+            elif actor.lane is None or actor.lane == WAITED:
+                actor.lane = actor.parent_uid or ALONE
             if not actor.stored_hot:
                 continue
             hot, cold = records.hot_row(actor), records.cold_row(actor)
@@ -156,6 +166,18 @@ class Transaction:
                 self.pending[changes.SAVE_ACTOR][actor.uid] = cold + hot
             actor.stored_hot, actor.stored_cold = hot, cold
         self.flush()
+
+    def _is_ready(self, work: records.Actor | records.JobState) -> bool:
+        return work.due is not None and work.due <= self.now and work.crashes < SUSPECT_AT
+
+    def stored_body(self, actor: records.Actor, body: bytes, turn: int | None = None) -> bytes:
+        """`body` less its large values. `turn` is its number, if it is a chunk."""
+        if not large.may_hold_any(body):
+            return body
+        values = self.new_values or large.NewValues()
+        if (stored := values.take_from(actor, body, turn)) is not body:
+            self.new_values = values
+        return stored
 
     # Actors
 
@@ -217,7 +239,8 @@ class Transaction:
         claims = {}
         for actor in actors:
             last_resort = actor.handed and FALLBACK + self.worker_id in actor.declined.split()
-            actor.owner, actor.due, actor.handed = self.worker, None, 0
+            self.own(actor)
+            actor.handed = 0
             claims[actor.uid] = Claimed(actor.public(), [], [], channels[actor.uid])
             if last_resort:
                 claims[actor.uid].advice = Advice(last_resort=True)
@@ -227,8 +250,21 @@ class Transaction:
             claims[uid].kv.append(KvEntry(*entry))
         for uid, *chunk in arguments:
             claims[uid].arguments = Chunk(*chunk)
+        for actor in actors:
+            if actor.large:
+                claim = claims[actor.uid]
+                read = filter(None, (claim.arguments, *claim.chunks))
+                large.fill_in(self.db, ((actor.uid, chunk) for chunk in read))
         self.notices += claims.values()
         return [*claims.values()]
+
+    def own(self, actor: records.Actor) -> None:
+        """Make the committing worker the actor's owner. The first claim starts its timeout."""
+        actor.owner, actor.due, actor.pin = self.worker, None, ""
+        if actor.deadline < 0:
+            actor.deadline = self.now - actor.deadline
+            self.deadline = min(actor.deadline, self.deadline or actor.deadline)
+            self.note_due(actor.deadline)
 
     def channels(self, actors: list[records.Actor]) -> dict[int, dict[str, int]]:
         """The newest position of each channel that has mail, by uid."""
@@ -262,6 +298,7 @@ class Transaction:
     def add_chunk(self, actor: records.Actor, body: bytes) -> None:
         actor.turn += 1
         actor.updated = self.now
+        body = self.stored_body(actor, body, actor.turn)
         row = (actor.uid, actor.incarnation, actor.turn, self.now, body)
         self.pending[changes.ADD_CHUNK][actor.uid, actor.turn] = row
 
@@ -300,4 +337,5 @@ class Transaction:
         return sorted(self.accept_jobs(self.db.query(sql, *params)), key=attrgetter("address"))
 
     def save_job(self, job: records.JobState) -> None:
+        job.lane = (job.lane or ALONE) if job.owner is None and self._is_ready(job) else None
         self.pending[changes.SAVE_JOB][job.address] = records.job_state_row(job) + job.address

@@ -3,8 +3,16 @@
 from hashlib import blake2b
 from typing import Final
 
-from perdure.plugins.sql.migrations.steps import OnPostgres, Step, ToBytes
+from perdure.plugins.sql.migrations.steps import OnPostgres, Step, ToBytes, table
 from perdure.plugins.sql.session import Session
+
+_UNOWNED: Final = "owner IS NULL AND due IS NOT NULL AND crashes"
+_ZERO: Final = "INTEGER NOT NULL DEFAULT 0"
+_EMPTY: Final = "TEXT NOT NULL DEFAULT ''"
+
+
+def _columns(name: str, kind: str, columns: str) -> list[str]:
+    return [f"ALTER TABLE @{name} ADD COLUMN {column} {kind}" for column in columns.split()]
 
 
 def _hash_affinities(db: Session) -> None:
@@ -36,18 +44,37 @@ STEPS: Final[tuple[Step, ...]] = (
     _hash_affinities,
     "DELETE FROM @affinities",
     # New columns, tables and indexes.
-    "ALTER TABLE @actors ADD COLUMN cancelling INTEGER NOT NULL DEFAULT 0",
-    "ALTER TABLE @jobs ADD COLUMN started INTEGER NOT NULL DEFAULT 0",
-    "ALTER TABLE @jobs ADD COLUMN survived INTEGER NOT NULL DEFAULT 0",
-    "ALTER TABLE @requests ADD COLUMN askers TEXT NOT NULL DEFAULT ''",
-    "ALTER TABLE @requests ADD COLUMN position INTEGER NOT NULL DEFAULT 0",
-    "ALTER TABLE @dead_letters ADD COLUMN redrivable INTEGER NOT NULL DEFAULT 1",
-    "ALTER TABLE @actors ADD COLUMN arguments_back INTEGER NOT NULL DEFAULT 0",
-    "ALTER TABLE @actors ADD COLUMN watching INTEGER NOT NULL DEFAULT 0",
-    "ALTER TABLE @actors ADD COLUMN handed INTEGER NOT NULL DEFAULT 0",
-    "ALTER TABLE @actors ADD COLUMN declined TEXT NOT NULL DEFAULT ''",
-    "ALTER TABLE @actors ADD COLUMN blocked_on TEXT NOT NULL DEFAULT ''",
-    "ALTER TABLE @jobs ADD COLUMN declined TEXT NOT NULL DEFAULT ''",
+    *_columns("actors", _ZERO, "cancelling arguments_back watching handed"),
+    *_columns("actors", _ZERO, "priority deadline size large"),
+    *_columns("actors", _EMPTY, "declined blocked_on group_name pin admitted_by"),
+    *_columns("actors", "INTEGER", "lane"),
+    *_columns("actors", "TEXT", "quota"),
+    *_columns("jobs", _ZERO, "started survived priority size"),
+    *_columns("jobs", _EMPTY, "declined group_name"),
+    *_columns("jobs", "INTEGER", "lane"),
+    *_columns("requests", _EMPTY, "askers"),
+    *_columns("requests", _ZERO, "position"),
+    *_columns("dead_letters", "INTEGER NOT NULL DEFAULT 1", "redrivable"),
+    *_columns("quotas", _ZERO, "concurrency spacing group_concurrency group_spacing"),
+    table("group_rates", "name:TEXT group_name:TEXT", "next_claim"),
+    table("large_values", "uid id:TEXT", "body:BLOB"),
+    table("large_uses", "uid turn id:TEXT"),
+    table("secrets", "name:TEXT", "body:BLOB"),
+    *(
+        f"DROP INDEX @{name}"
+        for name in ("actors_claimable", "actors_suspect", "jobs_claimable", "jobs_quota")
+    ),
+    """CREATE INDEX actors_ready ON @actors (route, pin, priority, group_name, lane, due, uid)
+    WHERE lane IS NOT NULL""",
+    """CREATE INDEX jobs_ready ON @jobs (route, pin, priority, group_name, lane, due, uid, op)
+    WHERE lane IS NOT NULL""",
+    f"CREATE INDEX actors_later ON @actors (route, pin, due) WHERE {_UNOWNED} < 2 AND lane IS NULL",
+    f"CREATE INDEX jobs_later ON @jobs (route, pin, due) WHERE {_UNOWNED} < 2 AND lane IS NULL",
+    f"CREATE INDEX actors_suspect ON @actors (route, pin, due, uid) WHERE {_UNOWNED} >= 2",
+    "CREATE INDEX actors_quota ON @actors (quota, group_name) WHERE quota IS NOT NULL",
+    "CREATE INDEX jobs_quota ON @jobs (quota, group_name) WHERE quota IS NOT NULL",
+    "CREATE INDEX actors_deadline ON @actors (deadline) WHERE deadline > 0",
+    "CREATE INDEX group_rates_time ON @group_rates (name, next_claim)",
     "CREATE INDEX actors_watching ON @actors (route, uid) WHERE watching = 1 AND owner IS NULL",
     "CREATE INDEX jobs_declined ON @jobs (due) WHERE declined = 'all'",
     # A cancel that no worker has seen pauses the actor's jobs.
@@ -55,4 +82,15 @@ STEPS: Final[tuple[Step, ...]] = (
         SELECT min(time) FROM @mail WHERE uid = t.uid AND channel = 'cancel')""",
     """UPDATE @jobs SET pin = 'paused'
     WHERE owner IS NULL AND uid IN (SELECT uid FROM @actors WHERE cancelling > 0)""",
+    # What claims go by.
+    """UPDATE @actors SET pin = 'new' WHERE status = 'running' AND owner IS NULL AND turn = 0
+    AND route = name AND crashes = 0 AND cancelling = 0""",
+    """UPDATE @actors AS t SET size = sizes.size FROM (
+        SELECT uid,
+            coalesce((SELECT sum(length(body)) FROM @journal
+                WHERE uid = a.uid AND incarnation = a.incarnation AND turn >= a.base), 0)
+            + coalesce((SELECT sum(length(value)) FROM @kv WHERE uid = a.uid), 0) AS size
+        FROM @actors AS a WHERE status IN ('running', 'stalled')
+    ) AS sizes WHERE t.uid = sizes.uid AND sizes.size >= 16384""",
+    "UPDATE @jobs SET size = length(body) WHERE length(body) >= 16384",
 )

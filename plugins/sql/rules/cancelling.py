@@ -27,7 +27,7 @@ def cancel(tx: Transaction, actor: Actor, reason: bytes = b"") -> None:
             each.cancelling = _BY_ANCESTOR
             _pin_jobs(tx, each, PAUSED)
     actor.cancelling = actor.last + 1
-    actor.start = None
+    actor.start, actor.pin = None, ""  # It needs no admitting to end.
     if actor.status == "stalled":
         mail.resume(tx, actor)
     time = mail.arrival_time(tx, actor)

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import Final
 
 from perdure.journal import writes as w
+from perdure.journal.large import LARGE
 from perdure.journal.notices import Claimed, Delivered, Lost
 from perdure.journal.rows import LIVE, Address, Chunk
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import changes
+from perdure.plugins.sql import changes, large
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules import cancelling, endings, limits, mail
 from perdure.plugins.sql.rules.registry import Needs, actor_by_id, rule
-from perdure.plugins.sql.schema import MAIL
+from perdure.plugins.sql.schema import ALONE, MAIL, NEW
 from perdure.plugins.sql.session import scalar
 from perdure.plugins.sql.transaction import Transaction
 
@@ -22,6 +23,9 @@ _REDRIVE: Final = f"""
     INSERT INTO @mail ({", ".join(MAIL.columns)})
     SELECT ?, channel, ? + sum(count) OVER (ORDER BY last), count, ?, '', '', body
     FROM @dead_letters WHERE uid = ? AND redrivable = 1"""
+_PROPOSE_SECRET: Final = """
+    INSERT INTO @secrets (name, body) SELECT * FROM [name, body]
+    WHERE true ON CONFLICT DO NOTHING"""
 _FINAL: Final = "SELECT count(*) FROM @dead_letters WHERE uid = ? AND redrivable = 0"
 
 
@@ -44,9 +48,9 @@ def send_needs(needs: Needs, write: w.Send) -> None:
 def send(tx: Transaction, write: w.Send, asker: str = "") -> w.Answer:
     actor = tx.actor(write.id)
     if actor is None:
-        return (
-            w.NOT_FOUND if write.create is None else _create(tx, write.create, write, asker, None)
-        )
+        if write.create is None:
+            return w.NOT_FOUND
+        return _create(tx, _new_actor(tx, write.create), write.create, write, asker)
     if write.create is not None and actor.name != write.create.name:
         return w.TAKEN
     return mail.send_to(tx, actor, write, asker)
@@ -60,9 +64,11 @@ def spawn_needs(needs: Needs, write: w.Spawn) -> None:
 
 
 @rule(w.Spawn, spawn_needs)
-def spawn(tx: Transaction, write: w.Spawn, parent: Address | None = None) -> w.Answer:
+def spawn(
+    tx: Transaction, write: w.Spawn, by: Actor | None = None, call: Address | None = None
+) -> w.Answer:
     if (holder := tx.actor(write.id)) is None:
-        return _create(tx, write, write.send, "", parent)
+        return _create(tx, _new_actor(tx, write, by, call), write, write.send, "")
     if write.exist_ok and holder.name != write.name:
         return w.TAKEN
     if write.exist_ok and write.send is not None:
@@ -71,22 +77,42 @@ def spawn(tx: Transaction, write: w.Spawn, parent: Address | None = None) -> w.A
     return w.EXISTS
 
 
-def _create(
-    tx: Transaction, write: w.Spawn, first: w.Send | None, asker: str, parent: Address | None
-) -> w.Answer:
+def _new_actor(
+    tx: Transaction, write: w.Spawn, by: Actor | None = None, call: Address | None = None
+) -> Actor:
+    """`by` is the actor that spawns it, and `call` the operation that awaits it."""
     now = tx.now
     actor = Actor(tx.new_uid(), write.id, write.name, write.name, created=now, updated=now)
     actor.start = write.start if write.start is not None and write.start > now else None
     actor.wake = actor.due = actor.start or now
-    if parent is not None:
-        actor.parent = actor.parent_uid, actor.parent_incarnation, actor.parent_op = parent
+    actor.pin, actor.lane, actor.deadline = NEW, ALONE, -write.timeout
+    if len(write.chunk) >= LARGE:
+        actor.size = len(write.chunk)
+    if by is not None:
+        actor.group_name, actor.priority, actor.lane = by.group_name, by.priority, by.uid
+        if call is not None:
+            actor.parent = actor.parent_uid, actor.parent_incarnation, actor.parent_op = call
+            actor.admitted_by = by.admitted_by
+            if by.admitted_by and actor.is_admitted:
+                actor.pin = ""
+    if write.group is not None:
+        actor.group_name = write.group
+    if write.priority is not None:
+        actor.priority = write.priority
+    return actor
+
+
+def _create(
+    tx: Transaction, actor: Actor, write: w.Spawn, first: w.Send | None, asker: str
+) -> w.Answer:
     mailed = [] if first is None else mail.prepare_send(tx, actor, first, asker)
     if not isinstance(mailed, list):
         return mailed
     tx.add_actor(actor)
-    tx.pending[changes.ADD_CHUNK][actor.uid, 0] = (actor.uid, 1, 0, tx.now, write.chunk)
+    body = tx.stored_body(actor, write.chunk, 0)
+    tx.pending[changes.ADD_CHUNK][actor.uid, 0] = (actor.uid, 1, 0, tx.now, body)
     if limits.claim_new_actor(tx, actor):
-        actor.owner, actor.due = tx.worker, None
+        tx.own(actor)
         row = actor.public()
         row.unread = 0  # The worker hears of the first message next.
         tx.notices.append(Claimed(row, [Chunk(0, 1, write.chunk)], [], {}))
@@ -159,6 +185,13 @@ def forget(tx: Transaction, write: w.Forget) -> w.Outcome:
     return w.OK
 
 
+@rule(w.Secret)
+def secret(tx: Transaction, write: w.Secret) -> bytes:
+    tx.db.execute(_PROPOSE_SECRET, rows=[("values", write.proposal)])
+    stored: bytes = scalar(tx.db.query("SELECT body FROM @secrets WHERE name = 'values'"))
+    return stored
+
+
 @rule(w.Redrive, lambda needs, write: needs.actors.extend((write.id, write.to or write.id)))
 def redrive(tx: Transaction, write: w.Redrive) -> int | w.Answer:
     source = tx.actor(write.id)
@@ -177,8 +210,12 @@ def redrive(tx: Transaction, write: w.Redrive) -> int | w.Answer:
     if target.owner is not None and target.owner == tx.worker:
         letters = _redriven(tx, source.uid, target.last, time)
         tx.notices += (Delivered(target.uid, envelope) for envelope in letters)
+    if source.large and target is not source:
+        large.copy_for_redrive(tx.db, source, target)
     tx.db.execute(_REDRIVE, target.uid, target.last, time, source.uid)
     tx.db.execute("DELETE FROM @dead_letters WHERE uid = ? AND redrivable = 1", source.uid)
+    if source.large and target is not source:
+        large.drop_unused(tx.db, source)
     source.dead -= moved
     target.last += moved
     target.clock = time
@@ -192,5 +229,5 @@ def _redriven(tx: Transaction, uid: int, position: int, time: int) -> Iterator[E
     while page := list(tx.db.query(_DEAD_PAGE, uid, after)):
         for _, channel, count, body in page:
             position += count
-            yield Envelope(channel, position, count, time, body)
+            yield from large.filled(tx.db, uid, [(channel, position, count, time, body)])
         after = page[-1][0]

@@ -4,10 +4,10 @@ from typing import Final
 
 from perdure.journal.notices import ActorStopped
 from perdure.journal.outcomes import ENDINGS
-from perdure.journal.rows import Status
-from perdure.journal.writes import ENDED
-from perdure.mailbox.envelope import RESULTS
-from perdure.plugins.sql import changes
+from perdure.journal.rows import LIVE, Address, Status
+from perdure.journal.writes import ENDED, NOT_FOUND
+from perdure.mailbox.envelope import ENDING, RESULTS
+from perdure.plugins.sql import changes, large
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules import cancelling, jobs, kv, mail
 from perdure.plugins.sql.transaction import Transaction
@@ -36,7 +36,10 @@ def end(tx: Transaction, actor: Actor, status: Status, result: bytes) -> None:
     tx.notices.append(ActorStopped(actor.id, actor.name, status, result))
     if status == "stalled":
         return
-    actor.wake, actor.waiting, actor.watching = None, b"", 0
+    actor.wake, actor.waiting, actor.watching, actor.deadline = None, b"", 0, 0
+    if actor.quota is not None:
+        actor.quota = None
+        tx.note_due(tx.now)  # Another actor may have been waiting for its place.
     _stop_jobs(tx, actor)
     for child in cancelling.live_children(tx, actor):
         cancelling.cancel(tx, child)
@@ -45,6 +48,17 @@ def end(tx: Transaction, actor: Actor, status: Status, result: bytes) -> None:
     if actor.parent is not None and (parent := tx.actor(actor.parent.uid)) is not None:
         parent.children -= 1
         mail.post_result(tx, actor.parent, ENDINGS[status], result)
+
+
+def await_end(tx: Transaction, address: Address, id: str) -> None:
+    actor = tx.actor(id)
+    if actor is None:
+        mail.post_result(tx, address, NOT_FOUND)
+    elif actor.status in LIVE:
+        actor.asks += 1
+        mail.open_request(tx, (actor.uid, address.ticket), ENDING, 0)
+    else:
+        mail.post_result(tx, address, ENDINGS[actor.status], actor.result)
 
 
 def _stop_jobs(tx: Transaction, actor: Actor) -> None:
@@ -62,7 +76,10 @@ def _close_requests(tx: Transaction, actor: Actor) -> None:
     tx.load_actors([address.uid for address in map(mail.address_of, tickets) if address])
     for ticket, askers in requests:
         tx.open_requests[actor.uid, ticket] = askers
-        mail.answer(tx, actor, ticket, ENDED)
+        if askers == ENDING:
+            mail.answer(tx, actor, ticket, ENDINGS[actor.status], actor.result)
+        else:
+            mail.answer(tx, actor, ticket, ENDED)
 
 
 def _clear_mailbox(tx: Transaction, actor: Actor) -> None:
@@ -72,3 +89,6 @@ def _clear_mailbox(tx: Transaction, actor: Actor) -> None:
         actor.unread = 0
     if actor.last:
         tx.pending[changes.CLEAR_MAIL][actor.uid] = (actor.uid,)
+        if actor.large:  # Some may have been in results that nothing read.
+            tx.flush()
+            large.drop_unused(tx.db, actor)

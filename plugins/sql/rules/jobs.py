@@ -1,6 +1,7 @@
 """A job's life, from being scheduled to its result."""
 
 from perdure.journal import writes as w
+from perdure.journal.large import LARGE
 from perdure.journal.notices import JobStopped
 from perdure.journal.rows import BY_ALL, Address, Job
 from perdure.plugins.sql import changes
@@ -13,17 +14,22 @@ from perdure.plugins.sql.transaction import Transaction
 from perdure.plugins.sql.workers import next_worker
 
 
-def schedule(tx: Transaction, actor: Actor, effect: w.Schedule) -> None:
+def schedule(tx: Transaction, actor: Actor, effect: w.Schedule, lane: int) -> None:
     address = Address(actor.uid, actor.incarnation, effect.op)
     route, affinity, body = effect.route, effect.affinity, effect.body
-    if limits.claim_new_job(tx, effect):
-        job = JobState(address, 1, 1, 0, tx.worker, None, "", None, 0, affinity)
-        tx.notices.append(
-            Job(address, actor.id, route, affinity, body, 1, 1, 0, tx.worker, None, b"")
-        )
+    group = actor.group_name if effect.group is None else effect.group
+    priority = actor.priority if effect.priority is None else effect.priority
+    size = len(body) if len(body) >= LARGE else 0
+    job = JobState(address, 0, 1, 0, None, None, "", None, 0, affinity, 0, 0, "", group, priority)
+    job.size = size
+    if limits.claim_new_job(tx, effect, size):
+        job.claim, job.owner = 1, tx.worker
+        claim = 1, 1, 0, tx.worker, None, b"", 0, "", group, priority
+        tx.notices.append(Job(address, actor.id, route, affinity, body, *claim))
     else:
-        job = JobState(address, 0, 1, 0, None, tx.now, "", None, 0, affinity)
+        job.due, job.lane = tx.now, lane
         tx.note_due(tx.now)
+    body = tx.stored_body(actor, body)
     actor.jobs += 1
     tx.cache_job(job)
     pending, state, old = tx.pending, job_state_row(job), tx.dropped_jobs.pop(address[:2], None)

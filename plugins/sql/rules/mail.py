@@ -9,7 +9,7 @@ from perdure.journal.notices import Answered, Delivered
 from perdure.journal.outcomes import read_outcome
 from perdure.journal.rows import LIVE, Address
 from perdure.mailbox.envelope import RESULTS, Envelope, counts_as_unread
-from perdure.plugins.sql import changes
+from perdure.plugins.sql import changes, large
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules.registry import rule
 from perdure.plugins.sql.session import Row
@@ -78,7 +78,7 @@ def deliver(tx: Transaction, actor: Actor, envelope: Envelope) -> None:
         envelope.time,
         envelope.ticket,
         envelope.outcome,
-        envelope.body,
+        tx.stored_body(actor, envelope.body),
     )
     mark_runnable(tx, actor)
     if actor.owner is not None and actor.owner == tx.worker:
@@ -259,14 +259,15 @@ def bury(tx: Transaction, actor: Actor, letter: Envelope, reason: bytes, redriva
     actor.dead += letter.count
     tx.pending[changes.BURY][actor.uid, letter.last] = (
         *(actor.uid, letter.last, letter.channel, letter.count, letter.time),
-        *(tx.now, reason, letter.ticket, letter.body, int(redrivable)),
+        *(tx.now, reason, letter.ticket, tx.stored_body(actor, letter.body), int(redrivable)),
     )
 
 
 def stored(tx: Transaction, actor: Actor, channel: str, last: int) -> Envelope | None:
     """The envelope that ends at this position, if any of it is unread."""
     tx.flush()
-    return next((Envelope(*row) for row in tx.db.query(_ENVELOPE, actor.uid, channel, last)), None)
+    rows = tx.db.query(_ENVELOPE, actor.uid, channel, last)
+    return next(iter(large.filled(tx.db, actor.uid, rows)), None)
 
 
 @rule(w.Fetch)
@@ -287,8 +288,11 @@ def fill_fetches(tx: Transaction) -> None:
         size = fetch.size
         while True:
             more = [Envelope(*row) for row in rows]
-            envelopes += more
-            size -= sum(len(envelope.body) for envelope in more)
+            for envelope in more:  # The query has not weighed the large values.
+                before, size = size, size - large.size_of(envelope.body)
+                if size > 0 or (fetch.needed and (before > 0 or not envelopes)):
+                    envelopes.append(envelope)
             if len(more) < _FETCH_PAGE or size <= 0:
                 break
             rows = page(fetch, more[-1].last, size)
+        large.fill_in(tx.db, ((fetch.uid, envelope) for envelope in envelopes))

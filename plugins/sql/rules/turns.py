@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from perdure.journal import writes as w
+from perdure.journal.large import LARGE
 from perdure.journal.notices import Advice
 from perdure.journal.rows import LIVE, Address
 from perdure.plugins.sql.records import Actor
@@ -18,6 +19,7 @@ from perdure.plugins.sql.rules import (
     withdrawing,
 )
 from perdure.plugins.sql.rules.registry import Needs, actor_by_uid, rule
+from perdure.plugins.sql.schema import ALONE
 from perdure.plugins.sql.transaction import Transaction
 from perdure.plugins.sql.workers import next_worker
 
@@ -47,8 +49,10 @@ def _effect_needs(needs: Needs, uid: int, effect: w.Effect) -> None:
             needs.stops.append((uid, op))
         case w.Trial(write=write) | w.Deliver(write=write):
             held.note_needs(needs, write)
-        case w.StopChild(id=id) | w.DropAsk(id=id):
+        case w.StopChild(id=id) | w.DropAsk(id=id) | w.AwaitEnd(id=id):
             needs.actors.append(id)
+        case w.CancelOther(cancel=cancel):
+            needs.actors.append(cancel.id)
 
 
 @rule(w.Turn, _turn_needs)
@@ -112,6 +116,8 @@ def _record(tx: Transaction, actor: Actor, write: w.Turn) -> None:
     if write.chunk:
         tx.add_chunk(actor, write.chunk)
         actor.watching, actor.declined, actor.blocked_on = int(write.watching), "", ""
+        # Rounded up, so that it seldom changes and most turns store only the hot columns.
+        actor.size = 1 << write.size.bit_length() if write.size >= LARGE else 0
     if write.chunk or write.waiting:
         actor.waiting = write.waiting
     for withdrawal in write.withdrawn:  # Before the reads, which remove all up to a position.
@@ -137,10 +143,11 @@ def _apply_effects(
 ) -> None:
     """A `closing` incarnation starts no job, and hears no outcome."""
     stopped = {e.op for e in effects if isinstance(e, w.StopJob)} if len(effects) > 1 else ()
+    lane = actor.uid if actor.jobs or (len(effects) > 1 and _has_several_jobs(effects)) else ALONE
     for effect in effects:
         if isinstance(effect, w.Schedule) and effect.op not in stopped:
             if not closing:
-                jobs.schedule(tx, actor, effect)
+                jobs.schedule(tx, actor, effect, lane)
         elif isinstance(effect, w.Reply):
             mail.answer(tx, actor, effect.ticket, effect.outcome, effect.body)
         elif isinstance(effect, w.Bury):
@@ -154,6 +161,10 @@ def _apply_effects(
                 mail.post_result(tx, address, outcome)
 
 
+def _has_several_jobs(effects: Sequence[w.Effect]) -> bool:
+    return sum(isinstance(effect, w.Schedule) for effect in effects) > 1
+
+
 def _operate(tx: Transaction, actor: Actor, address: Address, effect: w.Effect) -> w.Answer | None:
     """Returns the operation's outcome, if it has one already."""
     match effect:
@@ -161,10 +172,14 @@ def _operate(tx: Transaction, actor: Actor, address: Address, effect: w.Effect) 
             outcome = clients.send(tx, send, address.ticket if ask else "")
             return None if ask and outcome in (w.OK, w.DUPLICATE) else outcome
         case w.Launch(spawn=spawn, child=child):
-            outcome = clients.spawn(tx, spawn, parent=address if child else None)
+            outcome = clients.spawn(tx, spawn, actor, address if child else None)
             if not child or outcome != w.OK:
                 return outcome
             actor.children += 1
+        case w.CancelOther(cancel=cancel):
+            return clients.cancel(tx, cancel)
+        case w.AwaitEnd(id=id):
+            endings.await_end(tx, address, id)
         case w.Trial(write=write, prior=prior):
             return held.foresee(tx, write, prior)
         case w.DropAsk():

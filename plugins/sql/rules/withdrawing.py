@@ -12,7 +12,7 @@ from perdure.journal.failures import describe
 from perdure.journal.notices import News
 from perdure.journal.outcomes import key_ticket
 from perdure.journal.rows import LIVE, Address
-from perdure.mailbox.envelope import WITHDRAWALS, Envelope
+from perdure.mailbox.envelope import ENDING, WITHDRAWALS, Envelope
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules import mail
 from perdure.plugins.sql.transaction import Transaction
@@ -31,6 +31,8 @@ def drop_ask(tx: Transaction, asker: Address, effect: w.DropAsk) -> None:
     target, ticket = tx.actor(effect.id), effect.ticket or asker.ticket
     if target is None or (request := mail.load_request(tx, target, ticket)) is None:
         return
+    if effect.channel == ENDING:
+        return mail.drop_request(tx, (target.uid, ticket))
     askers, position = [each for each in request[0] if each != asker.ticket], request[1]
     if askers != request[0]:
         mail.open_request(tx, (target.uid, ticket), " ".join(askers), position)
