@@ -41,7 +41,8 @@ def join(rest: bytes, values: Sequence[bytes]) -> bytes:
     if not values:
         return rest
     places, _, kept = rest.partition(b"\n")
-    parts, done = [], 0
+    parts: list[bytes] = []
+    done = 0
     for place in places.split(b","):
         offset, index = map(int, place.split())
         parts += kept[done:offset], values[index]

@@ -349,8 +349,18 @@ class Bury:
 
 
 Effect: TypeAlias = (
-    Schedule | StopJob | Post | Launch | CancelOther | AwaitEnd | Trial | Deliver | DropAsk
-    | StopChild | Reply | Bury
+    Schedule
+    | StopJob
+    | Post
+    | Launch
+    | CancelOther
+    | AwaitEnd
+    | Trial
+    | Deliver
+    | DropAsk
+    | StopChild
+    | Reply
+    | Bury
 )
 
 

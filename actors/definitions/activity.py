@@ -16,7 +16,7 @@ from perdure.definitions.places import INSIDE_ACTOR, here
 from perdure.journal.details import CallOptions
 from perdure.journal.errors import UsageError
 from perdure.journal.generics import P, R_co
-from perdure.journal.limits import require_name, require_whole
+from perdure.journal.limits import require_name
 from perdure.journal.signature import Signature, signature_of, source_of
 from perdure.journal.time import Duration, seconds
 from perdure.plugins.retry import Retry

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, TypeAlias, cast
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
 from perdure.definitions.definition import unregistered
+from perdure.definitions.flow import placing
 from perdure.journal.details import CallOptions, Placing, SpawnOptions
 from perdure.journal.errors import UsageError
+from perdure.journal.signature import Signature, encode_arguments
 from perdure.journal.time import Duration, micros
 from perdure.journal.writes import Send, Spawn
-from perdure.definitions.flow import placing
-from perdure.journal.signature import Signature, encode_arguments
 
 # The name, arguments and detail with which to create an actor, and its signature if known.
 SpawnRequest: TypeAlias = tuple[str, bytes, SpawnOptions, Signature | None]

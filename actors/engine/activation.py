@@ -121,7 +121,9 @@ class Activation:
             while self.phase is not ENDING:
                 now, engine = clock(), self.engine
                 if chooser.taking is None:
-                    if fresh and (now > until or len(fresh) > _EVENTS_PER_TURN or size > _TURN_BYTES):
+                    if fresh and (
+                        now > until or len(fresh) > _EVENTS_PER_TURN or size > _TURN_BYTES
+                    ):
                         return
                     if WITHDRAWALS in channels and not self._withdraw_asks():
                         break
@@ -186,9 +188,9 @@ class Activation:
             self.engine, self.phase = self._new_engine(self.version), REPLAYING
             replayed = _accounted(chain([rest], turns), self.buffer, self.effects)
             self.engine.recording = Recording(replayed, self.buffer.count + 1)
-        elif row.last and row.incarnation == 1 and not self.version and not row.is_admitted:
-            if self.config.catalog.newest(self.name).quota and self.mailbox.unread(CANCEL):
-                self.phase = UNSTARTABLE  # It was cancelled while it waited for a place.
+        elif CANCEL in self.mailbox.channels and not row.is_admitted and not row.turn:
+            limited = self.config.catalog.newest(self.name).quota is not None
+            self.phase = UNSTARTABLE if limited else UNSTARTED
 
     def _new_engine(self, version: int) -> Incarnation:
         definition = self.config.catalog.actors[self.name][version]

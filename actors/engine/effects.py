@@ -90,7 +90,9 @@ class Effects:
             return writes.Schedule(event.op, job_route(event.name, None), body)
         route, key = job_route(event.name, options.get("tag")), options.get("affinity")
         placed = options.get("group"), options.get("priority")
-        return writes.Schedule(event.op, route, body, key and scoped_key("affinity", "", key), *placed)
+        return writes.Schedule(
+            event.op, route, body, key and scoped_key("affinity", "", key), *placed
+        )
 
     def _spawn(self, event: Event, now: int) -> writes.Effect:
         target, arguments, send = details.target_of(event), event.payload, None

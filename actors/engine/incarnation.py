@@ -232,10 +232,9 @@ class Incarnation:
             raise JournalMismatch(f"the code waits for {', '.join(waits[:5]) or 'nothing'}")
 
     def _run(self) -> None:
-        ready, done = self.ready, 0
-        for step, value, error in ready:  # Steps append to the list during the loop.
+        ready = self.ready
+        for done, (step, value, error) in enumerate(ready, 1):  # Steps append to the list.
             step(value, error)
-            done += 1
             if done < len(ready) and self.must_pause():
                 del ready[:done]
                 return

@@ -146,7 +146,7 @@ class Claiming:
 
 
 def _must_choose(turns: list[PlannedTurn], room: int) -> bool:
-    """Whether the turns schedule more jobs than fit, and the first are not those whose turn it is."""
+    """Whether the turns schedule more jobs than fit, and the first may not be the ones to take."""
     scheduled = 0
     for _, turn, _ in turns:
         scheduled += len(turn.effects)

@@ -45,7 +45,11 @@ def poll(tx: Transaction, write: Poll) -> Polled | None:
     if not write.search and not tx.left_new_job:
         return None
     tx.save()
-    actors, activities, suspect = _Actors(tx, write), _Jobs(tx, write), write.search and write.suspect
+    actors, activities, suspect = (
+        _Actors(tx, write),
+        _Jobs(tx, write),
+        write.search and write.suspect,
+    )
     # For each kind: whether there is room for ordinary work, and for a suspect.
     rooms: list[tuple[_Actors | _Jobs, bool, bool]] = [
         (actors, write.search and not actors.is_full, suspect),
@@ -167,7 +171,7 @@ class _Jobs(Claimer[JobState]):
         holder = holders(tx, {job.affinity for _, job in chosen if job.affinity is not None})
         for queue, job in chosen:
             if job.affinity is None or holder[job.affinity] == tx.worker_id:
-                job.quota = queue.allowance and queue.allowance.name
+                job.quota = queue.allowance.name if queue.allowance else None
                 job.owner, job.due, job.pin, job.claim = tx.worker_id, None, "", job.claim + 1
                 job.started = tx.now
                 if job.crashes >= ALONE_AT:

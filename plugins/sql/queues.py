@@ -90,7 +90,7 @@ class Queue:
 
 
 class _Round(NamedTuple):
-    """What is left of a round of groups or lanes. Its end is fixed, so newcomers cannot delay it."""
+    """What is left of a round of groups or lanes. Its end is fixed, so it always comes."""
 
     after: Any
     until: Any
@@ -180,7 +180,9 @@ class Claimer(ABC, Generic[W]):
         cutoff, found = self.tx.now - self.patience, []
         due = [q for q in self._queues() if q.suspect is not None and q.suspect <= cutoff]
         for queue in self._limited(due):
-            suspects = self._read(self.tx.db.query(self.sql.suspects, queue.route, queue.pin, cutoff))
+            suspects = self._read(
+                self.tx.db.query(self.sql.suspects, queue.route, queue.pin, cutoff)
+            )
             if queue.allowance is not None:
                 queue.allowance.load(work.group_name for work in suspects)
             found += [(queue, work) for work in suspects]
@@ -259,7 +261,8 @@ class Claimer(ABC, Generic[W]):
                 if len(groups) == wanted:
                     break
             elif allowance and (time := allowance.next_time(group.name)) is not None:
-                if (passed := passed + 1) > _PAGE:  # Or every poll would pass all such groups.
+                passed += 1
+                if passed > _PAGE:  # Or every poll would pass all such groups.
                     span = queue.route, queue.pin, priority, group.name, -1, group.last, _SHORT + 1
                     if len(work := self._read(self.tx.db.query(self.sql.ready, *span))) <= _SHORT:
                         self._put_off(work, time)
@@ -268,14 +271,16 @@ class Claimer(ABC, Generic[W]):
     def _groups(self, queue: Queue, priority: int) -> Iterator[_Group]:
         """Each group once: the rest of the current round, and then a new round."""
         level, size = (queue.route, queue.pin, priority), max(min(self.room, 1000), _PAGE)
-        current, seen = self.poll.turns.get(level), set()
+        current = self.poll.turns.get(level)
+        seen: set[str] = set()
         rest = [] if current is None else [(current.after + "\x01", current.until)]
         for start, until in [*rest, ("", None)]:
             while True:
                 rows = [*self.tx.db.query(self.sql.groups, rows=[(*level, start, size)])]
                 *_, newest, queue.priority = rows[0]
                 until = newest if until is None else until
-                page = [_Group(*r[:4], until) for r in rows if r[0] is not None and r[0] <= until]
+                found = (_Group._make((*row[:4], until)) for row in rows if row[0] is not None)
+                page = [group for group in found if group.name <= until]
                 if queue.allowance is not None:
                     queue.allowance.load(group.name for group in page)
                 yield from [group for group in page if group.name not in seen]
@@ -320,7 +325,9 @@ class Claimer(ABC, Generic[W]):
         self.times.append(self.tx.now)
 
     def _open(self, group: list[_Lanes]) -> list[_Lanes]:
-        return [each for each in group if not each.dry and self._has_room(each.queue, each.group[0])]
+        return [
+            each for each in group if not each.dry and self._has_room(each.queue, each.group[0])
+        ]
 
     def _offers(self, groups: list[list[_Lanes]], share: int, most_of_one: int) -> list[_Offer[W]]:
         """About `share` of one queue's work, in the order of its turns."""

@@ -58,7 +58,9 @@ class Allowance:
             micros(1 / quota.group_rate) if quota.group_rate else 0,
         )
         counted = concurrency or group_concurrency
-        self._running = dict(tx.db.query(_COUNTS.format(table), quota.name) if counted else ())
+        self._running: dict[str, int] = dict(
+            tx.db.query(_COUNTS.format(table), quota.name) if counted else ()
+        )
         running = sum(self._running.values())
         self._whole = self._meter(concurrency, running, spacing, self._stored[0])
         self._groups: dict[str, _Meter] = {}
@@ -80,7 +82,9 @@ class Allowance:
         """It must come before any other mention of these groups."""
         *_, concurrency, spacing = self._limits
         rows = [(self.name, group) for group in groups if group not in self._groups]
-        times = dict(self._tx.db.query(_GROUP_RATES, rows=rows) if rows and spacing else ())
+        times: dict[str, int] = dict(
+            self._tx.db.query(_GROUP_RATES, rows=rows) if rows and spacing else ()
+        )
         for _, group in rows:
             running, time = self._running.get(group, 0), times.get(group, 0)
             self._groups[group] = self._meter(concurrency, running, spacing, time)
@@ -118,7 +122,7 @@ def holdups(db: Session, table: str, name: str, group: str) -> list[Holdup]:
     """The limits that keep work of this name and group from being claimed now."""
     found, now = [], db.now()
     for time, most, spacing, most_each, spacing_each in list(db.query(_QUOTA, name)):
-        running = dict(db.query(_COUNTS.format(table), name))
+        running: dict[str, int] = dict(db.query(_COUNTS.format(table), name))
         rates = db.query(_GROUP_RATES, rows=[(name, group)])
         if 0 < most <= sum(running.values()):
             found.append(Holdup(name, "concurrency", most, None))
