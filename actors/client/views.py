@@ -1,6 +1,6 @@
 """What a client shows of an actor."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from perdure.definitions.routes import Route
 from perdure.journal import codec
 from perdure.journal.errors import PayloadError
 from perdure.journal.failures import ErrorInfo, read_error
-from perdure.journal.rows import BY_ALL, ActorRow, DeadRow, Job, Status
+from perdure.journal.rows import BY_ALL, ActorRow, DeadRow, Holdup, Job, Status
 from perdure.journal.time import to_datetime
 from perdure.mailbox.envelope import QUEUE, SIGNAL, Envelope
 
@@ -20,8 +20,11 @@ Kind = Literal["message", "signal"]
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """`kind` is message, signal, timer, activity, child, reply, send, spawn, task, version, start
-    or worker.
+    """`kind` is message, signal, timer, activity, child, reply, result, send, spawn, cancel, task,
+    version, start, limit or worker.
+
+    "limit" means that the actor or activity `name` has reached its `limit`, such as
+    "group_concurrency=2", for `group` if it is a limit on each group.
 
     "worker" means that no running worker has registered the actor or activity `name`, or with a
     `problem` that none of those that have can take the activity's arguments.
@@ -33,8 +36,15 @@ class Wait:
     until: datetime | None = None
     tag: str | None = None  # That the missing worker must have.
     problem: str | None = None
+    limit: str | None = None
+    group: str | None = None
 
     def __str__(self) -> str:
+        if self.limit:
+            group = {None: "", "": " for work with no group"}.get(
+                self.group, f" for {self.group!r}"
+            )
+            return f"the limit {self.limit} of {self.name}{group}"
         if self.problem:
             return f"a worker whose {self.name} takes the arguments ({self.problem})"
         if self.kind == "worker":
@@ -57,6 +67,8 @@ class Info:
     error: ErrorInfo | None  # Why it stalled, failed or was cancelled.
     created: datetime
     updated: datetime
+    group: str | None = None
+    priority: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +102,21 @@ class PendingActivity:
     last_error: ErrorInfo | None
 
 
-def info_of(row: ActorRow, served: Collection[str], jobs: Collection[Job] = ()) -> Info:
+def unclaimed(row: ActorRow, jobs: Collection[Job], now: int) -> list[tuple[str, str, bool]]:
+    """The actor's work that may be waiting for a limit, as `Store.holdups` takes it."""
+    due = (job for job in jobs if job.due is not None and (job.due <= now or not job.last_error))
+    waiting = [(Route.parse(job.route).name, job.group_name, False) for job in due]
+    if not (row.turn or row.owner or row.is_admitted) and (row.wake or 0) <= now:
+        waiting.append((row.name, row.group_name, True))
+    return [*dict.fromkeys(waiting)]
+
+
+def info_of(
+    row: ActorRow,
+    served: Collection[str],
+    jobs: Collection[Job] = (),
+    holdups: Iterable[Holdup] = (),
+) -> Info:
     """`served` holds the routes of every live worker."""
     updated, waits = to_datetime(row.updated), []
     if row.status == "running":
@@ -101,6 +127,8 @@ def info_of(row: ActorRow, served: Collection[str], jobs: Collection[Job] = ()) 
         for job in {job.route: job for job in parked if job.route in served}.values():
             route, problem = Route.parse(job.route), _read_error(job.last_error).message
             waits.append(Wait("worker", str(route), updated, None, route.tag, problem))
+        for name, field, value, group in dict.fromkeys(holdups):
+            waits.append(Wait("limit", name, updated, limit=f"{field}={value:g}", group=group))
         if not row.version and row.wake is not None and row.wake > row.updated:
             waits.append(Wait("start", "", updated, to_datetime(row.wake)))
         readable = row.waiting and not row.waiting.startswith(codec.SEALED)
@@ -119,6 +147,8 @@ def info_of(row: ActorRow, served: Collection[str], jobs: Collection[Job] = ()) 
         error=_error_of(row),
         created=to_datetime(row.created),
         updated=updated,
+        group=row.group_name or None,
+        priority=row.priority,
     )
 
 

@@ -25,6 +25,7 @@ _MOST_FOLLOWED: Final = 100
 _MOST_LETTERS: Final = 20
 _SCHEDULE: Final = "perdure.schedule"
 _COMMAND_FOR: Final = {"message": "send", "signal": "signal"}
+_ON_ACTORS: Final = ("child", "reply", "result")
 _UNFINISHED: Final = "has not finished"
 
 
@@ -80,7 +81,7 @@ def diagnose(facts: Facts) -> list[Diagnosis]:
     if info.status == "stalled":
         found.append(_stall(info))
     elif info.status == "running":
-        found += (*_missing_workers(info), *_blocked(facts), *_activities(facts))
+        found += (*_missing_workers(info), *_limits(info), *_blocked(facts), *_activities(facts))
         found += _inputs(facts, idle=not found)
     elif info.status == "failed":
         delete = Command("To use its id again", "delete", [info.id])
@@ -113,6 +114,13 @@ def _missing_workers(info: Info) -> Iterator[Diagnosis]:
                 yield Diagnosis(cause, "Check the name, or start a worker that has it.", start)
 
 
+def _limits(info: Info) -> Iterator[Diagnosis]:
+    for wait in info.waiting_for:
+        if wait.kind == "limit":
+            remedy = "It goes on when its turn comes. To let more run, raise the limit."
+            yield Diagnosis(f"It waits for {wait}.", remedy)
+
+
 def _blocked(facts: Facts) -> Iterator[Diagnosis]:
     subject = "Its next run" if facts.info.name == _SCHEDULE else "It"
     for id, matter in facts.blockers:
@@ -122,6 +130,7 @@ def _blocked(facts: Facts) -> Iterator[Diagnosis]:
 
 def _activities(facts: Facts) -> Iterator[Diagnosis]:
     unserved = {wait.name for wait in facts.info.waiting_for if wait.kind == "worker"}
+    limited = {wait.name for wait in facts.info.waiting_for if wait.kind == "limit"}
     for each in {a.name: a for a in facts.activities if a.name not in unserved}.values():
         subject = f"The activity {label(each.name)}"
         if each.running:
@@ -130,12 +139,8 @@ def _activities(facts: Facts) -> Iterator[Diagnosis]:
             retry = f"Attempt {each.attempt} is due {relative(each.due, facts.now)}"
             cause = f"{subject} failed with {each.last_error.type}. {retry}."
             yield Diagnosis(cause, "Mend the cause, and it carries on.")
-        else:
-            yield Diagnosis(
-                f"{subject} waits its turn: every worker is full, or it is at its own concurrency "
-                "or rate limit.",
-                "Add a worker, or raise the limit.",
-            )
+        elif each.name.partition(" (tag ")[0] not in limited:
+            yield Diagnosis(f"{subject} waits its turn, as every worker is full.", "Add a worker.")
 
 
 def _inputs(facts: Facts, idle: bool) -> Iterator[Diagnosis]:
@@ -200,7 +205,7 @@ async def _blockers(client: Client, root: Info) -> dict[str, str]:
     seen, queue, last = {root.id}, deque([root]), None
     while queue and len(seen) < _MOST_FOLLOWED:
         waiter = queue.popleft()
-        for id in (wait.name for wait in waiter.waiting_for if wait.kind in ("child", "reply")):
+        for id in (wait.name for wait in waiter.waiting_for if wait.kind in _ON_ACTORS):
             if id == root.id:
                 found[waiter.id] = "in turn waits for it"
             elif id not in seen:
@@ -219,5 +224,7 @@ async def _trouble(client: Client, other: Info) -> str | None:
     kinds = {wait.kind for wait in other.waiting_for}
     if "worker" in kinds:
         return "waits for a worker"
+    if "limit" in kinds:
+        return "waits for a limit"
     activities = await client.ref(other.id).activities() if "activity" in kinds else ()
     return "is retrying an activity" if any(each.last_error for each in activities) else None

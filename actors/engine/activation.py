@@ -103,8 +103,11 @@ class Activation:
             self.unread += envelope.count
         self.mailbox.deliver(envelope, room)
 
-    def step(self, clock: Callable[[], int], until: int) -> None:
-        """Run the actor until it is blocked or the clock passes `until`. A bug stalls it."""
+    def step(self, clock: Callable[[], int], until: int) -> int:
+        """Run the actor until it is blocked or the clock passes `until`. A bug stalls it.
+
+        Returns about how many bytes that has added to its next turn.
+        """
         fresh, taken, in_turn = self.buffer.fresh, self.mailbox.taken, self.results.in_turn
         chooser, channels = self.chooser, self.mailbox.channels
         mark = (0, 0, 0)  # The lengths of those three before the current input.
@@ -117,14 +120,14 @@ class Activation:
                 if self.engine.replay(_REPLAY_STRIDE):
                     self.phase = LIVE
                 elif clock() > until:
-                    return
+                    return 0
             while self.phase is not ENDING:
                 now, engine = clock(), self.engine
                 if chooser.taking is None:
                     if fresh and (
                         now > until or len(fresh) > _EVENTS_PER_TURN or size > _TURN_BYTES
                     ):
-                        return
+                        return size
                     if WITHDRAWALS in channels and not self._withdraw_asks():
                         break
                     mark = (len(fresh), len(taken), len(in_turn))
@@ -154,6 +157,7 @@ class Activation:
                 self.fault, self.phase = error, ENDING
                 described = with_culprit(encode_error(error), culprit)
                 self.ending = End("stalled", described, True, isinstance(error, BetterElsewhere))
+        return size
 
     def _withdraw_asks(self) -> bool:
         """Drop the asks that were withdrawn. Returns False if their list must be fetched first."""

@@ -8,14 +8,16 @@ from functools import partial
 from typing import Final
 
 from perdure.engine.incarnation import EngineConfig
+from perdure.journal.large import LARGE
 from perdure.journal.notices import ActorStopped, Claimed, Delivered, News, Receipt
 from perdure.journal.writes import OK, End, Fetch, Finish, Release
 from perdure.runtime.backend import Isolation
-from perdure.runtime.commit import Commit
+from perdure.runtime.commit import COMMIT_BYTES, Commit
 from perdure.runtime.environment import Environment
 from perdure.runtime.lease import Lease
 from perdure.runtime.plan import Plan, Resident
 from perdure.runtime.residency import Residency
+from perdure.runtime.rotation import Rotation
 
 log = logging.getLogger("perdure")
 
@@ -48,18 +50,24 @@ class ActorCache:
     )  # Those whose turn is deferred, and since when.
     surplus: list[Resident] = field(default_factory=list)  # To be left to other workers.
     current: Resident | None = None
+    _rotation: Rotation = field(init=False)
+    _behind: bool = False  # The last round left some actors ready.
+    _replaying: list[Resident] = field(default_factory=list)  # Those that were large as claimed.
 
     def __post_init__(self) -> None:
         self._residency = Residency(self.capacity)
         self.by_uid = self._residency.by_uid
+        self._rotation = Rotation(self.ready)
 
     def claim_budget(self) -> int:
         """The bytes of journal and KV that the worker can take in now.
 
         One long replay never takes the whole budget, so that other actors are claimed meanwhile.
         """
-        most = _REPLAYS * 3 // 4
-        waiting = sum(min(actor.claimed_bytes, most) for actor in self.newly_claimed)
+        if not self._replaying:
+            return _REPLAYS
+        self._replaying = [actor for actor in self._replaying if actor in self.newly_claimed]
+        waiting = sum(min(actor.claimed_bytes, _REPLAYS * 3 // 4) for actor in self._replaying)
         return max(0, _REPLAYS - waiting)
 
     # Before a commit
@@ -73,20 +81,26 @@ class ActorCache:
         clock, ready, lease = self._env.now, self.ready, self._lease
         now = clock()
         end, share = now + _ROUND, max(_SLICE, _ROUND // (len(ready) or 1))
-        stepped = []
+        stepped: list[Resident] = []
+        size, rotation = 0, self._rotation if self._behind else None
+        if rotation is not None:
+            rotation.catch_up()
         try:
             with Isolation():
-                while ready and now <= end:
-                    self.current = actor = ready.popitem(last=False)[0]
-                    lease.step = (now, actor.uid)
-                    actor.step(clock, now + share)
+                while ready and now <= end and size < COMMIT_BYTES:
+                    # The oldest goes first, so that no priority stops all others for good.
+                    actor = rotation.pop(not stepped) if rotation else ready.popitem(last=False)[0]
+                    self.current, lease.step = actor, (now, actor.uid)
+                    size += actor.step(clock, now + share)
                     began, now = now, clock()
                     actor.step_time = now - began
                     stepped.append(actor)
         finally:
             with lease.stepping:
                 lease.step = None
-        deferred = self.deferred
+        self._behind, deferred = bool(ready), self.deferred
+        if rotation is not None and not ready:
+            rotation.clear()
         for actor in stepped:
             if crowded and actor.can_defer(now) and actor not in self.newly_claimed:
                 deferred.setdefault(actor, now)
@@ -172,6 +186,7 @@ class ActorCache:
         self._residency.remove(actor)
         self.ids.discard(actor.id)
         self.ready.pop(actor, None)
+        self._rotation.forget(actor)
         self.newly_claimed.pop(actor, None)
         self.active.pop(actor, None)
         self.deferred.pop(actor, None)
@@ -201,6 +216,8 @@ class ActorCache:
         self._residency.add(actor)
         self.ids.add(actor.id)
         self.newly_claimed[actor] = claimed.actor.crashes
+        if actor.claimed_bytes >= LARGE:
+            self._replaying.append(actor)
         self.ready[actor] = None
         return actor
 

@@ -32,9 +32,13 @@ class Resident(Activation):
     def __init__(self, claimed: Claimed, config: EngineConfig) -> None:
         super().__init__(claimed, config)
         self.alarm: Alarm | None = None
-        size = len(claimed.arguments.body) if claimed.arguments else 0
-        for chunk in claimed.chunks:
+        size = 0
+        values: dict[int, int] = {}  # The sizes of those that chunks share, by identity.
+        for chunk in (claimed.arguments, *claimed.chunks) if claimed.arguments else claimed.chunks:
             size += len(chunk.body)
+            if chunk.values:
+                values.update((id(value), len(value)) for value in chunk.values)
+        size += sum(values.values())
         for entry in claimed.kv:
             size += len(entry.value or b"") + _PER_KEY
         self.claimed_bytes = size  # Of journal and KV. 0 once the journal has been replayed.

@@ -88,7 +88,7 @@ QUOTAS: Final = _table(
 GROUP_RATES: Final = _table("group_rates", "name group_name", "next_claim")
 LARGE_VALUES: Final = _table("large_values", "uid id", "body")
 LARGE_USES: Final = _table("large_uses", "uid turn id", "")
-SECRETS: Final = _table("secrets", "name", "body")
+DIGEST_KEYS: Final = _table("digest_keys", "name", "body")
 COUNTERS: Final = _table("counters", "name", "number")
 
 # Their rows go when the actor's does.

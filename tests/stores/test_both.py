@@ -106,14 +106,15 @@ def test_check_names_every_kind_of_damage(rig, tamper):
     tamper(
         """
         UPDATE actors SET unread = 9, dead = 9, jobs = 9, children = 9, kv_changes = 0, clock = 0,
-            oldest = 1, base = 9, status = 'odd', owner = 'nobody' WHERE id = 'x';
+            oldest = 2, arguments_back = 1, lane = 0, deadline = 1, base = 9,
+            status = 'odd', owner = 'nobody' WHERE id = 'x';
         DELETE FROM journal WHERE turn = 2;
         UPDATE actors SET status = 'running', wake = 1 WHERE id = 'stalled';
         UPDATE kv SET value = NULL;
         INSERT INTO jobs (uid, incarnation, op, claim, attempt, crashes, owner, pin, stopped, route,
             actor_id, last_error, body)
         SELECT 99, 1, 1, 1, 1, 0, 'nobody', '', 0, route, 'ghost', last_error, body FROM jobs;
-        UPDATE jobs SET due = NULL, pin = 'a';
+        UPDATE jobs SET due = NULL, pin = 'a', lane = 0, quota = 'job';
         UPDATE jobs SET pin = 'paused' WHERE uid <> 99;
         INSERT INTO jobs (uid, incarnation, op, claim, attempt, crashes, due, pin, declined,
             stopped, route, actor_id, last_error, body)

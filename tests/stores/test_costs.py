@@ -211,6 +211,7 @@ def postgres_scans(store, sql, params):
             column = first_columns.get(node.get("Index Name"))
             is_bounded = re.search(rf'\("?{column}"? [=<>]', node.get("Index Cond", ""))
             is_one_end = node.get("Scan Direction") == "Backward" and column == "uid"  # max(uid)
+            is_one_end |= node.get("Index Name") == "actors_deadline"  # It has only deadlines.
             if not (is_bounded or is_one_end or node["Node Type"] == "Tid Scan"):
                 yield node["Node Type"], node["Relation Name"], node.get("Index Name")
         for child in node.get("Plans", []):

@@ -117,7 +117,8 @@ def compare(open_batched, seed, rounds):
             done, outcomes = [], []
             for write in writes:
                 single.cache.clear()  # So that it relies on nothing but its tables.
-                outcomes += single.commit(worker, [write]).outcomes
+                own = replace(write, turns={}) if isinstance(write, w.Poll) else write
+                outcomes += single.commit(worker, [own]).outcomes
                 done.append(write)
             assert batched.commit(worker, done).outcomes == outcomes, f"seed {seed}"
 

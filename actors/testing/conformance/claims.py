@@ -27,13 +27,12 @@ class Claims:
         assert (rig.a.poll(), rig.a.receipt.notices) == (None, [])
 
     def test_the_longest_due_is_claimed_first_on_known_routes(self, rig: Rig) -> None:
-        start = rig.now
         for id, name in [("z", "two"), ("unknown", "three"), ("y", "actor"), ("x", "two")]:
             rig.client.spawn(id, name)
             rig.now += 1
         routes = frozenset(["actor", "two"])
         assert rig.a.poll(actor_routes=routes, actors=0) is None
-        assert rig.a.poll(actor_routes=routes, actors=2) == start + 3
+        assert rig.a.poll(actor_routes=routes, actors=2) == rig.now
         assert claimed(rig.a) == ["z", "y"]
         assert (rig.a.poll(actor_routes=routes), claimed(rig.a)) == (None, ["x"])
 

@@ -59,7 +59,7 @@ STEPS: Final[tuple[Step, ...]] = (
     table("group_rates", "name:TEXT group_name:TEXT", "next_claim"),
     table("large_values", "uid id:TEXT", "body:BLOB"),
     table("large_uses", "uid turn id:TEXT"),
-    table("secrets", "name:TEXT", "body:BLOB"),
+    table("digest_keys", "name:TEXT", "body:BLOB"),
     *(
         f"DROP INDEX @{name}"
         for name in ("actors_claimable", "actors_suspect", "jobs_claimable", "jobs_quota")

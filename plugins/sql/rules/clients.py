@@ -24,7 +24,7 @@ _REDRIVE: Final = f"""
     SELECT ?, channel, ? + sum(count) OVER (ORDER BY last), count, ?, '', '', body
     FROM @dead_letters WHERE uid = ? AND redrivable = 1"""
 _PROPOSE_SECRET: Final = """
-    INSERT INTO @secrets (name, body) SELECT * FROM [name, body]
+    INSERT INTO @digest_keys (name, body) SELECT * FROM [name, body]
     WHERE true ON CONFLICT DO NOTHING"""
 _FINAL: Final = "SELECT count(*) FROM @dead_letters WHERE uid = ? AND redrivable = 0"
 
@@ -188,7 +188,7 @@ def forget(tx: Transaction, write: w.Forget) -> w.Outcome:
 @rule(w.Secret)
 def secret(tx: Transaction, write: w.Secret) -> bytes:
     tx.db.execute(_PROPOSE_SECRET, rows=[("values", write.proposal)])
-    stored: bytes = scalar(tx.db.query("SELECT body FROM @secrets WHERE name = 'values'"))
+    stored: bytes = scalar(tx.db.query("SELECT body FROM @digest_keys WHERE name = 'values'"))
     return stored
 
 

@@ -5,7 +5,7 @@ from typing import Final
 
 from perdure.journal.rows import LIVE
 from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Expire, Outcome, Prune
-from perdure.plugins.sql import schema, session
+from perdure.plugins.sql import large, schema, session
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules.registry import actor_by_id, actor_by_uid, rule
 from perdure.plugins.sql.transaction import Transaction
@@ -78,6 +78,8 @@ def prune(tx: Transaction, write: Prune) -> int:
     kept, removed = _prune_incarnations(tx, actor, write) if actor.incarnation > 1 else (1, 0)
     if kept == actor.incarnation and removed < write.limit:
         removed += _prune_before_base(tx, actor, write, write.limit - removed)
+    if actor.large and removed and not write.dry_run:
+        large.drop_unused(tx.db, actor)
     return removed
 
 
