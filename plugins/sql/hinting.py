@@ -2,8 +2,7 @@
 
 from typing import Any, Final
 
-from perdure.journal.hints import ANY_WORKER, Changes, topic
-from perdure.journal.notices import Answered
+from perdure.journal.hints import ANY_WORKER, Changes, topic, topics_of
 from perdure.plugins.sql import changes, records
 from perdure.plugins.sql.transaction import Transaction
 
@@ -19,14 +18,10 @@ class HintingTransaction(Transaction):
 
     def changed(self) -> Changes:
         """After `end`."""
-        topics = self._topics
-        for actor in filter(None, self._stored):
-            topics.add(topic(actor.id))
-            if actor.due is not None and actor.owner is not None:
-                topics.add(topic(actor.owner))
-        for notice in self.notices:
-            if type(notice) is Answered:  # A reply may leave its actor's row as it was.
-                topics.add(topic(notice.id))
+        stored, topics = self._stored, self._topics
+        topics.update(topics_of([actor.id for actor in stored if actor]))
+        if owners := {a.owner for a in stored if a and a.due is not None and a.owner}:
+            topics.update(topics_of(owners))
         return self._changed_unloaded_rows or topics
 
     def flush(self) -> None:
@@ -34,6 +29,8 @@ class HintingTransaction(Transaction):
         for statement, rows in self.pending.items():
             if statement in _SAVES:
                 self._stored += map(self.found.get, rows)
+            elif statement is changes.PUT_REQUEST:  # A reply may leave its actor's row as it was.
+                self._stored += [self.found.get(uid) for uid, _ in rows]
             elif statement is changes.ADD_LOST:
                 self._topics.update(topic(owner) for owner, _ in rows.values())
         super().flush()
