@@ -158,8 +158,8 @@ async def copy(store: Store, target: str, as_json: bool) -> None:
 def prune(store: Store, **options: Any) -> None:
     """Remove history that replay no longer needs.
 
-    It covers every actor, unless ID or a filter narrows it. An actor's newest incarnation, its
-    mailbox and its KV are never touched.
+    It covers every actor, unless ID or a filter narrows it. That is past incarnations, and what
+    precedes the newest one's last checkpoint. Mailboxes and KVs are never touched.
     """
     _remove(store, perdure.Client.prune, "journal row", "that replay no longer needs", **options)
 
