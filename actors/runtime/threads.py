@@ -50,7 +50,8 @@ class Threads:
         self._looked = 0.0
         self._computing: list[_Thread] = []
         self._began: dict[str, float] = {}  # When each activity last did.
-        self._latest = "", 0.0  # The activity that began last, and since when no other has.
+        self._harmless: set[str] = set()  # Tried while others computed, and not seen to compute.
+        self._tried = 0.0  # When an activity was last added to those.
 
     # On the event loop
 
@@ -94,10 +95,10 @@ class Threads:
         activity = thread.activity
         if self._queues.get(activity) or self._must_wait(activity):
             self._wait(activity, running)
-        thread.id, thread.cpu = threading.get_native_id(), time.thread_time()
-        self._began[activity] = now = time.monotonic()
-        if self._latest[0] != activity:
-            self._latest = activity, now
+        thread.id = threading.get_native_id()
+        if self._begun:  # A lone thread spares the system call. One look may then misjudge it.
+            thread.cpu = time.thread_time()
+        self._began[activity] = time.monotonic()
         self._begun.add(thread)
         try:
             if running.cancelled:
@@ -135,9 +136,11 @@ class Threads:
             return False
         if activity in computing:  # Ever more slowly, but it starts: the others may depend on it.
             too_soon = now - self._began[activity] < 2 ** len(computing)
-        else:  # It may only wait on I/O. With more computing yet, try one activity a second.
-            latest, since = self._latest
-            too_soon = len(computing) > _MOST_COMPUTING and activity != latest and now - since < 1
+        elif activity in self._harmless:
+            return False
+        elif not (too_soon := now - self._tried < 1):  # It may only wait on I/O. Try one a second.
+            self._tried = now
+            self._harmless.add(activity)
         return too_soon and _is_gil_contended()
 
     def _look(self, now: float) -> list[str]:
@@ -149,6 +152,7 @@ class Threads:
                     before, thread.cpu = thread.cpu, _cpu_time(thread.id)
                     if thread.cpu - before >= _TURN:
                         thread.computing_until = now + _REMEMBERED
+                        self._harmless.discard(thread.activity)
             self._computing = [thread for thread in threads if thread.computing_until > now]
         return [thread.activity for thread in self._computing if thread in self._begun]
 
