@@ -2,6 +2,9 @@
 
 from perdure.app import App as App
 from perdure.app import Runtime as Runtime
+from perdure.attempt import ActivityContext as ActivityContext
+from perdure.attempt import SyncActivityContext as SyncActivityContext
+from perdure.attempt import current_activity as current_activity
 from perdure.blocking.client import SyncClient as SyncClient
 from perdure.blocking.client import SyncEntityRef as SyncEntityRef
 from perdure.blocking.client import SyncRef as SyncRef
@@ -11,11 +14,15 @@ from perdure.client.client import connect as connect
 from perdure.client.entity import EntityRef as EntityRef
 from perdure.client.ref import Ref as Ref
 from perdure.client.schedules import Schedule as Schedule
+from perdure.client.streams import Item as Item
+from perdure.client.streams import Retraction as Retraction
 from perdure.client.views import Backlog as Backlog
 from perdure.client.views import DeadLetter as DeadLetter
 from perdure.client.views import Info as Info
 from perdure.client.views import Message as Message
 from perdure.client.views import PendingActivity as PendingActivity
+from perdure.client.views import Step as Step
+from perdure.client.views import Stream as Stream
 from perdure.client.views import Wait as Wait
 from perdure.definitions.activity import Activity as Activity
 from perdure.definitions.actor import Actor as Actor
@@ -32,4 +39,3 @@ from perdure.journal.rows import Stats as Stats
 from perdure.journal.rows import Status as Status
 from perdure.plugins.hookspecs import hookimpl as hookimpl
 from perdure.plugins.retry import Retry as Retry
-from perdure.runtime.activities import current_activity as current_activity

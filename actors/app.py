@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, Concatenate, Literal, Protocol, overload
 
-from perdure.blocking.bridge import Bridge
-from perdure.blocking.client import SyncClient
+from perdure.blocking.client import serve_activities
 from perdure.builtin import BUILT_IN
 from perdure.builtin.entities import entity_actor
 from perdure.client.client import Client, host_of
@@ -48,7 +47,7 @@ class Runtime(Client):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         if host.worker is not None:
-            host.worker.activities.clients = (self, SyncClient(Bridge(self)))
+            serve_activities(self)(host.worker.activities)
 
     async def serve(self) -> None:
         """Wait until the runtime is closed. If it crashes, raise `RuntimeClosed`."""

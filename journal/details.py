@@ -44,6 +44,7 @@ class Opening(SpawnOptions, total=False):
     size: int
     ops: int
     timed_out: list[str]
+    closed: list[str]  # Streams.
     frontier: tuple[int, int]  # The arrival time and position of the latest input.
     # Added by `history()`.
     id: str

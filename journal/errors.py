@@ -10,7 +10,7 @@ class PayloadError(PerdureError, ValueError):
 
 
 class LimitError(PerdureError, ValueError):
-    """A name or an actor's KV is outside its limits."""
+    """A name, an actor's KV, or an activity's steps or items are outside their limits."""
 
 
 class UsageError(PerdureError, TypeError):
@@ -19,6 +19,10 @@ class UsageError(PerdureError, TypeError):
 
 class RuntimeClosed(PerdureError):
     """The client or runtime has been closed, or has crashed."""
+
+
+class StreamPruned(PerdureError):
+    """Some of what follows a reader's offset has been pruned."""
 
 
 class StoreError(PerdureError):

@@ -55,11 +55,14 @@ RELEASED: Final = "released"  # A send or spawn that a method held goes out. As 
 SAVED: Final = "saved"  # A method commits so far. payload: as CHECKPOINT, if it has changed
 REPLY: Final = "reply"  # name: the outcome; position: the request's; detail: the ticket
 REJECTED: Final = "rejected"  # The code made a request a dead letter. As DEAD_LETTER.
-DROPPED: Final = "dropped"  # The timer, activity, child or ask of `op` was cancelled.
+# The timer, activity, child or ask of `op` was cancelled. An activity may be UNAWAITED.
+DROPPED: Final = "dropped"
 WON: Final = "won"  # op: the race; detail: the branch's index
 KV_SET: Final = "kv_set"  # name: the key
 KV_DELETE: Final = "kv_delete"
 STATUS: Final = "status"
+EMIT: Final = "emit"  # name: the stream
+CLOSE_STREAM: Final = "close_stream"
 PATCHED: Final = "patched"
 SUGGESTED: Final = "suggested"  # `should_continue` turned true.
 REFUSED: Final = "refused"  # A limit was passed. name: the error's class; detail: its message
@@ -74,6 +77,7 @@ CANCELLED: Final = "cancelled"
 TERMINATED: Final = "terminated"
 CONTINUED: Final = "continued"  # position: the mailbox's last; detail: the unread count
 POISONED: Final = "poisoned"  # The name of a FAILED event that the code had no part in.
+UNAWAITED: Final = "unawaited"  # The code did not wait for the activity to stop.
 TERMINAL: Final = frozenset({COMPLETED, FAILED, CANCELLED, TERMINATED, CONTINUED})
 _WITH_ARGUMENTS: Final = (CREATED, CHECKPOINT, SAVED, CONTINUED, ACTIVITY, CALL, SPAWN)
 

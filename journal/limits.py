@@ -27,6 +27,8 @@ class Limits:
     unread: int = 10_000_000  # Messages of one actor.
     kv_keys: int = 100_000  # Of one actor.
     kv_bytes: int = 64 * MIB  # Of one actor.
+    steps: int = 100_000  # Of one attempt at an activity.
+    items: int = 10_000_000  # That one attempt emits.
 
     def __post_init__(self) -> None:
         for field in fields(self):

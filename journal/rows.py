@@ -62,6 +62,7 @@ class ActorRow:
     priority: int = 0
     # The names whose quotas have admitted it or one of its callers, each followed by a tab.
     admitted_by: str = ""
+    emitted: int = 0  # The newest offset in any of its streams.
 
     @property
     def is_admitted(self) -> bool:
@@ -104,6 +105,8 @@ class Job:
     declined: str = ""  # The workers that have left it to others, or BY_ALL.
     group_name: str = ""
     priority: int = 0
+    progress: int = 0  # The number of its latest `Progress`.
+    begun: int = 0  # The latest attempt that has stored a `Begin`.
 
     @property
     def is_last_resort(self) -> bool:
@@ -147,7 +150,7 @@ class Filter:
     prefix: str | None = None
     updated_before: int | None = None
     parent: int | None = None  # The uid that called them.
-    prunable: bool = False  # Ended, or still holding chunks from before `base`.
+    prunable: bool = False  # Ended, or holding stream items or chunks from before `base`.
     after: str = ""
     limit: int = 1000
 

@@ -7,7 +7,7 @@ import copy
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from functools import cached_property, partial
@@ -142,12 +142,29 @@ class Signature:
         except PayloadError as error:
             raise slot.named(error) from None
 
+    @cached_property
+    def result_decoder(self) -> Callable[[bytes], Any]:
+        """One object, however many calls hold it."""
+        return self.decode_result
+
     def decode_result(self, data: bytes) -> Any:
         slot = self._plan.slots["return"]
         try:
             return slot.decode(data)
         except PayloadError as error:
             raise slot.named(error) from None
+
+    def result_codec(self) -> tuple[Encoder, Decoder]:
+        """For a function whose arguments are not stored, so may have any annotations."""
+        label = f"the result of {self._name}"
+        try:
+            hint = self._resolve(label, signature_of(self._function).return_annotation)
+        except ValueError:  # Some built-in functions have no signature.
+            hint = Any
+        if typing.get_origin(hint) in (Awaitable, Coroutine):
+            hint = typing.get_args(hint)[-1]
+        slot = _slot(label, hint)
+        return partial(slot.convert, slot.encode), partial(slot.convert, slot.decode)
 
     def _bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], complaint: str

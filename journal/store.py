@@ -7,7 +7,19 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from perdure.journal.hints import Changes
 from perdure.journal.notices import Answered, Receipt
-from perdure.journal.rows import ActorRow, Chunk, DeadRow, Filter, Job, KvEntry, Stats, WorkerRow
+from perdure.journal.progress import StepRow, StreamPage, StreamRow
+from perdure.journal.rows import (
+    ActorRow,
+    Address,
+    Chunk,
+    DeadRow,
+    Filter,
+    Holdup,
+    Job,
+    KvEntry,
+    Stats,
+    WorkerRow,
+)
 from perdure.journal.writes import Answer, Write
 from perdure.mailbox.envelope import Envelope
 
@@ -62,6 +74,21 @@ class Store(Protocol):
         """Envelopes whose `last` is past `after`, in that order."""
 
     def jobs(self, uid: int, limit: int) -> list[Job]: ...
+
+    def holdups(self, waiting: Sequence[tuple[str, str, bool]]) -> list[Holdup]:
+        """The limits that are reached, for work of each name and group. True marks an actor."""
+
+    def stream(self, id: str, name: str, after: int) -> StreamPage | None:
+        """The stream's first rows past `after`, up to about 1 MiB. None if there is no actor."""
+
+    def streams(self, uid: int, after: str, limit: int) -> list[StreamRow]:
+        """The actor's streams, in order of name."""
+
+    def steps(self, address: Address, key: str) -> list[StepRow]:
+        """The step with this key, if there is one, and then some small ones recorded after it."""
+
+    def step_keys(self, address: Address, limit: int) -> list[tuple[str, int]]:
+        """The key and time of each of a job's newest steps, the oldest first."""
 
     def replies(self, requests: Sequence[tuple[str, str]]) -> list[Answered]:
         """The replies that have come to these (actor id, ticket) pairs."""

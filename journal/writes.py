@@ -186,7 +186,8 @@ class Prune(ClientWrite[int]):
 
     That is each incarnation that ended before `before`, as a whole, and then the newest one's
     chunks from before both `before` and `base`, except the one with its arguments. It stops at
-    `limit` chunks, or after the incarnation that takes it past that.
+    `limit` chunks, or after the incarnation that takes it past that. A live actor's rows of stream
+    items from before `before` go too, and count as chunks.
     """
 
     uid: int
@@ -230,6 +231,16 @@ class StopJob:
     """An unclaimed job, or one of this turn, ends now as CANCELLED. Else its owner is told."""
 
     op: int
+    mute: bool = False  # Nothing waits for it to stop, so it may emit nothing more.
+
+
+@immutable
+class Emit:
+    """Append `count` items to one of the actor's streams, or with none close it."""
+
+    stream: str
+    count: int
+    body: bytes  # One payload to a line.
 
 
 @immutable
@@ -358,6 +369,7 @@ Effect: TypeAlias = (
     | Trial
     | Deliver
     | DropAsk
+    | Emit
     | StopChild
     | Reply
     | Bury

@@ -15,10 +15,24 @@ CANCEL: Final = "cancel"
 WITHDRAWALS: Final = "withdrawals"  # Asks that the actor's owner is to take out of its mailbox.
 ENDING: Final = "ending"  # No mail comes on it. A request on it is answered by the actor's end.
 
+ROW_BYTES: Final = 65_536
+ROW_PAYLOADS: Final = 1000
+
 
 def counts_as_unread(channel: str) -> bool:
     """Whether the channel holds what people send, rather than the runtime's own traffic."""
     return channel.startswith((QUEUE, SIGNAL))
+
+
+def in_rows(payloads: list[bytes]) -> list[tuple[int, bytes]]:
+    """The payloads as bodies of a bounded size, a payload to a line, each with its count."""
+    rows, first, size = [], 0, 0
+    for end, payload in enumerate(payloads, 1):
+        size += len(payload)
+        if size > ROW_BYTES or end - first == ROW_PAYLOADS or end == len(payloads):
+            rows.append((end - first, b"\n".join(payloads[first:end])))
+            first, size = end, 0
+    return rows
 
 
 @dataclass(slots=True)

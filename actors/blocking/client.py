@@ -7,12 +7,13 @@ from typing import Any, Concatenate, Final, Generic, Self, cast, overload
 import anyio.lowlevel
 from typing_extensions import TypeForm
 
-from perdure.blocking.bridge import Link, Timeout
+from perdure.blocking.bridge import Bridge, Link, Timeout
 from perdure.blocking.connection import Connection
 from perdure.client.client import Client, connect
 from perdure.client.entity import EntityRef
 from perdure.client.opening import Opening
-from perdure.client.ref import Ref
+from perdure.client.ref import Ref, stream_batches
+from perdure.client.streams import Item, Retraction
 from perdure.client.views import Info
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
@@ -22,6 +23,7 @@ from perdure.engine.entity_handle import Key, Method
 from perdure.journal.generics import ANY, Async, E, P, R, R_co, T, Ts, V
 from perdure.journal.limits import require_name
 from perdure.journal.time import Duration
+from perdure.runtime.activities import Activities
 
 _PAGE: Final = 500
 _RECHECK: Final = 1  # Seconds for the store to say whether a wait that timed out is over.
@@ -81,6 +83,7 @@ class SyncRef(_Handle[Ref[R_co]]):
     peek = _blocking(Ref.peek)
     dead_letters = _blocking(Ref.dead_letters)
     activities = _blocking(Ref.activities)
+    streams = _blocking(Ref.streams)
 
     def send_many(self, queue: str, values: Iterable[Any], *, key: str | None = None) -> bool:
         """Store all the messages, in order, or none of them."""
@@ -118,6 +121,20 @@ class SyncRef(_Handle[Ref[R_co]]):
             if key not in self._wait(lambda ref: ref.kv(start=key, limit=1), _RECHECK):
                 raise
             return self._wait(lambda ref: ref.wait_for_kv(key, type), _RECHECK)
+
+    def stream(
+        self,
+        name: str,
+        type: TypeForm[V] = ANY,
+        *,
+        after: int = 0,
+        follow: bool = True,
+        timeout: Timeout = None,
+    ) -> Iterator[Item[V] | Retraction]:
+        """The stream's items past the offset `after`. `timeout` is for the whole loop."""
+        read = functools.partial(stream_batches, name=name, type=type, after=after, follow=follow)
+        for batch in self._link.iterate(lambda client: read(self._find(client)), 1, timeout):
+            yield from batch
 
     def watch(self, *, timeout: Timeout = None) -> Iterator[Info]:
         """Yield `info()` now and whenever it changes. `timeout` is for the whole loop."""
@@ -216,6 +233,17 @@ class SyncClient(_Handle[Client]):
     def entity(self, cls: type[V] | str, key: str) -> SyncEntityRef[V]:
         """A handle on the entity of this class, or name, and key."""
         return SyncEntityRef(self._link, lambda c: c.entity(cls, key), interface_of(cls).id(key))
+
+
+def serve_activities(client: Client) -> Callable[[Activities], None]:
+    """On the client's event loop. Gives what lets a worker's activities use the client."""
+    bridge = Bridge(client)
+
+    def serve(activities: Activities) -> None:
+        activities.clients = client, SyncClient(bridge)
+        activities.recordings.from_thread = lambda work: bridge.call(lambda _: work())
+
+    return serve
 
 
 def _in_thread(connect: Callable[P, Opening[Client]]) -> Callable[P, SyncClient]:

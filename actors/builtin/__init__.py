@@ -6,7 +6,7 @@ from perdure.builtin.schedules import FIND_TICK, SCHEDULE
 from perdure.definitions.activity import Activity
 from perdure.definitions.catalog import Runnable
 from perdure.journal.errors import ActorNotFound, RetryAfter, StoreError
-from perdure.runtime.activities import current_activity
+from perdure.runtime.current import current_activity
 
 
 async def kv_of(id: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from perdure.engine.context import Context
 from perdure.journal.errors import ActivityFailed, ActorExists
 from perdure.journal.rows import LIVE
 from perdure.journal.time import from_datetime, to_datetime
-from perdure.runtime.activities import current_activity, store_time
+from perdure.runtime.current import current_activity, store_time
 
 _LONGEST_PAUSE: Final = 60  # Seconds between looks at a run that outlasts the next tick.
 

@@ -191,8 +191,8 @@ class Client:
     ) -> int:
         """Remove history that replay no longer needs and is at least `older_than` old.
 
-        That is the journals of incarnations that continued as new, and what came before the newest
-        one's last checkpoint. Returns the number of journal rows.
+        That is the journals of incarnations that continued as new, what came before the newest
+        one's last checkpoint, and a live actor's stream items. Returns the number of rows.
         """
         _refuse_empty(filters.get("prefix"))
         older_than = filters.pop("older_than", None) or 0
@@ -202,7 +202,7 @@ class Client:
         before = self._host.env.now() - micros(older_than) + 1
         limit, total = 2**62 if dry_run else 1000, 0
         async for page in reading.pages(self._host, filter):
-            uids = [row.uid for row in page if row.base]
+            uids = [row.uid for row in page if row.base or row.emitted]
             while uids:
                 prunes = [writes.Prune(uid, before, limit, dry_run) for uid in uids]
                 counts = await self._host.committer.write_all(prunes)

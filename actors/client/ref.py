@@ -8,16 +8,18 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeForm
 
 from perdure.client import reading, sending, views
-from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity
+from perdure.client.streams import Item, Retraction, batches
+from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity, Stream
 from perdure.definitions.definition import Raises, exception_classes
 from perdure.journal import codec, writes
 from perdure.journal.errors import ActorEnded, ActorStalled, UsageError
 from perdure.journal.events import Event
 from perdure.journal.failures import read_error
 from perdure.journal.generics import ANY, R_co, T, V
+from perdure.journal.limits import require_whole
 from perdure.journal.notices import ActorStopped
 from perdure.journal.outcomes import ENDINGS, accepted, error_of, not_found
-from perdure.journal.rows import LIVE, ActorRow
+from perdure.journal.rows import LIVE, ActorRow, Job
 from perdure.journal.signature import Signature
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 from perdure.runtime.host import Host
@@ -131,6 +133,17 @@ class Ref(Generic[R_co]):
                     raise ActorStalled(f"actor {self.id!r} is stalled", *read_error(row.result))
         raise ActorEnded(f"actor {self.id!r} ended without setting {key!r}")
 
+    async def stream(
+        self, name: str, type: TypeForm[V] = ANY, *, after: int = 0, follow: bool = True
+    ) -> AsyncIterator[Item[V] | Retraction]:
+        """The stream's items past the offset `after`, until it is closed or the actor has ended.
+
+        Without `follow` it stops at what is stored.
+        """
+        async for batch in stream_batches(self, name, type, after, follow):
+            for item in batch:
+                yield item
+
     async def _rows(self) -> AsyncGenerator[ActorRow, None]:
         """The actor's row, and again whenever it differs, up to the one that shows its end."""
         self._host.committer.require_usable()
@@ -198,7 +211,7 @@ class Ref(Generic[R_co]):
         return {entry.key: decode(entry.value or b"") for entry in entries}
 
     async def history(self, incarnation: int | None = None, *, with_kv: bool = True) -> list[Event]:
-        """The events of one incarnation, by default the newest. A pruned one has none.
+        """The events of one incarnation, by default the newest. A pruned one lacks some or all.
 
         `with_kv` includes the KV that replay starts from, which may be large.
         """
@@ -248,8 +261,17 @@ class Ref(Generic[R_co]):
 
     async def activities(self, limit: int = 100) -> list[PendingActivity]:
         """The actor's activities that are running or waiting to, with their last errors."""
-        jobs = await self._read(lambda row: self._host.store.jobs(row.uid, limit))
-        return [views.pending_of(job) for job in jobs]
+        store = self._host.store
+
+        def pending(job: Job) -> PendingActivity:
+            return views.pending_of(job, store.step_keys(job.address, 20) if job.progress else [])
+
+        return await self._read(lambda row: [*map(pending, store.jobs(row.uid, limit))])
+
+    async def streams(self, limit: int = 100, *, after: str = "") -> list[Stream]:
+        """The actor's streams, in order of name."""
+        rows = await self._read(lambda row: self._host.store.streams(row.uid, after, limit))
+        return [Stream(*row) for row in rows]
 
     async def _read(self, function: Callable[[ActorRow], T]) -> T:
         return await self._host.read(lambda: function(reading.find(self._host.store, self.id)))
@@ -258,4 +280,16 @@ class Ref(Generic[R_co]):
         store = self._host.store
         if row.status != "running":
             return views.info_of(row, ())
-        return views.info_of(row, reading.served_routes(store), store.jobs(row.uid, 100))
+        jobs = store.jobs(row.uid, 100)
+        waiting = views.unclaimed(row, jobs, self._host.env.now())
+        holdups = store.holdups(waiting) if waiting else ()
+        return views.info_of(row, reading.served_routes(store), jobs, holdups)
+
+
+def stream_batches(
+    ref: Ref[Any], name: str, type: Any, after: int, follow: bool
+) -> AsyncIterator[list[Item[Any] | Retraction]]:
+    ref._host.limits.check_name(name, "a stream's name")
+    require_whole(after, "after", 0, 2**62)
+    decode = codec.untyped if type is Any else codec.decoder(type, message=True)
+    return batches(ref._host, ref.id, name, decode, after, follow)

@@ -94,12 +94,26 @@ class Backlog:
 
 
 @dataclass(frozen=True, slots=True)
+class Stream:
+    name: str
+    offset: int  # Its newest.
+    closed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    key: str
+    time: datetime  # When it was stored.
+
+
+@dataclass(frozen=True, slots=True)
 class PendingActivity:
     name: str
     attempt: int
     running: bool
     due: datetime | None  # When it may next start, unless it is running.
     last_error: ErrorInfo | None
+    steps: tuple[Step, ...] = ()  # The newest twenty that it has finished.
 
 
 def unclaimed(row: ActorRow, jobs: Collection[Job], now: int) -> list[tuple[str, str, bool]]:
@@ -170,10 +184,12 @@ def backlog_of(channel: str, unread: int) -> Backlog:
     return Backlog(kind_of(channel), channel[len(QUEUE) :], unread)
 
 
-def pending_of(job: Job) -> PendingActivity:
+def pending_of(job: Job, steps: Iterable[tuple[str, int]] = ()) -> PendingActivity:
     due = None if job.owner or job.due is None else to_datetime(job.due)
     error = _read_error(job.last_error) if job.last_error else None
-    return PendingActivity(str(Route.parse(job.route)), job.attempt, bool(job.owner), due, error)
+    done = tuple(Step(key, to_datetime(time)) for key, time in steps)
+    name = str(Route.parse(job.route))
+    return PendingActivity(name, job.attempt, bool(job.owner), due, error, done)
 
 
 def kind_of(channel: str) -> Kind:

@@ -135,6 +135,9 @@ def _activities(facts: Facts) -> Iterator[Diagnosis]:
         subject = f"The activity {label(each.name)}"
         if each.running:
             yield Diagnosis(f"{subject} is running.", "If it hangs, restart its worker.")
+        elif each.last_error and each.last_error.type == "NoThread":
+            cause = f"{subject} is put off: {each.last_error.message}"
+            yield Diagnosis(cause, "Mend what its threads hang on, or restart the worker.")
         elif each.last_error and each.due:
             retry = f"Attempt {each.attempt} is due {relative(each.due, facts.now)}"
             cause = f"{subject} failed with {each.last_error.type}. {retry}."

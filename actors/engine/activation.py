@@ -42,6 +42,7 @@ _EVENTS_PER_TURN: Final = 4000
 _TURN_BYTES: Final = 4 << 20  # With each command weighed as in `Incarnation.issued`.
 _REPLAY_STRIDE: Final = 200  # Inputs between looks at the clock.
 _MOST_DEFERRED: Final = 32  # A turn with this many events is not deferred.
+_CARRIED_CLOSED: Final = 100  # The most closed streams that a fresh start remembers.
 _OWN_TRAFFIC: Final = frozenset({RESULTS, CANCEL, WITHDRAWALS})
 _NO_OUTPUTS: Final[TurnOutputs] = ([], None, [], None)
 
@@ -239,6 +240,8 @@ class Activation:
             detail["trace"] = old["trace"]
         if "parent" in old:
             detail["parent"] = old["parent"]
+        if engine.closed:
+            detail["closed"] = [*engine.closed][-_CARRIED_CLOSED:]
         if timed_out := engine.waits.timed_out():
             detail["timed_out"] = timed_out
         # If an entity's latest input was its call, the next call is later and sets the frontier.

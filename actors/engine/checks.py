@@ -10,6 +10,7 @@ from collections.abc import Callable, Container
 from typing import TYPE_CHECKING
 
 from perdure.definitions.places import here
+from perdure.definitions.spawning import automatic_id
 from perdure.journal import events
 from perdure.journal.errors import PerdureError, UsageError
 from perdure.journal.generics import T
@@ -25,6 +26,14 @@ def check_name(engine: Incarnation, name: str, what: str) -> None:
     if name is not engine.good_name or not engine.running:
         _check(engine, engine.checks, engine.config.limits.check_name, name, what)
         engine.good_name = name
+
+
+def check_automatic_id(engine: Incarnation, name: str) -> None:
+    """The id is made when the operation opens, so this checks one of the same length."""
+    if engine.recording is None and 4 * len(name) + 33 <= engine.config.limits.name:
+        engine.checks += 1  # No id with so short a name is too long.
+    else:
+        check_name(engine, automatic_id(name, engine.now, "0" * 32), "an automatic id")
 
 
 def check_payload(engine: Incarnation, what: str, payload: bytes) -> None:
@@ -49,6 +58,17 @@ def check_status(engine: Incarnation, payload: bytes) -> None:
     # Code may add or drop `set_status` freely, so its checks are numbered apart, from -1 down.
     engine.status_checks -= 1
     _check(engine, engine.status_checks, engine.config.limits.check_payload, payload, "the status")
+
+
+def check_item(engine: Incarnation, stream: str, payload: bytes) -> None:
+    """Numbered with the status's checks, for the same reason."""
+
+    def check(item: tuple[str, bytes], what: str) -> None:
+        engine.config.limits.check_name(item[0], "a stream's name")
+        engine.config.limits.check_payload(item[1], what)
+
+    engine.status_checks -= 1
+    _check(engine, engine.status_checks, check, (stream, payload), "an item")
 
 
 def check_delivery(engine: Incarnation, ids: Container[str]) -> None:

@@ -17,7 +17,13 @@ from perdure.definitions.actor import Actor
 from perdure.definitions.definition import unregistered
 from perdure.definitions.entity import interface_of
 from perdure.engine.branching import Branching
-from perdure.engine.checks import check_name, check_payload, check_status, require_no_namesake
+from perdure.engine.checks import (
+    check_item,
+    check_name,
+    check_payload,
+    check_status,
+    require_no_namesake,
+)
 from perdure.engine.entity_handle import EntityHandle
 from perdure.engine.kv import KV
 from perdure.engine.messaging import Messaging
@@ -198,6 +204,25 @@ class Context(Branching, Messaging):
         check_status(self._engine, payload)
         if self._engine.recording is None:  # Replay does not expect it, so code may add or drop it.
             self._engine.record(events.STATUS, payload=payload)
+
+    def emit(self, stream: str, value: Any) -> None:
+        """Append to a stream that clients can follow. It is stored with the turn, exactly once."""
+        engine, payload = self._engine, codec.encode(value)
+        check_item(engine, stream, payload)
+        if stream in engine.closed:
+            raise UsageError(f"the stream {stream!r} has been closed. Emit to another")
+        if engine.recording is None:  # As with the status.
+            engine.record(events.EMIT, 0, stream, None, payload)
+
+    def close_stream(self, stream: str) -> None:
+        """End the stream for its readers. Nothing more may be emitted to it."""
+        engine = self._engine
+        check_item(engine, stream, b"")
+        if stream not in engine.closed:
+            engine.closed = engine.closed or {}
+            engine.closed[stream] = None
+            if engine.recording is None:
+                engine.record(events.CLOSE_STREAM, 0, stream)
 
     def patched(self, name: str) -> bool:
         """False where the journal passed this point before the patch existed, else True."""

@@ -1,6 +1,6 @@
 """What a turn's events ask of the store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import orjson
@@ -14,7 +14,7 @@ from perdure.journal.held import Prior
 from perdure.journal.outcomes import key_ticket, read_outcome, scoped_key
 from perdure.journal.rows import KvEntry
 from perdure.journal.signature import encode_arguments
-from perdure.mailbox.envelope import QUEUE, Envelope
+from perdure.mailbox.envelope import QUEUE, Envelope, in_rows
 
 # A turn's `effects`, `new_base`, `changes` and `custom_status`.
 TurnOutputs: TypeAlias = tuple[
@@ -23,6 +23,7 @@ TurnOutputs: TypeAlias = tuple[
 
 NO_ARGUMENTS = encode_arguments(())
 _KV_CHANGES = frozenset({events.KV_SET, events.KV_DELETE})
+_OF_STREAMS = frozenset({events.EMIT, events.CLOSE_STREAM})
 _RESTARTS = frozenset({events.CHECKPOINT, events.CONTINUED})
 _PASSED_ON = details.SpawnOptions.__optional_keys__  # From a spawn to the new actor's opening.
 _CARRIES_TRACE = frozenset({events.MESSAGE, events.MESSAGES, events.SIGNAL})
@@ -60,6 +61,7 @@ class Effects:
         changes: dict[str, KvEntry] = {}
         new_base: dict[str, KvEntry] | None = None
         status = None
+        emitted: list[Event] = []
         for event in fresh:
             kind = event.kind
             now = event.at or now
@@ -77,6 +79,10 @@ class Effects:
                 new_base, changes = (new_base or {}) | changes, {}
             elif kind == events.STATUS:
                 status = event.payload
+            elif kind in _OF_STREAMS:
+                emitted.append(event)
+        if emitted:
+            effects += _emits(emitted)
         if cause is not None:
             self._caused_by(cause)
         base = None if new_base is None else [*new_base.values()]
@@ -140,7 +146,9 @@ class Effects:
             target = details.target_of(event)
             id, channel = target["id"], target["channel"]
             return writes.DropAsk(event.op, id, channel, shared_ticket(channel, target))
-        return writes.StopJob(event.op) if event.name == events.ACTIVITY else None
+        if event.name == events.ACTIVITY:
+            return writes.StopJob(event.op, event.detail == events.UNAWAITED)
+        return None
 
     def _reply(self, event: Event, now: int) -> writes.Effect:
         return writes.Reply(details.text_of(event), *read_outcome(event.name, event.payload))
@@ -170,6 +178,18 @@ _EFFECTS = {
     events.DEAD_LETTER: Effects._bury,
     events.REJECTED: Effects._bury,
 }
+
+
+def _emits(emitted: list[Event]) -> Iterator[writes.Emit]:
+    """Each stream's items in as few effects as will do, and then any closing."""
+    streams: dict[str, list[Event]] = {}
+    for event in emitted:
+        streams.setdefault(event.name, []).append(event)
+    for name, its in streams.items():
+        for count, body in in_rows([each.payload for each in its if each.kind == events.EMIT]):
+            yield writes.Emit(name, count, body)
+        if any(each.kind == events.CLOSE_STREAM for each in its):
+            yield writes.Emit(name, 0, b"")
 
 
 def _of_method(event: Event, write: writes.Send | writes.Spawn) -> writes.Effect | None:

@@ -37,10 +37,11 @@ class Verdict(Enum):
 class Unawaited:
     """The operation that one run of an actor has dropped for lack of an `await`, if any."""
 
-    __slots__ = ("origin", "errors", "_certain")
+    __slots__ = ("origin", "latest", "errors", "_certain")
 
     def __init__(self) -> None:
         self.origin: Origin = ()
+        self.latest: Origin = ()  # Of the operation made last, for the next to share.
         self.errors = 0  # How many errors have passed between the engine and user code.
         self._certain = False
 

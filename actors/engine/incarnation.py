@@ -81,7 +81,7 @@ class Incarnation:
         "requests", "checks", "status_checks", "good_name", "unwinds", "unawaited",
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "method",
         "rules_version", "flush_kv", "has_fresh_waits", "dependencies", "watching", "advice",
-        "last_arguments", "issued", "paused", "shared", "has_slow_reads",
+        "last_arguments", "issued", "paused", "shared", "has_slow_reads", "closed",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -118,6 +118,8 @@ class Incarnation:
         self.ops = given.get("ops", 0)
         self.open: dict[int, Operation[Any]] = {}
         self.waits: Waits[Listener[Any]] = Waits(mailbox, given.get("timed_out", ()))
+        # Streams, the latest last.
+        self.closed = dict.fromkeys(given["closed"]) if "closed" in given else UNUSED
         self.has_fresh_waits = False
         self.has_slow_reads = False  # Some `receive_many` has had a `within`.
         self.groups: Groups[Listener[Any]] | None = None  # Made when first needed.

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import TypeForm
 
 from perdure.definitions.definition import ContextBase, Raises, Spawnable, exception_classes
-from perdure.definitions.spawning import SpawnRequest, automatic_id, spawn_request
-from perdure.engine.checks import check_name, check_payload, require_no_namesake
+from perdure.definitions.spawning import SpawnRequest, spawn_request
+from perdure.engine.checks import check_automatic_id, check_name, check_payload, require_no_namesake
 from perdure.engine.op import Op
 from perdure.engine.work import Remote, Run
 from perdure.journal import codec, events
@@ -74,13 +74,13 @@ class Messaging(ContextBase):
         require_no_namesake(engine, actor)
         check_payload(engine, "an actor's argument", arguments)
         check_name(engine, name, "a name")
-        if id is None:  # The id is made when the operation opens. Check one of the same length.
-            check_name(engine, automatic_id(name, engine.now, "0" * 32), "an automatic id")
+        if id is None:
+            check_automatic_id(engine, name)
         else:
             check_name(engine, id, "an id")
         target: Any = {"id": id, **detail}
         op: Remote[Any] = Remote(engine, kind, name, target, arguments)
-        op.decode = codec.untyped if signature is None else signature.decode_result
+        op.decode = codec.untyped if signature is None else signature.result_decoder
         return op
 
     def send(self, id: str, queue: str, value: Any, *, key: str | None = None) -> Op[bool]:

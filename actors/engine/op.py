@@ -135,12 +135,15 @@ class Effect(Operation[T_co]):
             engine.halt_forgotten()
         # To save time, skip two frames that are always the library's. `judge` skips any others.
         frame: Any = sys._getframe(2)
-        self._origin = origin = [(frame.f_code, frame.f_lasti)]
+        origin = [(frame.f_code, frame.f_lasti)]
         if engine.running:
             outermost = engine.current.coroutine.cr_frame  # type: ignore[attr-defined]
             while frame is not outermost and (frame := frame.f_back):
                 origin.append((frame.f_code, frame.f_lasti))
-        self._errors = engine.unawaited.errors
+        # Operations that are made in a loop share one origin, which spares the garbage collector.
+        if origin != (unawaited := engine.unawaited).latest:
+            unawaited.latest = origin
+        self._origin, self._errors = unawaited.latest, unawaited.errors
         self.used = False
         return self
 

@@ -10,7 +10,16 @@ from perdure.journal.rows import Chunk
 from perdure.journal.wording import TO_ACTORS, describe
 
 # Code may add or drop these without breaking replay, so they are looked up rather than matched.
-_DECISIONS = frozenset({events.PATCHED, events.SUGGESTED, events.REFUSED, events.STATUS})
+_DECISIONS = frozenset(
+    {
+        events.PATCHED,
+        events.SUGGESTED,
+        events.REFUSED,
+        events.STATUS,
+        events.EMIT,
+        events.CLOSE_STREAM,
+    }
+)
 _REFUSALS = {
     cls.__name__: cls
     for cls in (

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
 _DEPENDENT = (events.CALL, events.ASK, events.AWAIT)  # They wait for what another actor does.
+_PER_ACTOR = 12_288  # Added to a command's weight, as storing an actor takes four times as long.
 
 
 class Encoded(NamedTuple):
@@ -163,7 +164,7 @@ class Work(Effect[T_co]):
 
 
 class Run(Work[T_co]):
-    __slots__ = ("_activity", "_stopping")
+    __slots__ = ("_activity", "_stopping", "_raced")
 
     def __init__(self, engine: Incarnation, activity: Activity[..., Any], arguments: bytes) -> None:
         options = activity.call_options
@@ -173,7 +174,15 @@ class Run(Work[T_co]):
                 arguments = engine.opening.payload
         super().__init__(engine, events.ACTIVITY, activity.name, options, arguments)
         self._activity = activity
-        self._stopping = False
+        self._stopping = self._raced = False
+
+    def enter_race(self) -> None:
+        self._raced = True
+
+    def _record_drop(self) -> None:
+        unawaited = self._raced or self._activity.on_cancel == "abandon"
+        detail = events.UNAWAITED if unawaited else None
+        self.engine.record(events.DROPPED, self.number, self._kind, detail)
 
     def stop(self, timed_out: bool) -> bool:
         if self._activity.on_cancel == "abandon":
@@ -210,6 +219,8 @@ class Remote(Work[T_co]):
 
     def open(self) -> None:
         engine, method, payload = self.engine, self.engine.method, self.release()
+        if self._kind in (events.CALL, events.SPAWN):
+            engine.issued += _PER_ACTOR
         if not self.detail["id"]:
             self.detail["id"] = automatic_id(self._name, engine.now, engine.derive(engine.ops + 1))
         if self._kind in _DEPENDENT:

@@ -2,11 +2,12 @@
 
 import inspect
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
@@ -22,17 +23,19 @@ from perdure.journal.time import SECOND, micros
 from perdure.journal.writes import Finish, Reschedule
 from perdure.plugins.manager import Plugins
 from perdure.plugins.retry import Retry
-from perdure.runtime.current import CURRENT, ActivityContext
-from perdure.runtime.current import current_activity as current_activity
-from perdure.runtime.current import store_time as store_time
+from perdure.runtime.current import CURRENT, ActivityContext, current_activity
 from perdure.runtime.environment import Environment
 from perdure.runtime.link import as_exception
 from perdure.runtime.processes import Processes
-from perdure.runtime.running import Running, Timeout, Watched
+from perdure.runtime.progress import Recording, Recordings
+from perdure.runtime.running import NeverBegan, Running, Timeout, Watched
 from perdure.runtime.threads import Threads
 
 log = logging.getLogger("perdure")
 
+_INTERRUPTED = describe(
+    "Interrupted", "its worker stopped during the attempt, which may or may not have had its effect"
+)
 _PARKED_FOR = 60 * SECOND  # Until a job that no worker could read is tried again.
 _PUT_OFF_FOR = SECOND  # Until a job that got no thread is tried again.
 
@@ -42,19 +45,46 @@ class Activities:
     _catalog: Catalog
     _env: Environment
     _plugins: Plugins
-    _limits: Limits
-    _deps: Any
-    _report: Callable[[Job, Finish | Reschedule], None]
+    limits: Limits
+    deps: Any
+    recordings: Recordings
+    _report: Callable[[Job, Finish | Reschedule, bool], None]  # With whether it stored progress.
     running: dict[Address, Running] = field(default_factory=dict)
     tasks: int = 0  # Attempts in progress, abandoned ones included.
     on_crash: Callable[[BaseException], None] = field(init=False)
     clients: tuple[Any, Any] = (None, None)  # For async activities, and for threads.
     _drained: anyio.Event | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
     _threads: Threads = field(init=False)
     _processes: Processes = field(init=False)
 
     def __post_init__(self) -> None:
         self._threads, self._processes = Threads(self._env), Processes(self._env)
+
+    # An attempt's `Surroundings`
+
+    def client(self, blocking: bool) -> Any:
+        return self.clients[blocking]
+
+    def now(self) -> int:
+        return self._env.now()
+
+    def recorder(self, context: ActivityContext) -> Recording:
+        with self._lock:  # An attempt may have several threads.
+            if context.recording is None:
+                recording = Recording(self.recordings, context.job)
+                running = self.running.get(context.job.address)
+                if running is None or running.context is not context:
+                    recording.abandon()
+                context.recording = recording
+        return cast(Recording, context.recording)
+
+    async def in_thread(self, function: Callable[[], Any]) -> Any:
+        context = current_activity()
+        running = self.running.get(context.job.address) or Running(context.job)
+        return await self._threads.run(running, context.name, function)
+
+    # For the worker
 
     def room(self, slots: int) -> int:
         """How many more jobs to take."""
@@ -76,6 +106,8 @@ class Activities:
     def abandon_all(self) -> None:
         for running in self.running.values():
             running.abandoned = True
+            if running.context is not None:
+                self.recorder(running.context).abandon()
             running.interrupt()
         self.running.clear()
         self._processes.kill_idle()
@@ -95,9 +127,15 @@ class Activities:
                 ending = Finish(job.address, job.claim, writes.ERROR, describe("Poisoned", message))
             else:
                 ending = await self._attempt(running)
+            recording = running.context and running.context.recording
+            if recording:
+                await recording.finish()
+                if recording.error is not None and not running.stopped:
+                    error = encode_error(recording.error)
+                    ending = Finish(job.address, job.claim, writes.ERROR, error)
             if not running.abandoned:
                 del self.running[job.address]
-                self._report(job, ending)
+                self._report(job, ending, bool(recording))
         except BaseException as error:
             self.on_crash(error)
         finally:
@@ -125,10 +163,17 @@ class Activities:
             reason = describe("NoThread", refusal)
             return Reschedule(job.address, job.claim, _PUT_OFF_FOR, reason, attempted=False)
         retry = Retry(*options["retry"]) if "retry" in options else None
-        attempt = name, job.actor_id, job.attempt, key, retry, trace, self.clients[running.threaded]
-        running.context = ActivityContext(*attempt, self._deps, False, self._env.now)
-        CURRENT.set(running.context)
+        attempt = name, job.actor_id, job.attempt, key, retry, trace
+        context = running.context = ActivityContext(*attempt, self, running.threaded)
+        context.job = job
+        CURRENT.set(context)
+        if activity.at_most_once and job.begun == job.attempt:
+            return Finish(job.address, job.claim, writes.ERROR, _INTERRUPTED)
         try:
+            if job.progress or activity.at_most_once:
+                await self.recorder(context).begin()
+                if running.cancelled:
+                    raise NeverBegan
             if activity.process:
                 process = await self._processes.reserve(running, activity)
                 call = partial(
@@ -188,7 +233,7 @@ class Activities:
             if not inspect.isawaitable(value):
                 return value
             # A plain decorator was hiding an `async def`, which from here on runs as any other.
-            running.threaded, context.client = False, self.clients[False]
+            running.threaded = context.blocking = False
             if running.stopped:
                 running.interrupt()
             return await self._env.on_loop(value)
@@ -199,7 +244,7 @@ class Activities:
             result = value if activity.process else activity.signature.encode_result(value)
             if isinstance(result, PayloadError):
                 raise result
-            self._limits.check_payload(result, "the activity's result")
+            self.limits.check_payload(result, "the activity's result")
         except PayloadError as error:  # No retry, which would only repeat the effects.
             return Finish(job.address, job.claim, writes.ERROR, encode_error(error))
         return Finish(job.address, job.claim, writes.OK, result)

@@ -7,21 +7,24 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import fields
 from functools import cache
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from perdure.definitions.importing import Source, load
 from perdure.journal.errors import PayloadError, UsageError
 from perdure.journal.failures import decisive
+from perdure.journal.limits import Limits
 from perdure.journal.signature import Signature
 from perdure.plugins.hookspecs import Attempt
 from perdure.runtime.current import CURRENT, ActivityContext
 from perdure.runtime.link import Call, Load, Raised, Run, Unstorable
+from perdure.runtime.progress import DONE, Done
 
 
 class Worker:
@@ -51,7 +54,7 @@ class Worker:
             if isinstance(request, Load):
                 source, answer = request.source, _load(request)
             else:
-                answer = Context().run(_run, source, request)
+                answer = Context().run(_run, self, source, request)
             for stream in (sys.stdout, sys.stderr):  # The process will end by being killed.
                 with suppress(OSError, ValueError):
                     stream.flush()
@@ -83,6 +86,38 @@ class _Unavailable:
 
 _NO_CLIENT = _Unavailable("client", "Use perdure.connect_sync")
 _NO_DEPS = _Unavailable("deps", "Pass what it needs as arguments")
+
+
+class _Around:
+    """An attempt's `Surroundings` and its `Recorder`."""
+
+    deps: Any = _NO_DEPS
+
+    def __init__(self, worker: Worker, limits: Limits) -> None:
+        self._worker, self.limits = worker, limits
+
+    def client(self, blocking: bool) -> Any:
+        return _NO_CLIENT
+
+    def now(self) -> int:
+        return time.time_ns() // 1000
+
+    async def in_thread(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    def recorder(self, context: ActivityContext) -> Self:
+        context.recording = self
+        return self
+
+    def is_on_loop(self) -> bool:
+        return False
+
+    def add(self, stream: str, path: str, payload: bytes) -> Done:
+        self.blocking("add", stream, path, payload)
+        return DONE
+
+    def blocking(self, method: str, *args: Any) -> Any:
+        return pickle.loads(self._worker.call("record", pickle.dumps((method, args))))
 
 
 class _Forwarding(logging.Handler):
@@ -144,12 +179,13 @@ def _load(request: Load) -> bytes | Raised:
     return b""
 
 
-def _run(source: Source, request: Run) -> bytes | Raised | Unstorable:
+def _run(worker: Worker, source: Source, request: Run) -> bytes | Raised | Unstorable:
     function, signature = _loaded(source)
     try:
         args, kwargs = signature.decode(request.arguments)
-        attempt = {each.name: getattr(request.attempt, each.name) for each in fields(Attempt)}
-        CURRENT.set(ActivityContext(**attempt, client=_NO_CLIENT, deps=_NO_DEPS))
+        attempt: Any = [getattr(request.attempt, each.name) for each in fields(Attempt)]
+        attempt += _Around(worker, request.limits), True
+        CURRENT.set(ActivityContext(*attempt))
         value = function(*args, **kwargs)
     except BaseException as error:
         classes = _family(Exception)

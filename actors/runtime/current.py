@@ -1,22 +1,150 @@
-"""What an activity's code can learn about its own attempt."""
+"""What an activity's code can learn about its own attempt, and record of it."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
-from perdure.journal.errors import UsageError
+import anyio.lowlevel
+
+from perdure.journal import codec
+from perdure.journal.errors import LimitError, UsageError
+from perdure.journal.limits import Limits
+from perdure.journal.rows import Job
+from perdure.journal.signature import source_of
 from perdure.plugins.hookspecs import Attempt
+from perdure.plugins.retry import Retry
+from perdure.runtime.progress import Recorder
+from perdure.runtime.steps import STEP, Step
 
 
-@dataclass(slots=True)
+class Surroundings(Protocol):
+    """The worker, or the process of the pool, in which an attempt runs."""
+
+    deps: Any
+    limits: Limits
+
+    def client(self, blocking: bool) -> Any: ...
+    def now(self) -> int: ...
+    def recorder(self, context: "ActivityContext") -> Recorder: ...
+    async def in_thread(self, function: Callable[[], Any]) -> Any: ...
+
+
 class ActivityContext(Attempt):
-    """What `current_activity()` gives."""
+    """What `current_activity()` gives. `perdure.ActivityContext` describes it."""
 
-    client: Any = None  # A `Client`, or in a plain `def` a `SyncClient`.
-    deps: Any = None
-    cancelled: bool = False  # A thread cannot be stopped, so a long one should poll this.
-    _now: Callable[[], int] = int
+    __slots__ = (
+        "cancelled", "blocking", "recording", "job", "around", "_key", "_keys", "_items", "_stream",
+    )  # fmt: skip
+
+    job: Job  # Only in the worker.
+
+    def __init__(
+        self,
+        name: str,
+        actor_id: str,
+        attempt: int,
+        key: str,
+        retry: Retry | None,
+        trace: str,
+        around: Surroundings,
+        blocking: bool,
+    ) -> None:
+        self.name, self.actor_id, self.attempt, self._key = name, actor_id, attempt, key
+        self.retry, self.trace, self.around, self.blocking = retry, trace, around, blocking
+        self.cancelled = False  # A thread cannot be stopped, so a long one should poll this.
+        self.recording: Any = None  # Its `Recorder`, once it has needed one.
+        self._keys: dict[str, object] = {}  # Of the steps so far.
+        self._items = 0
+        self._stream: object = None  # The last name to be checked.
+
+    @property
+    def idempotency_key(self) -> str:  # type: ignore[override]
+        step = STEP.get()
+        return self._key if step is None else f"{self._key}-{step.digest}"
+
+    @property
+    def client(self) -> Any:
+        step = STEP.get()
+        return self.around.client(self.blocking or (step is not None and step.in_thread))
+
+    @property
+    def deps(self) -> Any:
+        return self.around.deps
+
+    def emit(self, stream: str, value: Any) -> Awaitable[None]:
+        limits = self.around.limits
+        if stream is not self._stream or stream is None:
+            limits.check_name(stream, "a stream's name")
+            self._stream = stream
+        limits.check_payload(payload := codec.encode(value), "an item")
+        if self._items >= limits.items:
+            raise LimitError(f"this attempt has emitted its limit of {limits.items:,} items")
+        self._items += 1
+        recorder: Recorder = self.recording or self.around.recorder(self)
+        step = STEP.get()
+        return recorder.add(stream, "" if step is None else step.path, payload)
+
+    def step(self, key: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.around.limits.check_name(key, "a step's key")
+        step, call = Step(key, function, args, kwargs), partial(function, *args, **kwargs)
+        recorder: Recorder = self.recording or self.around.recorder(self)
+        is_async = inspect.iscoroutinefunction(source_of(function))
+        if recorder.is_on_loop() or (is_async and _has_event_loop()):
+            return self._await_step(step, call, is_async)
+        if is_async:
+            raise UsageError(f"step {key!r} is an `async def`, so its activity must be one too")
+        self._use_key(step)
+        try:
+            if (record := recorder.blocking("find", key, step.path)) is None:
+                with step.entered():
+                    record = step.record_of(call(), self.around.limits)
+                recorder.blocking("save", key, step.path, record)
+        except BaseException:
+            self._free_key(step)
+            raise
+        return step.result_in(record)
+
+    async def _await_step(self, step: Step, call: Callable[[], Any], is_async: bool) -> Any:
+        self._use_key(step)
+        try:
+            if (record := await self._ask("find", step.key, step.path)) is None:
+                with step.entered():
+                    step.in_thread = not is_async
+                    value = call() if is_async else await self.around.in_thread(call)
+                    step.in_thread = False
+                    value = await value if inspect.isawaitable(value) else value
+                record = step.record_of(value, self.around.limits)
+                await self._ask("save", step.key, step.path, record)
+        except BaseException:
+            self._free_key(step)
+            raise
+        return step.result_in(record)
+
+    async def _ask(self, method: str, *args: Any) -> Any:
+        if self.recording.is_on_loop():
+            return await getattr(self.recording, method)(*args)
+        return self.recording.blocking(method, *args)  # On a plain `def`'s own event loop.
+
+    def _use_key(self, step: Step) -> None:
+        keys, most = self._keys, self.around.limits.steps
+        if len(keys) >= most:
+            raise LimitError(f"this attempt has taken its limit of {most:,} steps")
+        if keys.setdefault(step.key, mark := object()) is not mark:
+            raise UsageError(f"the step key {step.key!r} has been used already in this attempt")
+
+    def _free_key(self, step: Step) -> None:
+        """A step that raised has no result, so it may be tried again."""
+        del self._keys[step.key]
+
+
+def _has_event_loop() -> bool:
+    try:
+        anyio.lowlevel.current_token()
+    except RuntimeError:
+        return False
+    return True
 
 
 CURRENT: ContextVar[ActivityContext] = ContextVar("perdure_activity")
@@ -31,4 +159,4 @@ def current_activity() -> ActivityContext:
 
 def store_time() -> int:
     """In an activity: the time by the store's clock."""
-    return current_activity()._now()
+    return current_activity().around.now()

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Final
 
+from perdure.journal.progress import Items, Progress, SaveStep
 from perdure.journal.time import SECOND
 from perdure.journal.writes import Finish, Forget, Poll, Release, Send, Spawn, Turn, Write
 
@@ -50,6 +51,11 @@ def _size(write: Write[Any]) -> float:
         return sum([len(body) for _, body in write.parts])
     if type(write) is Spawn:
         return len(write.chunk) + (0 if write.send is None else _size(write.send))
+    if type(write) is Progress:
+        bodies = [
+            len(e.body) if isinstance(e, Items | SaveStep) else math.inf for e in write.entries
+        ]
+        return sum(bodies)
     if type(write) is Finish:
         return len(write.body)
     return 0 if type(write) is Forget or type(write) is Release else math.inf

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from perdure.definitions.importing import Source
 from perdure.journal.failures import Declared, encode_error, read_error, rebuild
+from perdure.journal.limits import Limits
 from perdure.plugins.hookspecs import Attempt
 
 
@@ -21,6 +22,7 @@ class Run(NamedTuple):
 
     arguments: bytes
     attempt: Attempt
+    limits: Limits
     raises: frozenset[tuple[str, str]]  # The module and name of each declared class.
 
 

@@ -119,7 +119,9 @@ class Processes:
 
         def in_thread() -> bytes | PayloadError:
             with around:
-                return _ask(process, running, Run(arguments, attempt, raises))
+                return _ask(
+                    process, running, Run(arguments, attempt, context.around.limits, raises)
+                )
 
         try:
             return await self._env.in_thread(in_thread)
@@ -162,7 +164,7 @@ def cores() -> int:
 
 
 def _ask(process: _Process, running: Running, request: Load | Run) -> bytes | PayloadError:
-    answer = process.run(request, {"log": _log})
+    answer = process.run(request, {"log": _log, "record": _record})
     if isinstance(answer, Raised):
         running.described = (error := answer.copy()), answer.stored
         raise error
@@ -174,6 +176,15 @@ def _serve(services: Services, call: Call) -> bytes | Raised:
         return services[call.name](call.data)
     except Exception as error:
         return Raised.of(error)
+
+
+def _record(data: bytes) -> bytes:
+    context, (method, args) = current_activity(), pickle.loads(data)
+    recorder = context.around.recorder(context)
+    if method != "add":
+        return pickle.dumps(recorder.blocking(method, *args))
+    recorder.add(*args)
+    return pickle.dumps(None)
 
 
 def _log(data: bytes) -> bytes:

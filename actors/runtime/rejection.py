@@ -10,6 +10,7 @@ from perdure.journal import writes
 from perdure.journal.errors import StoreError, WriteRejected
 from perdure.journal.failures import describe, read_error, storable
 from perdure.journal.notices import Receipt
+from perdure.journal.progress import Progress
 from perdure.journal.writes import ClientWrite, End, Finish, Release, Reschedule, Turn, Write
 
 log = logging.getLogger("perdure")
@@ -23,8 +24,8 @@ _BRIEF: Final = 300  # Characters of a message that must get past whatever refus
 def commit_in_parts(commit: _Commit, groups: Sequence[Sequence[Write[Any]]]) -> Receipt:
     """Halve the groups until each rejected one is alone. A group is stored whole or not at all.
 
-    A client's rejected write gets the error as its outcome. A worker's is replaced by a short one
-    that reports the error. If that is rejected too, the store is at fault, and the error is raised.
+    A rejected write of a client or an attempt gets the error as its outcome. Any other is replaced
+    by a short one that reports the error. If that is rejected too, the error is raised.
     """
     if len(groups) == 1:
         return _commit_alone(commit, groups[0])
@@ -47,7 +48,7 @@ def _commit_alone(commit: _Commit, group: Sequence[Write[Any]]) -> Receipt:
         return commit(group)
     except WriteRejected as error:
         write = group[0]
-        if isinstance(write, ClientWrite):
+        if isinstance(write, ClientWrite | Progress):
             return replace(commit([]), outcomes=[error] * len(group))
         if not isinstance(write, Turn | Finish | Reschedule):
             raise

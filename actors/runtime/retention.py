@@ -110,9 +110,9 @@ class Retention:
     def _plan(self, filter: Filter) -> tuple[list[ActorRow], list[_Due], list[ActorRow]]:
         rows = self._store.actors(filter)
         older = (row for row in rows if row.created <= self._sweep_began)
-        candidates = (row for row in older if row.base or row.status not in LIVE)
+        candidates = (row for row in older if row.base or row.emitted or row.status not in LIVE)
         due = [each for each in map(self._due, candidates) if each is not None]
-        ids = [row.id for row, _ in due if row.base]
+        ids = [row.id for row, _ in due if row.base or row.emitted]
         holders = self._store.actors(Filter(ids=ids, prunable=True)) if ids else []
         uids = {row.uid for row in holders}
         prunable = [each for each in due if each.row.uid in uids]
@@ -157,7 +157,7 @@ class Retention:
 def _prune_cost(row: ActorRow) -> int:
     """An incarnation goes as a whole, so a prune can overshoot its limit by one."""
     if row.incarnation == 1:
-        return _ACTOR_ROWS + min(row.base, _PRUNE_ROWS)
+        return _ACTOR_ROWS + min(row.base + row.emitted, _PRUNE_ROWS)
     return _PRUNE_ROWS + row.base // (row.incarnation - 1)
 
 

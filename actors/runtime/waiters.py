@@ -7,15 +7,16 @@ the actors that it changed. A slow sweep through all the waiters makes up for lo
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Container, Iterator, Set
+from collections.abc import Awaitable, Callable, Container, Hashable, Iterator, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, Final, Self, TypeAlias, TypeVar
+from typing import Any, Final, Self, TypeAlias, TypeVar, cast
 
 import anyio
 
 from perdure.journal.errors import RuntimeClosed, StoreError
+from perdure.journal.generics import T
 from perdure.journal.hints import Changes, topic
 from perdure.journal.notices import ActorStopped, Answered, Notice
 from perdure.journal.rows import ActorRow, Filter
@@ -77,6 +78,7 @@ class Waiters:
         self._by_topic: dict[int, dict[Key, None]] = {}
         self._followed: dict[int, dict[Key, None]] = {}  # As `_by_topic`, for followers.
         self._sweep_order: OrderedDict[Key, None] = OrderedDict()
+        self._shared: dict[Hashable, tuple[Flag, list[Any]]] = {}
         self._unswept = 0  # How many keys the sweep has yet to read.
         self._unchecked: dict[Key, None] = {}
         self._failed: dict[Key, None] = {}  # Their read failed, and is tried again at `sweep`.
@@ -127,6 +129,20 @@ class Waiters:
         with self.watch(id, ticket) as waiter:
             self.check(id, ticket)
             return await self.wait(waiter)
+
+    async def shared(self, key: Hashable, wait: Callable[[], Awaitable[T]]) -> T:
+        """The result of `wait`, which only one caller with this key runs at a time."""
+        while (running := self._shared.get(key)) is not None:
+            await self._env.wait(running[0])
+            for result in running[1]:
+                return cast(T, result)
+        done, results = self._shared[key] = self.new_event(), list[Any]()
+        try:
+            results.append(value := await wait())
+            return value
+        finally:
+            del self._shared[key]
+            done.set()
 
     def check(self, id: str, ticket: str) -> None:
         """Read the store for something that may have happened already."""

@@ -34,6 +34,7 @@ from perdure.runtime.commit import Commit
 from perdure.runtime.environment import Environment
 from perdure.runtime.lease import Heartbeat, Lease, StuckStep
 from perdure.runtime.plan import Plan, PlannedTurn
+from perdure.runtime.progress import Recordings
 
 log = logging.getLogger("perdure")
 
@@ -84,7 +85,9 @@ class Worker:
         self.state = JOINING
         self.lease = Lease(store, settings.lease, lambda: len(self.cache.active))
         self.cache = ActorCache(config, env, self.lease, settings.max_resident, wake)
-        self.activities = Activities(catalog, env, plugins, limits, settings.deps, self._job_ended)
+        self._recordings = Recordings(store, env, wake)
+        parts = catalog, env, plugins, limits, settings.deps, self._recordings
+        self.activities = Activities(*parts, self._job_ended)
         code = *routes, catalog.actor_quotas(), catalog.outdated_routes()
         self.claiming = Claiming(*code, slots, self.cache, self.activities, env, wake)
         self._env = env
@@ -118,7 +121,8 @@ class Worker:
             return self.state is RESETTING or (self.state is JOINING and not self.claiming.stopped)
         cache = self.cache
         waiting = cache.ready or cache.deferred or cache.surplus or self._next.writes
-        return bool(waiting or self.lease.beats) or self.claiming.should_search()
+        others = self.lease.beats or self._recordings.waiting
+        return bool(waiting or others) or self.claiming.should_search()
 
     # Before a commit
 
@@ -136,6 +140,10 @@ class Worker:
                 cache.collect_turns(plan, client_writes >= _CROWD and not self._plugins.admits)
             except StuckStep:
                 plan = self._blame_stuck_actor(plan)
+        if (
+            self._recordings.waiting
+        ):  # First, so that items come before a turn that mutes their job.
+            plan.writes[:0] = self._recordings.take()
         if self.state is RESETTING:
             cache.drop_all(plan)
             plan.writes.append(w.Reset([*self.activities.running], closing=self.claiming.stopped))
@@ -164,9 +172,10 @@ class Worker:
         self._next.writes.append(write)
         self._wake()
 
-    def _job_ended(self, job: Job, ending: w.Finish | w.Reschedule) -> None:
+    def _job_ended(self, job: Job, ending: w.Finish | w.Reschedule, recorded: bool) -> None:
         # After a crash the result is stored first, in case it was the actor that caused the crash.
-        direct = self.state is SERVING and not job.crashes
+        # The store clears up a job's steps only at a `Finish`.
+        direct = self.state is SERVING and not job.crashes and not recorded
         if not (direct and type(ending) is w.Finish and self.cache.offer(ending)):
             self._store_soon(ending)
         if self.claiming.job_routes[job.route] is not None:  # Its quota now has room.
@@ -181,6 +190,7 @@ class Worker:
         if plan.earlier_beats:
             self._handle_beats(plan.earlier_beats)
         self._failures = 0
+        self._recordings.committed(commit.results)
         if plan.writes and type(plan.writes[0]) is w.Join:
             self.joined()
         polled = None if plan.poll is None else commit.results[id(plan.poll)]
@@ -267,6 +277,7 @@ class Worker:
         That is right whether or not the commit was stored, so the worker need not find out.
         """
         self._handle_beats(plan.earlier_beats)
+        self._recordings.failed()
         if self.state is BACKING_OFF:
             return
         self._failures += 1

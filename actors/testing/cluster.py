@@ -12,8 +12,7 @@ from typing import Any, Final
 
 import anyio
 
-from perdure.blocking.bridge import Bridge
-from perdure.blocking.client import SyncClient
+from perdure.blocking.client import serve_activities
 from perdure.client.client import Client
 from perdure.client.reading import served_routes
 from perdure.client.views import backlog_of, info_of, pending_of
@@ -130,7 +129,7 @@ class Cluster:
         node.host.options = replace(node.host.options, work=self.options.work)
         if node is self._inner_client:
             client = Client(node.host)
-            self._activity_clients = client, SyncClient(Bridge(client))
+            self._serve_activities = serve_activities(client)
 
     async def _run_and_restart_worker(self) -> None:
         while not self._closing.is_set() and self.conductor.failure is None:
@@ -147,7 +146,7 @@ class Cluster:
 
     def equip(self, node: Node) -> None:
         """Called when a worker has joined, before it runs anything."""
-        node.worker.activities.clients = self._activity_clients
+        self._serve_activities(node.worker.activities)
 
     # Activities
 

@@ -15,8 +15,8 @@ import anyio.lowlevel
 from perdure.journal.errors import PerdureError
 from perdure.journal.generics import T
 from perdure.journal.time import SECOND
-from perdure.runtime.activities import current_activity
 from perdure.runtime.backend import Flag
+from perdure.runtime.current import current_activity
 
 log = logging.getLogger("perdure")
 

@@ -53,6 +53,8 @@ _ACTOR_FAULTS: Final = {
         status = 'running' AND owner IS NULL AND coalesce(due, -1) <> coalesce(wake, -1)""",
     "is owned by a worker that has no lease": """
         owner IS NOT NULL AND owner NOT IN (SELECT id FROM @workers)""",
+    "has stream items at an offset that it never gave out": """
+        EXISTS (SELECT 1 FROM @stream_items WHERE uid = a.uid AND last > a.emitted)""",
     "is in a queue though it cannot be claimed": _MISQUEUED,
     "has ended but still counts against a limit or has a deadline": f"""
         status NOT IN {LIVE} AND (quota IS NOT NULL OR deadline <> 0)""",

@@ -9,13 +9,14 @@ from perdure.journal import rows as r
 from perdure.journal.errors import StoreError
 from perdure.journal.generics import T
 from perdure.journal.notices import Answered
+from perdure.journal.progress import StepRow, StreamPage, StreamRow
 from perdure.journal.store import Table
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import audit, large, quotas, transfer
+from perdure.plugins.sql import audit, large, progress_reads, quotas, transfer
 from perdure.plugins.sql.database import Database
 from perdure.plugins.sql.records import ACTOR_COLUMNS, JOB_COLUMNS, read_actor, read_job
 from perdure.plugins.sql.rules.mail import ENVELOPE_COLUMNS
-from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
+from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, HOLDS_ITEMS, IS_MESSAGE
 from perdure.plugins.sql.session import Row, Session, scalar
 from perdure.plugins.sql.workers import live_workers
 
@@ -107,6 +108,18 @@ class Reads:
 
         return self._read(lambda db: [*read(db)])
 
+    def stream(self, id: str, name: str, after: int) -> StreamPage | None:
+        return self._read(lambda db: progress_reads.stream(db, id, name, after))
+
+    def streams(self, uid: int, after: str, limit: int) -> list[StreamRow]:
+        return self._read(lambda db: progress_reads.streams(db, uid, after, limit))
+
+    def steps(self, address: r.Address, key: str) -> list[StepRow]:
+        return self._read(lambda db: progress_reads.steps(db, address, key))
+
+    def step_keys(self, address: r.Address, limit: int) -> list[tuple[str, int]]:
+        return self._read(lambda db: progress_reads.step_keys(db, address, limit))
+
     def replies(self, requests: Sequence[tuple[str, str]]) -> list[Answered]:
         # "+ 0" keeps a planner off the index of all answered requests.
         sql = """SELECT v.id, v.ticket, outcome, body FROM [id, ticket] JOIN @requests AS t
@@ -162,7 +175,7 @@ def _select_actors(db: Session, filter: r.Filter) -> list[Iterable[Row]]:
     params = [value for value in tests.values() if value is not None]
     where = " AND ".join(test for test, value in tests.items() if value is not None)
     if filter.prunable:
-        where += f" AND (status NOT IN {r.LIVE} OR oldest < base)"
+        where += f" AND (status NOT IN {r.LIVE} OR oldest < base OR holds & {HOLDS_ITEMS} > 0)"
     statuses: list[tuple[str, ...]] = [()]
     if filter.statuses is not None:
         statuses = [(status,) for status in set(filter.statuses)]

@@ -32,6 +32,7 @@ class Actor(ActorRow):
     deadline: int = 0  # When it is cancelled. Before its first claim, minus the time that it has.
     size: int = 0  # About how many bytes a claim brings, if they are many.
     large: int = 0  # 1 if it has ever had a large value.
+    holds: int = 0  # Of HOLDS_STEPS, HOLDS_CLOSED and HOLDS_ITEMS.
     parent_uid: int | None = None
     parent_incarnation: int | None = None
     parent_op: int | None = None
@@ -51,7 +52,7 @@ HOT: Final = (
 COLD: Final = (
     *("route", "version", "status", "incarnation", "oldest", "owner", "crashes", "due", "start"),
     *("custom_status", "result", "cancelling", "watching", "declined", "handed", "blocked_on"),
-    *("pin", "lane", "quota", "admitted_by", "deadline", "size", "large"),
+    *("pin", "lane", "quota", "admitted_by", "deadline", "size", "large", "emitted", "holds"),
 )
 STAMP: Final = 2  # Starting changes only the first so many, and leaves most indexes alone.
 hot_row: Final = attrgetter(*HOT, "uid")
@@ -72,6 +73,9 @@ def read_actor(row: Row) -> Actor:
     return actor
 
 
+MUTED: Final = 2  # Stopped, and nothing that it emits is kept.
+
+
 @dataclass(slots=True)
 class JobState:
     """A job without its payloads."""
@@ -85,7 +89,7 @@ class JobState:
     due: int | None
     pin: str  # The worker that has the job's affinity key, once another worker has seen that.
     quota: str | None  # What the claim counts against.
-    stopped: int
+    stopped: int  # 0, 1, or MUTED.
     affinity: str | None
     started: int = 0  # When a poll last claimed the job.
     survived: int = 0  # The longest that the job can have run before its worker last died.
@@ -94,6 +98,8 @@ class JobState:
     priority: int = 0
     lane: int | None = None  # As an actor's.
     size: int = 0  # Of its body, if that is large.
+    progress: int = 0
+    begun: int = 0
 
 
 JOB_STATE: Final = tuple(f.name for f in fields(JobState)[1:])

@@ -11,7 +11,7 @@ FORMAT: Final = 2
 Kind: TypeAlias = Literal["integer", "text", "bytes"]
 
 _TEXT = """id name route status owner channel ticket outcome key actor_id affinity pin quota worker
-    route_list askers declined blocked_on group_name admitted_by""".split()  # noqa: SIM905
+    route_list askers declined blocked_on group_name admitted_by writer retracts""".split()  # noqa: SIM905
 _BYTES = ("waiting", "custom_status", "result", "body", "value", "last_error", "reason")
 
 # Conditions that queries must spell exactly as the partial indexes do.
@@ -19,6 +19,7 @@ READY: Final = "lane IS NOT NULL"
 NOT_READY: Final = f"owner IS NULL AND due IS NOT NULL AND crashes < {SUSPECT_AT} AND lane IS NULL"
 SUSPECT: Final = f"owner IS NULL AND due IS NOT NULL AND crashes >= {SUSPECT_AT}"
 PINNED: Final = "pin <> ''"
+OF_A_JOB: Final = "writer <> ''"
 WATCHING: Final = "watching = 1 AND owner IS NULL"
 PARKED: Final = f"declined = '{BY_ALL}'"
 PAUSED: Final = "paused"  # In place of a worker, it pins a job until a cancel is dealt with.
@@ -30,6 +31,11 @@ NEW: Final = "new"  # The pin of an actor that has never been claimed, and may n
 # Work that is due has a lane: the uid of an actor that started much at once, or one of these.
 ALONE: Final = 0
 WAITED: Final = 1  # It became due as time passed. It shares the lane with the first actor's work.
+
+# The bits of an actor's `holds`, which spare most actors a look at these tables.
+HOLDS_STEPS: Final = 1
+HOLDS_CLOSED: Final = 2  # A stream of its has been closed.
+HOLDS_ITEMS: Final = 4
 
 BASE: Final = 0  # The two layers of KV.
 CHANGES: Final = 1
@@ -63,7 +69,7 @@ ACTORS: Final = _table(
     wake? due? start? clock jobs children asks kv_changes parent_uid? parent_incarnation?
     parent_op? created updated waiting custom_status result cancelling arguments_back watching
     handed declined blocked_on group_name priority pin lane? quota? admitted_by deadline size
-    large""",
+    large emitted holds""",
 )
 JOURNAL: Final = _table("journal", "uid incarnation turn", "time body")
 MAIL: Final = _table("mail", "uid channel last", "count time ticket outcome body")
@@ -74,7 +80,7 @@ JOBS: Final = _table(
     "jobs",
     "uid incarnation op",
     """claim attempt crashes owner? due? pin quota? stopped affinity? started survived declined
-    group_name priority lane? size route actor_id last_error body""",
+    group_name priority lane? size progress begun route actor_id last_error body""",
 )
 KV: Final = _table("kv", "uid layer key", "updated value?")
 KEYS: Final = _table("send_keys", "uid key", "time")
@@ -88,11 +94,17 @@ QUOTAS: Final = _table(
 GROUP_RATES: Final = _table("group_rates", "name group_name", "next_claim")
 LARGE_VALUES: Final = _table("large_values", "uid id", "body")
 LARGE_USES: Final = _table("large_uses", "uid turn id", "")
+ITEMS: Final = _table("stream_items", "uid last", "name count time writer retracted retracts body")
+STREAMS: Final = _table("streams", "uid name", "closed pruned")
+STEPS: Final = _table("steps", "uid incarnation op key", "number time body")
 DIGEST_KEYS: Final = _table("digest_keys", "name", "body")
 COUNTERS: Final = _table("counters", "name", "number")
 
 # Their rows go when the actor's does.
-OF_ACTORS: Final = (JOURNAL, MAIL, DEAD, KV, KEYS, REQUESTS, LARGE_VALUES, LARGE_USES)
+OF_ACTORS: Final = (
+    *(JOURNAL, MAIL, DEAD, KV, KEYS, REQUESTS),
+    *(LARGE_VALUES, LARGE_USES, ITEMS, STREAMS, STEPS),
+)
 TABLES: Final = tuple(each for each in globals().values() if isinstance(each, Table))
 
 # Deleting an actor raises the counter, so no spawn has to write it.

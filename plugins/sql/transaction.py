@@ -88,6 +88,7 @@ class Transaction:
         self.no_jobs: set[Address] = set()
         self.dropped_jobs: dict[tuple[int, int], records.JobState] = {}  # By uid and incarnation.
         self.key_times: dict[tuple[int, str], int | None] = {}
+        self.closed_streams: dict[tuple[int, str], bool] = {}  # By uid and name.
         self.open_requests: dict[tuple[int, str], str] = {}  # With their `askers`.
 
     @property

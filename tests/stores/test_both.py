@@ -106,7 +106,7 @@ def test_check_names_every_kind_of_damage(rig, tamper):
     tamper(
         """
         UPDATE actors SET unread = 9, dead = 9, jobs = 9, children = 9, kv_changes = 0, clock = 0,
-            oldest = 2, arguments_back = 1, lane = 0, deadline = 1, base = 9,
+            oldest = 2, arguments_back = 1, lane = 0, deadline = 1, emitted = -1, base = 9,
             status = 'odd', owner = 'nobody' WHERE id = 'x';
         DELETE FROM journal WHERE turn = 2;
         UPDATE actors SET status = 'running', wake = 1 WHERE id = 'stalled';
@@ -120,6 +120,7 @@ def test_check_names_every_kind_of_damage(rig, tamper):
             stopped, route, actor_id, last_error, body)
         SELECT 99, 1, 2, 1, 1, 0, 0, 'nobody', 'a', 0, route, 'ghost', last_error, body FROM jobs
         WHERE uid = 99;
+        INSERT INTO stream_items SELECT uid, 1, 's', 1, 0, '', 0, '', result FROM actors;
         INSERT INTO send_keys VALUES (99, 'k', 0);
         """
     )

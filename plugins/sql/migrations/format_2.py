@@ -45,11 +45,11 @@ STEPS: Final[tuple[Step, ...]] = (
     "DELETE FROM @affinities",
     # New columns, tables and indexes.
     *_columns("actors", _ZERO, "cancelling arguments_back watching handed"),
-    *_columns("actors", _ZERO, "priority deadline size large"),
+    *_columns("actors", _ZERO, "priority deadline size large emitted holds"),
     *_columns("actors", _EMPTY, "declined blocked_on group_name pin admitted_by"),
     *_columns("actors", "INTEGER", "lane"),
     *_columns("actors", "TEXT", "quota"),
-    *_columns("jobs", _ZERO, "started survived priority size"),
+    *_columns("jobs", _ZERO, "started survived priority size progress begun"),
     *_columns("jobs", _EMPTY, "declined group_name"),
     *_columns("jobs", "INTEGER", "lane"),
     *_columns("requests", _EMPTY, "askers"),
@@ -59,6 +59,16 @@ STEPS: Final[tuple[Step, ...]] = (
     table("group_rates", "name:TEXT group_name:TEXT", "next_claim"),
     table("large_values", "uid id:TEXT", "body:BLOB"),
     table("large_uses", "uid turn id:TEXT"),
+    table(
+        "stream_items",
+        "uid last",
+        "name:TEXT count time writer:TEXT retracted retracts:TEXT body:BLOB",
+    ),
+    table("streams", "uid name:TEXT", "closed pruned"),
+    table("steps", "uid incarnation op key:TEXT", "number time body:BLOB"),
+    "CREATE INDEX stream_items_name ON @stream_items (uid, name, last) WHERE retracted = 0",
+    "CREATE INDEX stream_items_writer ON @stream_items (uid, writer) WHERE writer <> ''",
+    "CREATE INDEX steps_number ON @steps (uid, incarnation, op, number)",
     table("digest_keys", "name:TEXT", "body:BLOB"),
     *(
         f"DROP INDEX @{name}"

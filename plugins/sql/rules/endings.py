@@ -10,6 +10,7 @@ from perdure.mailbox.envelope import ENDING, RESULTS
 from perdure.plugins.sql import changes, large
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules import cancelling, jobs, kv, mail
+from perdure.plugins.sql.schema import HOLDS_STEPS
 from perdure.plugins.sql.transaction import Transaction
 
 _UNREAD: Final = b"the actor ended before reading it"
@@ -20,6 +21,7 @@ _OPEN_TICKETS: Final = "SELECT ticket, askers FROM @requests WHERE uid = ? AND a
 
 def continue_as_new(tx: Transaction, actor: Actor, chunk: bytes) -> None:
     _stop_jobs(tx, actor)
+    _drop_steps(tx, actor)
     kv.merge_into_base(tx, actor)
     if actor.last:
         mail.take(tx, actor.uid, RESULTS, actor.last, 0)
@@ -41,6 +43,8 @@ def end(tx: Transaction, actor: Actor, status: Status, result: bytes) -> None:
         actor.quota = None
         tx.note_due(tx.now)  # Another actor may have been waiting for its place.
     _stop_jobs(tx, actor)
+    if status != "failed":  # A retry would use them.
+        _drop_steps(tx, actor)
     for child in cancelling.live_children(tx, actor):
         cancelling.cancel(tx, child)
     _close_requests(tx, actor)
@@ -64,7 +68,14 @@ def await_end(tx: Transaction, address: Address, id: str) -> None:
 def _stop_jobs(tx: Transaction, actor: Actor) -> None:
     if actor.jobs:
         for job in tx.select_jobs("uid = ? {lock}", actor.uid):
-            jobs.stop(tx, job)
+            jobs.stop(tx, job, mute=True)
+
+
+def _drop_steps(tx: Transaction, actor: Actor) -> None:
+    if actor.holds & HOLDS_STEPS:
+        actor.holds &= ~HOLDS_STEPS
+        tx.pending[changes.DROP_STEPS][actor.uid] = (actor.uid,)
+        tx.flush()  # Or it would also take the steps of a later write.
 
 
 def _close_requests(tx: Transaction, actor: Actor) -> None:

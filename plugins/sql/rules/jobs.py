@@ -3,10 +3,11 @@
 from perdure.journal import writes as w
 from perdure.journal.large import LARGE
 from perdure.journal.notices import JobStopped
+from perdure.journal.progress import Progress
 from perdure.journal.rows import BY_ALL, Address, Job
 from perdure.plugins.sql import changes
-from perdure.plugins.sql.records import Actor, JobState, job_state_row
-from perdure.plugins.sql.rules import limits
+from perdure.plugins.sql.records import MUTED, Actor, JobState, job_state_row
+from perdure.plugins.sql.rules import limits, streams
 from perdure.plugins.sql.rules.mail import post_result
 from perdure.plugins.sql.rules.registry import Needs, rule
 from perdure.plugins.sql.schema import PAUSED
@@ -57,17 +58,18 @@ def remove(tx: Transaction, job: JobState) -> None:
         actor.jobs -= 1
 
 
-def stop(tx: Transaction, job: JobState) -> bool:
+def stop(tx: Transaction, job: JobState, mute: bool) -> bool:
     """Remove the job or tell its owner. Returns whether it is gone."""
     if job.owner is None:
         remove(tx, job)
         return True
     if not job.stopped:
-        job.stopped = 1
         if job.owner == tx.worker:
             tx.notices.append(JobStopped(job.address))
         else:
             job.due = tx.now
+    if job.stopped < (stopped := MUTED if mute else 1):
+        job.stopped = stopped
         tx.save_job(job)
     return False
 
@@ -103,22 +105,26 @@ def use_affinity(tx: Transaction, job: JobState) -> None:
         tx.pending[changes.USE_AFFINITY][job.affinity] = (tx.now, job.affinity)
 
 
-def _job_and_actor(needs: Needs, write: w.Finish | w.Reschedule | w.ClearCrashes) -> None:
+def job_and_actor(needs: Needs, write: w.Finish | w.Reschedule | w.ClearCrashes | Progress) -> None:
     needs.actors.append(write.address.uid)
     needs.jobs.append(write.address)
 
 
-@rule(w.Finish, _job_and_actor)
+@rule(w.Finish, job_and_actor)
 def finish(tx: Transaction, write: w.Finish) -> w.Outcome:
     job = claimed_job(tx, write.address, write.claim)
     if job is None:
         return w.FENCED
     remove(tx, job)
+    if job.progress and write.outcome == w.OK and (actor := tx.actor(job.address.uid)):
+        tx.pending[changes.DROP_JOB_STEPS][job.address] = job.address
+        if job.begun:
+            streams.drop_retracted(tx, actor, streams.writer_of(job.address))
     post_result(tx, write.address, write.outcome, write.body)
     return w.OK
 
 
-@rule(w.Reschedule, _job_and_actor)
+@rule(w.Reschedule, job_and_actor)
 def reschedule(tx: Transaction, write: w.Reschedule) -> w.Outcome:
     job = claimed_job(tx, write.address, write.claim)
     if job is None:
@@ -142,7 +148,7 @@ def reschedule(tx: Transaction, write: w.Reschedule) -> w.Outcome:
     return w.OK
 
 
-@rule(w.ClearCrashes, _job_and_actor)
+@rule(w.ClearCrashes, job_and_actor)
 def clear_crashes(tx: Transaction, write: w.ClearCrashes) -> w.Outcome:
     job = claimed_job(tx, write.address, write.claim)
     if job is None:

@@ -7,6 +7,7 @@ from perdure.journal.rows import LIVE
 from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Expire, Outcome, Prune
 from perdure.plugins.sql import large, schema, session
 from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.rules import streams
 from perdure.plugins.sql.rules.registry import actor_by_id, actor_by_uid, rule
 from perdure.plugins.sql.transaction import Transaction
 
@@ -72,7 +73,7 @@ def _erase(tx: Transaction, uids: list[tuple[int]]) -> int:
 @rule(Prune, actor_by_uid)
 def prune(tx: Transaction, write: Prune) -> int:
     actor = tx.actor(write.uid)
-    if actor is None or not actor.base:
+    if actor is None or not (actor.base or actor.holds & schema.HOLDS_ITEMS):
         return 0
     tx.flush()
     kept, removed = _prune_incarnations(tx, actor, write) if actor.incarnation > 1 else (1, 0)
@@ -80,6 +81,8 @@ def prune(tx: Transaction, write: Prune) -> int:
         removed += _prune_before_base(tx, actor, write, write.limit - removed)
     if actor.large and removed and not write.dry_run:
         large.drop_unused(tx.db, actor)
+    if actor.holds & schema.HOLDS_ITEMS and actor.status in LIVE and removed < write.limit:
+        removed += streams.prune(tx, actor, write, write.limit - removed)
     return removed
 
 

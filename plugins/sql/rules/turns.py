@@ -16,6 +16,7 @@ from perdure.plugins.sql.rules import (
     jobs,
     kv,
     mail,
+    streams,
     withdrawing,
 )
 from perdure.plugins.sql.rules.registry import Needs, actor_by_uid, rule
@@ -152,6 +153,11 @@ def _apply_effects(
             mail.answer(tx, actor, effect.ticket, effect.outcome, effect.body)
         elif isinstance(effect, w.Bury):
             mail.bury(tx, actor, effect.envelope, effect.reason, effect.redrivable)
+        elif isinstance(effect, w.Emit):
+            if effect.count:
+                streams.append(tx, actor, effect.stream, effect.count, effect.body, "")
+            else:
+                streams.close(tx, actor, effect.stream)
         elif isinstance(effect, w.Deliver):
             held.deliver(tx, effect.write)
         else:
@@ -186,8 +192,8 @@ def _operate(tx: Transaction, actor: Actor, address: Address, effect: w.Effect) 
             withdrawing.drop_ask(tx, address, effect)
         case w.Schedule():  # The same turn stops the job.
             return w.CANCELLED
-        case w.StopJob():
-            if (job := tx.job(address)) is not None and jobs.stop(tx, job):
+        case w.StopJob(mute=mute):
+            if (job := tx.job(address)) is not None and jobs.stop(tx, job, mute):
                 return w.CANCELLED
         case w.StopChild(id=id):
             called = tx.actor(id)
