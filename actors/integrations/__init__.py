@@ -1,0 +1,1 @@
+"""perdure with other libraries. Each module needs the extra of its name."""
