@@ -9,16 +9,24 @@ from functools import cache
 from typing import Any, Final, TypeAlias
 
 from perdure.journal import large
+from perdure.journal import writes as w
 from perdure.journal.codec import SEALED
 from perdure.journal.errors import WriteRejected
 from perdure.journal.generics import T
 from perdure.journal.notices import Receipt
 from perdure.journal.store import Store
-from perdure.journal.writes import Secret, Write
+from perdure.mailbox.envelope import Envelope
 
 Step: TypeAlias = Callable[[bytes], object]
+Change: TypeAlias = Callable[[bytes], bytes]
 
 _SHARED_FROM: Final = 64  # A large value may have been compressed to very little.
+# The field of each class that becomes a chunk, an envelope or a job.
+_CARRIERS: Final[dict[type, str]] = {
+    **dict.fromkeys((w.Spawn, w.Turn, w.Continue, w.Terminate), "chunk"),
+    **dict.fromkeys((w.Schedule, w.Finish, Envelope), "body"),
+    w.Send: "parts",
+}
 
 log = logging.getLogger("perdure")
 
@@ -36,7 +44,8 @@ class Sealer:
     def seal(self, value: T, name: Callable[[bytes], str] | None = None) -> T:
         """A copy of `value` with all its bytes sealed.
 
-        With `name`, each large value is sealed by itself and named, so a store can keep it once.
+        With `name`, each large value that a store can keep once is sealed by itself and named.
+        Any other is not, as its name would be stored, and show who else has the same value.
         """
 
         def seal_parts(data: bytes) -> bytes:
@@ -45,9 +54,12 @@ class Sealer:
             rest, values = large.split(data)
             if not values:
                 return self._seal(data)
-            return large.frame(self._seal(rest), [(name(v), self._seal(v)) for v in values])
+            parts = [self._seal(part) for part in (rest, *values)]
+            if not any(part.startswith(SEALED) for part in parts):  # It needs no plugin to read.
+                return data
+            return large.frame(parts[0], [*zip(map(name, values), parts[1:], strict=True)])
 
-        sealed: T = _map_bytes(value, seal_parts)
+        sealed: T = _map_bytes(value, self._seal, seal_parts)
         return sealed
 
     def unseal(self, value: T) -> T:
@@ -59,7 +71,7 @@ class Sealer:
                 return self._unseal(data)
             return shared.get(id(data)) or shared.setdefault(id(data), self._unseal(data))
 
-        unsealed: T = _map_bytes(value, unseal_once)
+        unsealed: T = _map_bytes(value, unseal_once, unseal_once)
         return unsealed
 
     def _seal(self, data: bytes) -> bytes:
@@ -79,6 +91,8 @@ class Sealer:
             parts = [self._unseal(rest), *(self._unseal(value) for _, value in values)]
             unreadable = any(part.startswith(SEALED) for part in parts)
             return data if unreadable else large.join(parts[0], parts[1:])
+        if data[1:2] == b"\0":  # It has no layers: the store has not filled in its large values.
+            return data
         try:
             decoded, layers = _chain(self._decoders, data[2:])
             if layers < data[1]:
@@ -101,15 +115,19 @@ def _chain(steps: Sequence[Step], data: bytes) -> tuple[bytes, int]:
     return data, changes
 
 
-def _map_bytes(value: Any, change: Callable[[bytes], bytes]) -> Any:
+def _map_bytes(value: Any, change: Change, change_carried: Change) -> Any:
     """In the store's contract, every `bytes` is users' data, and none is inside a dict or a set."""
     cls: Any = type(value)
     if cls is bytes:
         return change(value)
     if cls is list or cls is tuple:
-        return cls([_map_bytes(item, change) for item in value])
+        return cls([_map_bytes(item, change, change_carried) for item in value])
     if names := _field_names(cls):
-        return cls(*[_map_bytes(getattr(value, name), change) for name in names])
+        fields = []
+        for name in names:
+            own = change_carried if name == _CARRIERS.get(cls) else change
+            fields.append(_map_bytes(getattr(value, name), own, change_carried))
+        return cls(*fields)
     return value
 
 
@@ -131,7 +149,7 @@ class SealedStore:
         self._sealer = sealer
         self._secret = b""
 
-    def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
+    def commit(self, worker: str | None, writes: Sequence[w.Write[Any]]) -> Receipt:
         sealed = self._sealer.seal(list(writes), self._name)
         return self._sealer.unseal(self._store.commit(worker, sealed))
 
@@ -139,7 +157,7 @@ class SealedStore:
         """A digest that nobody can test a guess against, unless they can unseal the secret."""
         if not self._secret:
             proposal = secrets.token_hex().encode()
-            [stored] = self.commit(None, [Secret(proposal)]).outcomes
+            [stored] = self.commit(None, [w.Secret(proposal)]).outcomes
             self._secret = proposal if stored.startswith(SEALED) else stored
         return hmac.new(self._secret, value, "sha256").hexdigest()
 

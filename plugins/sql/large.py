@@ -28,6 +28,10 @@ _DROP_VALUE: Final = Delete(schema.LARGE_VALUES, ("uid =", "id ="))
 _NAMED: Final = "FROM [uid, id] JOIN @large_values AS t ON <<t.uid = v.uid AND t.id = v.id>>"
 _UNJOURNALED: Final = """
     SELECT id FROM @large_values WHERE uid = ? EXCEPT SELECT id FROM @large_uses WHERE uid = ?"""
+# A prune may have spared one chunk from before the oldest, for its arguments.
+_DROP_PRUNED: Final = """
+    DELETE FROM @large_uses WHERE uid = ? AND turn < ? AND turn <> (
+        SELECT turn FROM @journal WHERE uid = ? ORDER BY incarnation, turn LIMIT 1)"""
 _REFERRING: Final = f"""
     SELECT t.body FROM [uid, value] JOIN @{{}} AS t ON <<t.uid = v.uid>>
     WHERE substr(t.body, 1, {len(_REFERS)}) = v.value"""
@@ -141,8 +145,7 @@ def copy_for_redrive(db: Session, source: Actor, target: Actor) -> None:
 
 
 def drop_unused(db: Session, actor: Actor) -> None:
-    pruned = "DELETE FROM @large_uses WHERE uid = ? AND turn < ? AND turn <> ?"
-    db.execute(pruned, actor.uid, actor.oldest, actor.base - actor.arguments_back)
+    db.execute(_DROP_PRUNED, actor.uid, actor.oldest, actor.uid)
     unused = {id for (id,) in db.query(_UNJOURNALED, actor.uid, actor.uid)}
     if unused and (unused := unused - _ids_in(db, actor.uid, _CARRIERS)):
         db.change(_DROP_VALUE, [(actor.uid, id) for id in sorted(unused)])
