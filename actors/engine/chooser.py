@@ -175,11 +175,17 @@ class Chooser:
                 self.wake = time
                 return None
             return Event(events.FIRED, number, "", max(now, time), time)
-        if isinstance(op, TryRead) and (channel := self.mailbox.unread(op.channel)):
+        # A channel has no readers here while its messages are kept for a batch that is filling.
+        readers = engine.waits.readers
+        if (
+            isinstance(op, TryRead)
+            and op.channel in readers
+            and (channel := self.mailbox.unread(op.channel))
+        ):
             if not channel.count:
                 self.mailbox.missing[channel] = None
                 return None
-            return self._take(channel, engine.waits.readers[op.channel], now)
+            return self._take(channel, readers[op.channel], now)
         if time > max(self.horizon, self.synced):
             self.wake = 0
             return None
