@@ -1,7 +1,5 @@
 """Checking the options of flow control."""
 
-import math
-
 from perdure.journal.details import Placing
 from perdure.journal.errors import UsageError
 from perdure.journal.limits import MAX_NAME, require_name, require_whole
@@ -9,7 +7,6 @@ from perdure.journal.writes import Quota
 
 _LONGEST_GROUP = MAX_NAME // 2  # It shares an index entry with a route.
 _MOST_PRIORITY = 2**31 - 1
-_SLOWEST_RATE = 1e-9
 
 
 def placing(group: str | None, priority: int | None) -> Placing:
@@ -39,7 +36,7 @@ def quota_of(
             require_whole(most, what)
     for what, each in (("rate", rate), ("group_rate", group_rate)):
         number = isinstance(each, int | float) and not isinstance(each, bool)
-        if each is not None and not (number and _SLOWEST_RATE <= each <= math.inf):
+        if each is not None and not (number and each > 0):
             raise UsageError(f"{what} is a positive number of starts per second, not {each!r}")
     limits = concurrency, rate, group_concurrency, group_rate
     return Quota(name, *limits) if any(limits) else None

@@ -20,7 +20,11 @@ _NEW: Final = """
 _QUOTA: Final = """
     SELECT next_claim, concurrency, spacing, group_concurrency, group_spacing
     FROM @quotas WHERE name = ?"""
-_COUNTS: Final = "SELECT group_name, count(*) FROM @{} WHERE quota = ? GROUP BY group_name"
+_COUNT: Final = "SELECT count(*) FROM @{} WHERE quota = ?"
+_GROUP_COUNTS: Final = """
+    SELECT v.group_name, (
+        SELECT count(*) FROM @{} WHERE quota = v.name AND group_name = v.group_name
+    ) FROM [name, group_name]"""
 _GROUP_RATES: Final = """
     SELECT t.group_name, next_claim FROM [name, group_name] JOIN @group_rates AS t
     ON <<t.name = v.name AND t.group_name = v.group_name>>"""
@@ -45,23 +49,19 @@ class Allowance:
     """It locks the quota's row, so that no other worker counts on the same places."""
 
     def __init__(self, tx: Transaction, table: str, quota: Quota) -> None:
-        self._tx, self.name = tx, quota.name
+        self._tx, self._table, self.name = tx, table, quota.name
         tx.save()
         while not (rows := [*tx.db.query(_QUOTA + " {lock}", quota.name)]):
             tx.db.execute(_NEW, quota.name)
         [self._stored] = rows
         # The limits are stored so that a client can tell what holds work up.
-        self._limits = concurrency, spacing, group_concurrency, group_spacing = (
+        self._limits = concurrency, spacing, _, group_spacing = (
             min(quota.concurrency or 0, _ALL),
             micros(1 / quota.rate) if quota.rate else 0,
             min(quota.group_concurrency or 0, _ALL),
             micros(1 / quota.group_rate) if quota.group_rate else 0,
         )
-        counted = concurrency or group_concurrency
-        self._running: dict[str, int] = dict(
-            tx.db.query(_COUNTS.format(table), quota.name) if counted else ()
-        )
-        running = sum(self._running.values())
+        running = scalar(tx.db.query(_COUNT.format(table), quota.name)) if concurrency else 0
         self._whole = self._meter(concurrency, running, spacing, self._stored[0])
         self._groups: dict[str, _Meter] = {}
         self._spent: dict[str, int] = {}
@@ -82,11 +82,12 @@ class Allowance:
         """It must come before any other mention of these groups."""
         *_, concurrency, spacing = self._limits
         rows = [(self.name, group) for group in groups if group not in self._groups]
-        times: dict[str, int] = dict(
-            self._tx.db.query(_GROUP_RATES, rows=rows) if rows and spacing else ()
-        )
+        db, counting = self._tx.db, _GROUP_COUNTS.format(self._table)
+        count_rows = db.query(counting, rows=rows) if rows and concurrency else ()
+        times: dict[str, int] = dict(db.query(_GROUP_RATES, rows=rows) if rows and spacing else ())
+        counts: dict[str, int] = dict(count_rows)
         for _, group in rows:
-            running, time = self._running.get(group, 0), times.get(group, 0)
+            running, time = counts.get(group, 0), times.get(group, 0)
             self._groups[group] = self._meter(concurrency, running, spacing, time)
             if self._is_far(time, spacing):
                 self._spent[group] = 0
@@ -122,13 +123,13 @@ def holdups(db: Session, table: str, name: str, group: str) -> list[Holdup]:
     """The limits that keep work of this name and group from being claimed now."""
     found, now = [], db.now()
     for time, most, spacing, most_each, spacing_each in list(db.query(_QUOTA, name)):
-        running: dict[str, int] = dict(db.query(_COUNTS.format(table), name))
+        [(_, running)] = db.query(_GROUP_COUNTS.format(table), rows=[(name, group)])
         rates = db.query(_GROUP_RATES, rows=[(name, group)])
-        if 0 < most <= sum(running.values()):
+        if most and most <= scalar(db.query(_COUNT.format(table), name)):
             found.append(Holdup(name, "concurrency", most, None))
         if spacing and time > now - _BURST:
             found.append(Holdup(name, "rate", SECOND / spacing, None))
-        if 0 < most_each <= running.get(group, 0):
+        if 0 < most_each <= running:
             found.append(Holdup(name, "group_concurrency", most_each, group))
         if spacing_each and (scalar(row[1:] for row in rates) or 0) > now - _BURST:
             found.append(Holdup(name, "group_rate", SECOND / spacing_each, group))

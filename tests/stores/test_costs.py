@@ -8,7 +8,9 @@ from postgres_server import schema_of
 from store_tools import rig_at
 
 from perdure.journal import writes as w
+from perdure.journal.large import LARGE
 from perdure.journal.rows import Address, Filter, KvEntry
+from perdure.mailbox.envelope import ENDING
 from perdure.plugins.postgres.session import PostgresSession
 from perdure.testing.conformance.endings import call
 from perdure.testing.conformance.rig import INBOX, message
@@ -169,7 +171,53 @@ def use_everything(rig):
         each(lambda id: w.Redrive(id, to=f"{id} child"))
         each(lambda id: w.Terminate(f"{id} child", b"end", b""))
         each(w.Delete)
+    use_flow_control(rig)
     worker.commit(w.Beat(10**9, 0), w.Reset([], leave=True), w.Join(["actor"], 10**9))
+
+
+def use_flow_control(rig):
+    """Limits, timeouts, waits for other actors, and large values."""
+    worker, store, value = rig.a, rig.a.store, b"x" * LARGE
+    limits = {
+        "job_routes": {"job": w.Quota("job", 99, 10**6, 1, 1)},
+        "actor_quotas": {"actor": w.Quota("actor", 9, None, 1)},
+    }
+    for id in ("p", "q"):
+        send = message(id, value + b"!")
+        rig.client.spawn(id, send=send, group=id, priority=1, timeout=5 * (id == "p"))
+    worker.poll(**limits)
+    jobs = [w.Schedule(op, "job", value, None, str(op // 2), op % 2) for op in range(1, 90)]
+    worker.turn("p", *jobs, w.AwaitEnd(90, "q"), w.DropAsk(90, "q", ENDING, ""), chunk=value)
+    for _ in range(2):
+        store.cache.clear()
+        worker.poll(**limits)
+    store.holdups([("job", "1", False), ("actor", "p", True)])
+    worker.turn("p", ending=w.Continue(value))
+    worker.commit(w.Prune(worker.row("p").uid, 2**62), w.Secret(b"secret"))
+    worker.turn("q", w.CancelOther(1, w.Cancel("p", b"")), ending=w.End("completed", value))
+    assert worker.do(w.Redrive("q", to="p")) == 1
+    rig.now += 5
+    worker.do(w.Release(worker.row("p").uid))
+    worker.poll(**limits)
+    assert worker.do(w.Delete("q")) != w.RUNNING
+
+
+def test_a_claim_reads_no_more_as_other_groups_fill_their_places(tmp_path):
+    quotas = {"actor": w.Quota("actor", None, None, 1)}
+    with rig_at(tmp_path / "store.db") as rig:
+        connection, costs = rig.a.store.database.writer.connection, []
+        for count in (10, 1000):
+            ids = [f"{count} {number}" for number in range(count)]
+            rig.client.commit(*(w.Spawn(id, "actor", b"", group=id) for id in ids))
+            rig.a.poll(actors=count, actor_quotas=quotas)
+            rig.client.spawn(str(count), group=str(count))
+            steps = []
+            connection.set_progress_handler(lambda steps=steps: steps.append(1), 10)
+            rig.a.poll(actor_quotas=quotas)
+            connection.set_progress_handler(None, 0)
+            assert rig.row(ids[-1]).owner == rig.row(str(count)).owner == "a"
+            costs.append(len(steps))
+    assert costs[1] < 1.5 * costs[0]
 
 
 def sqlite_scans(store, sql, params):

@@ -1,6 +1,8 @@
 """A batch must do exactly what its writes would do one at a time, on either database."""
 
+import math
 import random
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
@@ -8,9 +10,10 @@ import pytest
 from store_tools import in_thread, open_store
 
 from perdure.journal import writes as w
+from perdure.journal.large import LARGE
 from perdure.journal.rows import Address, Filter, KvEntry
 from perdure.journal.store import StoreOptions
-from perdure.mailbox.envelope import RESULTS
+from perdure.mailbox.envelope import ENDING, RESULTS
 from perdure.plugins import postgres, sqlite
 from perdure.plugins.postgres.session import PostgresSession
 from perdure.plugins.sql.schema import NEWEST_UID
@@ -18,7 +21,14 @@ from perdure.plugins.sql.session import scalar
 
 IDS = "abcdefg"
 CHANNELS = ["q:1", "q:2", "s:1"]
-ROUTES = {"job": None, "limited": w.Quota("limited", 2, 100)}
+ROUTES = {
+    "job": None,
+    "limited": w.Quota("limited", 2, 100),
+    "grouped": w.Quota("grouped", None, None, 1, 200),
+}
+QUOTAS = {"bounded": w.Quota("bounded", 2, None, 1)}
+ACTOR_ROUTES = ["actor", *QUOTAS]
+VALUES = [bytes([letter]) * LARGE for letter in b"xyz"]
 LEASE = 10**15
 
 
@@ -33,14 +43,23 @@ class Author:
     def maybe(self, chance, value, otherwise=None):
         return value if self.random.random() < chance else otherwise
 
+    def body(self, small):
+        return self.maybe(0.2, small + b"\t" + self.random.choice(VALUES), small)
+
+    def placing(self):
+        return self.maybe(0.5, self.random.choice("gh")), self.maybe(0.3, self.random.randrange(2))
+
     def send(self, id, ticket=""):
         pick = self.random.choice
-        parts = [pick([(1, b"1"), (3, b"1\n2\n3")]) for _ in range(pick([1, 1, 2]))]
+        parts = [
+            pick([(1, self.body(b"1")), (3, self.body(b"1\n2\n3"))]) for _ in range(pick([1, 1, 2]))
+        ]
         return w.Send(id, pick(CHANNELS), parts, self.maybe(0.3, pick("xyz")), ticket)
 
     def spawn(self, id):
         send = self.maybe(0.5, self.send(id))
-        return w.Spawn(id, "actor", b"start", None, send, True)
+        name, timeout = "bounded" if id in "efg" else "actor", self.maybe(0.2, 3000, 0)
+        return w.Spawn(id, name, self.body(b"start"), None, send, True, *self.placing(), timeout)
 
     def entries(self):
         values = [None, str(self.random.random()).encode()]
@@ -58,6 +77,9 @@ class Author:
             [
                 w.Schedule(op, "job", b""),
                 w.Schedule(op, pick([*ROUTES]), b"", pick([None, "k"])),
+                w.Schedule(op, pick([*ROUTES]), self.body(b""), None, *self.placing()),
+                pick([w.CancelOther(op, w.Cancel(id, b"")), w.AwaitEnd(op, id)]),
+                w.DropAsk(op - pick([1, 2, 3]), id, ENDING, ""),
                 w.StopJob(pick(jobs)),
                 w.Post(op, self.send(id), ask=pick([False, True])),
                 w.Post(op, replace(self.send(id), create=w.Spawn(id, "actor", b"start"))),
@@ -69,7 +91,8 @@ class Author:
 
     def turn(self, row, worker):
         pick, maybe = self.random.choice, self.maybe
-        turn = w.Turn(row.uid, row.turn, row.last, maybe(0.5, 0), b"events")
+        turn = w.Turn(row.uid, row.turn, row.last, maybe(0.5, 0), self.body(b"events"))
+        turn.keeps_arguments = pick([False, True])
         turn.effects = [self.effect(row) for _ in range(pick([0, 1, 3]))]
         for channel in [*CHANNELS, RESULTS]:
             if mail := self.store.mail(row.uid, channel, pick([0, 1, 2])):
@@ -81,7 +104,8 @@ class Author:
         mine = [job for job in self.store.jobs(row.uid, 9) if job.owner == worker]
         turn.finished = [(job.address, job.claim) for job in mine[: pick([0, 1])]]
         turn.new_base, turn.changes = maybe(0.2, self.entries()), maybe(0.5, self.entries(), ())
-        endings = [w.Continue(b"next"), w.End("stalled", b"bug"), w.End("completed", b"result")]
+        endings = [w.Continue(self.body(b"next")), w.End("stalled", b"bug")]
+        endings += [w.End("completed", self.body(b"result"))]
         turn.ending = maybe(0.25, pick(endings))
         return turn
 
@@ -93,13 +117,23 @@ class Author:
         uid = pick(rows).uid if rows else 0
         jobs = [job for row in rows for job in self.store.jobs(row.uid, 9) if job.owner]
         token = pick([(job.address, job.claim) for job in jobs] or [(Address(0, 0, 0), 0)])
-        poll = w.Poll(frozenset(["actor"]), ROUTES, 2, 2, True)
+        poll = w.Poll(frozenset(ACTOR_ROUTES), ROUTES, 2, 2, True, actor_quotas=QUOTAS)
         common = [self.spawn(id), self.send(id, pick(["", "c1", "c2"])), poll, w.Delete(id)]
-        common += [w.Finish(*token, w.OK, b""), w.Reschedule(*token, 5, b"error")]
+        common += [w.Finish(*token, w.OK, self.body(b"")), w.Reschedule(*token, 5, b"error")]
         rare = [w.Cancel(id, b""), w.Terminate(id, b"end", b""), w.Resume(id), w.Forget(id, "c1")]
         rare += [w.Redrive(id, pick(IDS)), w.Prune(uid, LEASE, 3), w.Release(uid, blame=True)]
-        rare += [w.Beat(LEASE, 0), w.Reset([token[0]]), w.Join(["actor"], LEASE)]
+        rare += [w.Beat(LEASE, 0), w.Reset([token[0]]), w.Join(ACTOR_ROUTES, LEASE)]
+        rare += [w.Secret(self.random.randbytes(4))]
         return pick(common * 3 + rare)
+
+
+def require_limits_held(store):
+    sql = "SELECT quota, group_name FROM @actors UNION ALL SELECT quota, group_name FROM @jobs"
+    holders = store._rows(sql)
+    for quota in filter(None, (*ROUTES.values(), *QUOTAS.values())):
+        groups = Counter(group for name, group in holders if name == quota.name)
+        assert groups.total() <= (quota.concurrency or math.inf)
+        assert max(groups.values(), default=0) <= (quota.group_concurrency or math.inf)
 
 
 def compare(open_batched, seed, rounds):
@@ -129,6 +163,7 @@ def compare(open_batched, seed, rounds):
             worker = author.random.choice("AAB")
             both(worker, (author.write(worker) for _ in range(author.random.choice([1, 5, 20]))))
             assert batched.actors(Filter()) == single.actors(Filter()), f"seed {seed}"
+            require_limits_held(single)
         assert batched.check() == single.check() == [], f"seed {seed}"
         for worker in "AB":
             both(worker, [w.Reset([], leave=True)])
@@ -167,6 +202,7 @@ def test_workers_at_once_break_no_invariant(store_url, rounds):
             store.commit(worker, [w.Join(["actor"], LEASE)])
             for _ in range(rounds):
                 store.commit(worker, [author.write(worker) for _ in range(4)])
+                require_limits_held(store)
             assert store.check() == []
 
     for future in [in_thread(work, worker) for worker in "ABC"]:

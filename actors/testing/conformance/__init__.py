@@ -20,6 +20,7 @@ _PARTS = (
     "asks",
     "claims",
     "endings",
+    "flow",
     "jobs",
     "leases",
     "messages",
@@ -33,6 +34,7 @@ pytest.register_assert_rewrite(*(f"{__name__}.{part}" for part in _PARTS))
 from perdure.testing.conformance.asks import Asks  # noqa: E402
 from perdure.testing.conformance.claims import Claims  # noqa: E402
 from perdure.testing.conformance.endings import Endings  # noqa: E402
+from perdure.testing.conformance.flow import Flow  # noqa: E402
 from perdure.testing.conformance.jobs import Jobs  # noqa: E402
 from perdure.testing.conformance.leases import Leases  # noqa: E402
 from perdure.testing.conformance.messages import Messages  # noqa: E402
@@ -44,7 +46,7 @@ from perdure.testing.conformance.upkeep import Upkeep  # noqa: E402
 __all__ = ["Opener", "StoreConformance"]
 
 
-class StoreConformance(Messages, Asks, Turns, Endings, Jobs, Claims, Leases, Offers, Upkeep):
+class StoreConformance(Messages, Asks, Turns, Endings, Jobs, Claims, Flow, Leases, Offers, Upkeep):
     """Subclass it, and give it the fixture `open_store`, which returns an `Opener`."""
 
     @pytest.fixture
