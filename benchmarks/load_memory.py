@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 import suite
 from gauges import MB, Stopwatch, check, file_mb, peak_mb, spread
-from suite import Case, Figures, Target, Trial
+from suite import Figures, Target, Trial, both
 from workloads import elsewhere
 
 import perdure
@@ -140,19 +140,6 @@ async def appends(trial: Trial) -> Figures:
             check(await rt.entity(Document, "0").ask(Document.append, "x" * 100), count)
     disk = {} if "://" in trial.store else {"MB on disk": file_mb(trial.store)}
     return disk | {"MB of journal": meter.size / MB}
-
-
-def both(
-    name: str,
-    run: Callable[[Trial], Awaitable[Figures]],
-    n: int,
-    targets: dict[str, Target],
-    slow: bool = False,
-) -> list[Case]:
-    return [
-        Case(name, run, n, targets=targets),
-        Case(f"{name}/10x", run, 10 * n, targets=targets, on_request=slow),
-    ]
 
 
 SMALL = {"MB peak": Target("<", 300)}

@@ -1,6 +1,7 @@
 """Speed and memory at a usual size, and under NAME/10x at ten times it.
 
-The ten-minute soak runs only when named: soak/10x. For the two soaks, n is in seconds.
+It includes the cases of load_*.py. The slowest, such as the ten-minute soak/10x, run only when
+named. For the two soaks, n is in seconds.
 """
 
 import sys
@@ -9,10 +10,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
+import load_fairness
+import load_memory
+import load_threads
+import load_waiting
 import suite
 import workloads
 from gauges import MB, Stopwatch, check, file_mb, peak_mb, percentiles, sampling, spread
-from suite import Case, Figures, Target, Trial
+from suite import Case, Figures, Target, Trial, both
 from workloads import (
     HOUR,
     SENDERS,
@@ -237,11 +242,6 @@ Run = Callable[[Trial], Awaitable[Figures]]
 Targets = dict[str, Target]
 
 
-def both(name: str, run: Run, n: int, targets: Targets, versus: str | None = None) -> list[Case]:
-    sizes = {name: n, f"{name}/10x": 10 * n}
-    return [Case(label, run, size, versus=versus, targets=targets) for label, size in sizes.items()]
-
-
 def flat(name: str, run: Run, n: int = 10_000, targets: Targets | None = None) -> list[Case]:
     """The first figure should grow by no more than 30%."""
     tenfold = {"ratio": Target("<=", 1.3), **(targets or {})}
@@ -275,6 +275,10 @@ CASES = [
     *flat("outrun", outrun, 100_000),
     Case("soak", soak, 60, targets=STEADY),
     Case("soak/10x", soak, 600, targets=STEADY, on_request=True),
+    *load_waiting.CASES,
+    *load_fairness.CASES,
+    *load_threads.CASES,
+    *load_memory.CASES,
 ]
 
 if __name__ == "__main__":

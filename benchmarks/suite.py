@@ -10,7 +10,7 @@ import sys
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -51,6 +51,19 @@ class Case:
     versus: str | None = None  # The case to divide by, which gives the figure "x NAME".
     targets: Mapping[str, Target] | None = None  # By unit, or "ratio".
     on_request: bool = False  # It runs only when named in full.
+
+
+def both(
+    name: str,
+    run: Callable[[Trial], Awaitable[Figures]],
+    n: int,
+    targets: Mapping[str, Target],
+    versus: str | None = None,
+    slow: bool = False,
+) -> list[Case]:
+    """The case, and NAME/10x at ten times its size, which if `slow` runs only on request."""
+    case = Case(name, run, n, versus=versus, targets=targets)
+    return [case, replace(case, name=f"{name}/10x", n=10 * n, on_request=slow)]
 
 
 def scaled(size: int, scale: float) -> int:
