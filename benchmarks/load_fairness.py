@@ -120,6 +120,9 @@ async def due_timers(trial: Trial) -> Figures:
 
         async def set_alarms(prefix: str, count: int, due: datetime) -> None:
             await spread(count, 500, lambda i: rt.spawn(alarm, due, id=f"{prefix}{i}"))
+            last = rt.ref(f"{prefix}{count - 1}")
+            while (info := await last.info()).status == "running" and not info.waiting_for:
+                await anyio.sleep(0.005)
 
         async def all_ring() -> None:
             while await running(rt, "bulk-"):
@@ -128,9 +131,9 @@ async def due_timers(trial: Trial) -> Figures:
         async def namesake() -> None:
             await (await rt.spawn(alarm, datetime.now(UTC) + timedelta(seconds=0.01))).result()
 
-        sample, watch = max(1, trial.n // 20), Stopwatch()
+        sample, watch = max(1, trial.n // 10), Stopwatch()
         await set_alarms("trial-", sample, datetime.now(UTC) + timedelta(seconds=HOUR))
-        due = datetime.now(UTC) + timedelta(seconds=2 * watch.seconds * trial.n / sample)
+        due = datetime.now(UTC) + timedelta(seconds=3 * watch.seconds * trial.n / sample)
         await set_alarms("bulk-", trial.n, due)
         spare = max(0, (due - datetime.now(UTC)).total_seconds())
         await anyio.sleep(spare)

@@ -5,7 +5,7 @@ The slowest of those run only when named.
 
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -57,7 +57,7 @@ class ActorCache:
     def __post_init__(self) -> None:
         self._residency = Residency(self.capacity)
         self.by_uid = self._residency.by_uid
-        self._rotation = Rotation(self.ready)
+        self._rotation = Rotation(self.ready, self.newly_claimed)
 
     def claim_budget(self) -> int:
         """The bytes of journal and KV that the worker can take in now.
@@ -84,7 +84,7 @@ class ActorCache:
         stepped: list[Resident] = []
         size, rotation = 0, self._rotation if self._behind else None
         if rotation is not None:
-            rotation.catch_up()
+            rotation.catch_up(now)
         try:
             with Isolation():
                 while ready and now <= end and size < COMMIT_BYTES:

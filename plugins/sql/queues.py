@@ -27,6 +27,8 @@ _SUSPECTS_READ: Final = 32
 _LANES_AT_ONCE: Final = 4  # Among several lanes, each gets this part of the room at a time.
 _PAGE: Final = 32  # The fewest groups that are read at once.
 _SHORT: Final = 64  # A group with no more work than this can be put off as a whole.
+_LONG: Final = "long"  # Marks the note on any other group that waits for its rate.
+_MOST_PUT_OFF: Final = 256  # Groups of one queue, in one poll.
 
 
 class Work(Protocol):
@@ -253,7 +255,7 @@ class Claimer(ABC, Generic[W]):
     def _open_groups(self, queue: Queue, priority: int) -> list[list[_Lanes]]:
         """As many groups as may be served. The queue moves on to its next priority."""
         groups: list[list[_Lanes]] = []
-        queue.priority, allowance, passed = None, queue.allowance, 0
+        queue.priority, allowance, passed = None, queue.allowance, []
         wanted = min(self.room, allowance.room()) if allowance else self.room
         for group in self._groups(queue, priority) if self._has_room(queue, None) else ():
             if self._has_room(queue, group.name):
@@ -261,12 +263,30 @@ class Claimer(ABC, Generic[W]):
                 if len(groups) == wanted:
                     break
             elif allowance and (time := allowance.next_time(group.name)) is not None:
-                passed += 1
-                if passed > _PAGE:  # Or every poll would pass all such groups.
-                    span = queue.route, queue.pin, priority, group.name, -1, group.last, _SHORT + 1
-                    if len(work := self._read(self.tx.db.query(self.sql.ready, *span))) <= _SHORT:
-                        self._put_off(work, time)
+                if self.poll.turns.get((queue.route, queue.pin, group.name, _LONG)) != time:
+                    passed.append((group, time))
+                if (
+                    len(passed) == _MOST_PUT_OFF
+                ):  # The next poll goes on, before any lower priority.
+                    queue.priority = None
+                    self.times.append(self.tx.now)
+                    break
+        if len(passed) > _PAGE:
+            self._put_off_groups(queue, priority, passed)
         return groups
+
+    def _put_off_groups(self, queue: Queue, priority: int, ends: list[tuple[_Group, int]]) -> None:
+        """Hide groups until their rates allow a claim, or every poll would pass them all.
+
+        A long queue would take too long to hide, so it is only noted, and not read again.
+        """
+        level, query = (queue.route, queue.pin, priority), self.tx.db.query
+        asked = [query(self.sql.ready, *level, g.name, -1, g.last, _SHORT + 1) for g, _ in ends]
+        for (group, time), rows in zip(ends, asked, strict=True):
+            if len(work := self._read(rows)) <= _SHORT:
+                self._put_off(work, time)
+            else:
+                self.poll.turns[queue.route, queue.pin, group.name, _LONG] = time
 
     def _groups(self, queue: Queue, priority: int) -> Iterator[_Group]:
         """Each group once: the rest of the current round, and then a new round."""

@@ -1,0 +1,150 @@
+"""A claim does no more work for a longer queue, or for more groups."""
+
+import pytest
+from store_tools import rig_at
+
+from perdure.journal import writes as w
+from perdure.journal.time import SECOND
+from perdure.plugins.postgres.session import PostgresSession
+from perdure.plugins.sql.commit import apply
+
+HOURLY = {"group_rate": 1 / 3600}
+
+_ENTRIES_READ = """
+    SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class
+    WHERE relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = '@jobs'::regclass)"""
+
+
+class Source:
+    """One actor's jobs, and a worker that counts what the store does to claim them."""
+
+    def __init__(self, rig, monkeypatch):
+        self.rig, self.worker, self.monkeypatch = rig, rig.a, monkeypatch
+        self.ops, self.turns, self.quota = 0, {}, None
+        self.worker.spawn("source")
+
+    def limit(self, **limits):
+        self.quota = w.Quota("job", None, None, **limits)
+
+    def schedule(self, groups, priority=0):
+        jobs = [
+            w.Schedule(op, "job", b"", None, str(group), priority)
+            for op, group in enumerate(groups, self.ops + 1)
+        ]
+        self.ops += len(jobs)
+        self.worker.turn("source", *jobs)
+
+    def claim(self, room):
+        poll = {"job_routes": {"job": self.quota}, "jobs": room, "turns": self.turns}
+        return [job.group_name for job in self.worker.claim_jobs(**poll)]
+
+    def claim_all(self):
+        groups = []
+        while (more := self.claim(500)) or self.worker.due == self.rig.now:
+            groups += more
+        return groups
+
+    def counted_claim(self):
+        """The groups claimed, the queries, and SQLite's steps or the rows that PostgreSQL read."""
+        db, queries, work = self.worker.store.database.writer, [], []
+        query = db.query
+
+        def counted(sql, *params, **rows):
+            queries.append(sql)
+            return query(sql, *params, **rows)
+
+        def measured(tx, *rest):
+            if isinstance(db, PostgresSession):
+                [(before,)] = query(_ENTRIES_READ)
+                receipt = apply(tx, *rest)
+                [(after,)] = query(_ENTRIES_READ)
+                work.extend(range(after - before))
+            else:
+                db.connection.set_progress_handler(lambda: work.append(None), 1)
+                receipt = apply(tx, *rest)
+                db.connection.set_progress_handler(None, 1)
+            return receipt
+
+        with self.monkeypatch.context() as patch:
+            patch.setattr(db, "query", counted)
+            patch.setattr("perdure.plugins.sql.commit.apply", measured)
+            return self.claim(1), len(queries), len(work)
+
+    def cost(self):
+        """Of claiming one job, once a claim has cleared away the index entries of changed rows."""
+        self.schedule([f"new {self.ops}", f"newer {self.ops}"])
+        assert len(self.claim(1)) == 1
+        claimed, *cost = self.counted_claim()
+        assert len(claimed) == 1
+        return cost
+
+
+@pytest.fixture
+def source(store_url, monkeypatch):
+    with rig_at(store_url) as rig:
+        yield Source(rig, monkeypatch)
+
+
+def assert_flat(before, after):
+    assert 0 < after[0] <= before[0]
+    assert 0 < after[1] <= 1.2 * before[1] + 10
+
+
+@pytest.mark.parametrize("limit", [{"group_concurrency": 1}, HOURLY], ids=["concurrency", "rate"])
+def test_a_claim_reads_nothing_of_a_blocked_groups_queue(source, limit):
+    source.limit(**limit)
+    source.schedule(["blocked"] * 10)
+    assert source.claim(5) == ["blocked"]
+    before = source.cost()
+    source.schedule(["blocked"] * 2000)
+    assert_flat(before, source.cost())
+
+
+@pytest.mark.parametrize("limit", [{}, {"group_concurrency": 1}, HOURLY], ids=str)
+def test_a_claim_reads_no_more_for_more_groups(source, limit):
+    if limit:
+        source.limit(**limit)
+    source.schedule(range(100))
+    before = source.cost()
+    source.schedule(range(100, 2000))
+    assert_flat(before, source.cost())
+
+
+def block(source, groups, each=2):
+    """Let each group use its rate, in one poll that has no room to look further."""
+    source.schedule(group for group in groups for _ in range(each))
+    assert len(source.claim(len(groups))) == len(groups)
+
+
+def test_a_claim_reads_no_more_for_more_groups_that_wait_for_their_rates(source):
+    source.limit(**HOURLY)
+    block(source, range(50))
+    assert source.claim_all() == []
+    before = source.cost()
+    block(source, range(50, 1000))
+    assert source.claim_all() == []
+    assert_flat(before, source.cost())
+    source.rig.now += 3601 * SECOND
+    assert sorted(map(int, source.claim_all())) == [*range(1000)]
+
+
+def test_no_one_poll_passes_all_the_groups_that_wait_for_their_rates(source):
+    source.limit(**HOURLY)
+    block(source, range(1000))
+    source.schedule(["low"], priority=-1)
+    source.schedule(["z"])
+    claimed, queries, _ = source.counted_claim()
+    assert (claimed, source.worker.due) == ([], source.rig.now)
+    assert queries < 300
+    assert source.claim_all() == ["z", "low"]
+
+
+def test_long_queues_that_wait_for_their_rates_are_read_once(source):
+    source.limit(**HOURLY)
+    block(source, range(40), each=70)
+    assert source.claim_all() == []
+    claimed, queries, _ = source.counted_claim()
+    assert claimed == []
+    assert queries < 20
+    source.rig.now += 3601 * SECOND
+    assert sorted(map(int, source.claim_all())) == [*range(40)]
