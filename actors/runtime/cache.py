@@ -129,6 +129,7 @@ class ActorCache:
         if turn is not None:
             plan.turns.append((actor, turn, actor.results.take_in_turn()))
             plan.writes.append(turn)
+            actor.unweighed += len(turn.chunk)
             if turn.new_base is not None and len(actor.kv.by_key) > _MANY:
                 plan.has_large_write = True
             if type(turn.ending) is End:

@@ -75,20 +75,21 @@ class Claiming:
             return Poll(self.actor_routes, {}, 0, 0, False) if search else None
         jobs, actors = self._free_slots(), self._free_places(_MOST_CLAIMED) if search else 0
         new_actors = 0 if self._actors_wait else self._free_places(_MOST_NEW)
-        new_jobs = 0 if self._jobs_wait or _must_choose(turns, jobs) else jobs
+        new_jobs = 0 if self._jobs_wait or (turns and _must_choose(turns, jobs)) else jobs
         suspect, patience = self.suspect is None, _PATIENCE if self._leave_share else 0
         room = actors, jobs, suspect, patience, search, new_actors, new_jobs, self._leave_share
-        sizes = self._cache.claim_budget(), self._free_job_bytes()
+        job_bytes = self._free_job_bytes() if self._large_jobs else _JOB_BYTES
+        sizes = self._cache.claim_budget(), job_bytes
         code = self._outdated_routes, self._actor_quotas
         return Poll(self.actor_routes, self.job_routes, *room, *code, *sizes, self._turns)
 
     def _free_slots(self) -> int:
         alone = isinstance(self.suspect, Job) and self.suspect.crashes >= ALONE_AT
-        return 0 if alone or self._free_job_bytes() <= 0 else self._activities.room(self._slots)
+        if alone or (self._large_jobs and self._free_job_bytes() <= 0):
+            return 0
+        return self._activities.room(self._slots)
 
     def _free_job_bytes(self) -> int:
-        if not self._large_jobs:
-            return _JOB_BYTES
         running = self._activities.running
         self._large_jobs = {job: size for job, size in self._large_jobs.items() if job in running}
         return _JOB_BYTES - sum(self._large_jobs.values())

@@ -16,6 +16,7 @@ from perdure.runtime.footprint import footprint
 from perdure.runtime.lease import Heartbeat
 
 _MEASURED_FROM: Final = 4096  # Bytes of journal. The values of less are not worth measuring.
+_MEASURED_EVERY: Final = 256 << 10  # Bytes of journal, once an actor has read so many.
 _MOST_EXPANSION: Final = 20  # Anything beyond is taken to be shared, such as a global table.
 _PER_KEY: Final = 200  # What a KV entry takes besides its value.
 _NOT_VALUES: Final = (Incarnation, Entries, Mailbox, Channel, Definition)
@@ -24,7 +25,10 @@ _NOT_VALUES: Final = (Incarnation, Entries, Mailbox, Channel, Definition)
 class Resident(Activation):
     """An activation that a worker keeps in memory."""
 
-    __slots__ = ("alarm", "step_time", "last_run", "claimed_bytes", "_measured_at", "_expansion")
+    __slots__ = (
+        "alarm", "step_time", "last_run", "claimed_bytes", "unweighed",
+        "_read", "_changed", "_measure_at", "_expansion",
+    )  # fmt: skip
 
     step_time: int  # How long its latest step took.
     last_run: int  # On a count of the runs of all actors.
@@ -42,27 +46,32 @@ class Resident(Activation):
         for entry in claimed.kv:
             size += len(entry.value or b"") + _PER_KEY
         self.claimed_bytes = size  # Of journal and KV. 0 once the journal has been replayed.
-        self._measured_at = 0
+        self.unweighed = size  # Those, and the bytes of its turns, since it was last weighed.
+        # Its journal's size when last weighed, and the sum of the changes in that size.
+        self._read = self._changed = self._measure_at = 0
         self._expansion = 1.0  # Bytes of live values for each byte of journal.
 
     def weigh(self) -> int:
         """About how many bytes the actor holds.
 
-        An actor may keep all that it reads, or none of it. So its values are measured whenever its
-        journal since the last checkpoint has changed much in size, and scaled in between.
+        An actor may keep all that it reads, or none of it. So its values are measured, ever more
+        seldom, as its journal since the last checkpoint changes in size, and scaled in between.
         """
         if self.claimed_bytes:
             if self.phase is LOADING or self.phase is REPLAYING:
                 return self.claimed_bytes
             self.claimed_bytes = 0
+        self.unweighed = 0
         arguments, kv, engine = len(self.opening.payload), self.kv, self.engine
         read = arguments + self.buffer.size - opening_of(self.opening).get("size", 0)
         weight = arguments + kv.size + _PER_KEY * len(kv.by_key) + self.mailbox.size
         if read < _MEASURED_FROM:
             return weight
-        if engine is not None and not self._measured_at / 2 < read < self._measured_at * 1.25:
+        self._read, self._changed = read, self._changed + abs(read - self._read)
+        if engine is not None and self._changed >= self._measure_at:
             held = footprint((fiber.coroutine for fiber in engine.fibers), _NOT_VALUES)
-            self._measured_at, self._expansion = read, min(held / read, _MOST_EXPANSION)
+            self._expansion = min(held / read, _MOST_EXPANSION)
+            self._measure_at = self._changed + max(read // 4, min(self._changed, _MEASURED_EVERY))
         return weight + int(read * self._expansion)
 
     def discard(self, engine: Incarnation) -> None:

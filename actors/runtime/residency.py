@@ -15,6 +15,7 @@ from perdure.runtime.plan import Resident
 
 MOST_BYTES: Final = 96 * MIB  # Over all actors, beyond each one's allowance.
 _ALLOWANCE: Final = 8192  # An actor that holds no more than this is bounded by the count alone.
+_UNWEIGHED: Final = 2048  # An actor within its allowance is weighed after so many new bytes.
 _REMEMBERED: Final = 4  # Evicted actors for each place.
 
 
@@ -42,10 +43,11 @@ class Residency:
     def note_run(self, actor: Resident) -> None:
         self.by_uid.move_to_end(actor.uid)
         self._runs = actor.last_run = self._runs + 1
-        charge = actor.weigh() - _ALLOWANCE
         if actor in self._charges:
             self.spare_bytes += self._charges.pop(actor)
-        if charge > 0:
+        elif actor.unweighed + actor.mailbox.size < _UNWEIGHED:
+            return
+        if (charge := actor.weigh() - _ALLOWANCE) > 0:
             self._charges[actor] = charge = min(charge, self._largest_charge)
             self.spare_bytes -= charge
 

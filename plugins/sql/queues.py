@@ -8,10 +8,12 @@ limit, and no more groups than it has room for. It begins after the one that was
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
+from operator import itemgetter
 from typing import Any, Final, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from perdure.journal.generics import T
+from perdure.journal.time import SECOND
 from perdure.journal.writes import Poll, Quota
 from perdure.plugins.sql.quotas import Allowance
 from perdure.plugins.sql.schema import ALONE, NOT_READY, READY, SUSPECT, WAITED
@@ -29,6 +31,8 @@ _PAGE: Final = 32  # The fewest groups that are read at once.
 _SHORT: Final = 64  # A group with no more work than this can be put off as a whole.
 _LONG: Final = "long"  # Marks the note on any other group that waits for its rate.
 _MOST_PUT_OFF: Final = 256  # Groups of one queue, in one poll.
+_MOST_PASSED: Final = 2000  # Likewise.
+_LONGEST_PUT_OFF: Final = 300 * SECOND  # A deploy may raise the rate meanwhile.
 
 
 class Work(Protocol):
@@ -96,6 +100,7 @@ class _Round(NamedTuple):
 
     after: Any
     until: Any
+    is_last: bool = False  # Of groups: a search that began in an earlier poll ends with it.
 
 
 class _Group(NamedTuple):
@@ -265,11 +270,8 @@ class Claimer(ABC, Generic[W]):
             elif allowance and (time := allowance.next_time(group.name)) is not None:
                 if self.poll.turns.get((queue.route, queue.pin, group.name, _LONG)) != time:
                     passed.append((group, time))
-                if (
-                    len(passed) == _MOST_PUT_OFF
-                ):  # The next poll goes on, before any lower priority.
-                    queue.priority = None
-                    self.times.append(self.tx.now)
+                if len(passed) == _MOST_PUT_OFF:
+                    self._leave_to_next_poll(queue)
                     break
         if len(passed) > _PAGE:
             self._put_off_groups(queue, priority, passed)
@@ -284,17 +286,26 @@ class Claimer(ABC, Generic[W]):
         asked = [query(self.sql.ready, *level, g.name, -1, g.last, _SHORT + 1) for g, _ in ends]
         for (group, time), rows in zip(ends, asked, strict=True):
             if len(work := self._read(rows)) <= _SHORT:
-                self._put_off(work, time)
+                self._put_off(work, min(time, self.tx.now + _LONGEST_PUT_OFF))
             else:
                 self.poll.turns[queue.route, queue.pin, group.name, _LONG] = time
 
     def _groups(self, queue: Queue, priority: int) -> Iterator[_Group]:
-        """Each group once: the rest of the current round, and then a new round."""
+        """Each group once: the rest of the current round, and then a new round.
+
+        If very many are passed, the next polls go on from there, to the end of that new round.
+        """
         level, size = (queue.route, queue.pin, priority), max(min(self.room, 1000), _PAGE)
-        current = self.poll.turns.get(level)
-        seen: set[str] = set()
-        rest = [] if current is None else [(current.after + "\x01", current.until)]
-        for start, until in [*rest, ("", None)]:
+        turns, seen = self.poll.turns, set[str]()
+        current = turns.get(level)
+        spans = (
+            [] if current is None else [(current.after + "\x01", current.until, current.is_last)]
+        )
+        if current is not None and current.is_last:
+            del turns[level]
+        else:
+            spans.append(("", None, True))
+        for start, until, is_last in spans:
             while True:
                 rows = [*self.tx.db.query(self.sql.groups, rows=[(*level, start, size)])]
                 *_, newest, queue.priority = rows[0]
@@ -307,7 +318,14 @@ class Claimer(ABC, Generic[W]):
                 seen.update(group.name for group in page)
                 if len(page) < size:
                     break
-                start = page[-1].name + "\x01"
+                if len(seen) >= _MOST_PASSED:
+                    turns[level] = _Round(page[-1].name, until, is_last)
+                    return self._leave_to_next_poll(queue)
+                start, size = page[-1].name + "\x01", min(2 * size, 1000)
+
+    def _leave_to_next_poll(self, queue: Queue) -> None:
+        queue.priority = None  # No lower priority may go first.
+        self.times.append(self.tx.now)
 
     def _lanes_of(self, queue: Queue, priority: int, group: _Group) -> list[_Lanes]:
         alone, others = _Round(-1, ALONE), _Round(ALONE, group.last)
@@ -327,22 +345,31 @@ class Claimer(ABC, Generic[W]):
                 return
             if self._changed:
                 self.tx.save()
-            share, chosen = _part(self.room, queues), []
+            share = _part(self.room, queues)
             offers = _filled([self._offers(groups, share, most_of_one) for groups in queues])
-            for lanes, work, until in _interleave(sorted(offers, key=self._seniority)):
-                if self.is_full:
-                    break
-                if self.patience and (time := (work.due or 0) + self.patience) > self.tx.now:
-                    self._hold_back(lanes.queue, time)
-                    lanes.dry = True
-                elif self._has_room(lanes.queue, lanes.group.name):
-                    self._spend(lanes.queue, work, 1)
-                    self._note_turn(lanes, work.lane or ALONE, until)
-                    chosen.append((lanes.queue, work))
+            chosen = self._choose(_interleave(sorted(offers, key=self._seniority)))
             if chosen and self._settle(chosen):  # Its place is free for work that was passed over.
                 for lanes, _, _ in chain.from_iterable(offers):
                     lanes.dry = False
         self.times.append(self.tx.now)
+
+    def _choose(self, offers: list[_Offer[W]]) -> list[tuple[Queue, W]]:
+        chosen = []
+        for lanes, run in groupby(offers, itemgetter(0)):
+            queue, last = lanes.queue, None
+            for _, work, until in run:
+                if self.room <= 0 or self.bytes <= 0:
+                    break
+                if self.patience and (time := (work.due or 0) + self.patience) > self.tx.now:
+                    self._hold_back(queue, time)
+                    lanes.dry = True
+                elif queue.allowance is None or self._has_room(queue, lanes.group.name):
+                    self._spend(queue, work, 1)
+                    chosen.append((queue, work))
+                    last = work.lane or ALONE, until
+            if last is not None:
+                self._note_turn(lanes, *last)
+        return chosen
 
     def _open(self, group: list[_Lanes]) -> list[_Lanes]:
         return [
@@ -360,7 +387,7 @@ class Claimer(ABC, Generic[W]):
     def _ask(self, lanes: _Lanes, size: int) -> tuple[int, Iterable[Row]]:
         queue, group = lanes.queue, lanes.group.name
         size = min(size, queue.allowance.room(group)) if queue.allowance else size
-        span = queue.route, queue.pin, lanes.priority, group, *lanes.round, size
+        span = queue.route, queue.pin, lanes.priority, group, *lanes.round[:2], size
         return size, self.tx.db.query(self.sql.ready, *span)
 
     def _offer(self, lanes: _Lanes, size: int, rows: Iterable[Row], most: int) -> list[_Offer[W]]:

@@ -148,3 +148,26 @@ def test_long_queues_that_wait_for_their_rates_are_read_once(source):
     assert queries < 20
     source.rig.now += 3601 * SECOND
     assert sorted(map(int, source.claim_all())) == [*range(40)]
+
+
+def test_a_search_through_many_full_groups_is_spread_over_polls_and_ends(source, monkeypatch):
+    monkeypatch.setattr("perdure.plugins.sql.queues._MOST_PASSED", 50)
+    source.limit(group_concurrency=1)
+    block(source, range(1000))
+    source.schedule(["low"], priority=-1)
+    source.schedule(["500 and a half", "z"])
+    claimed, queries, _ = source.counted_claim()
+    assert (claimed, source.worker.due) == ([], source.rig.now)
+    assert queries < 20
+    assert source.claim_all() == ["500 and a half", "z", "low"]
+
+
+def test_jobs_that_were_put_off_come_to_hear_of_a_higher_rate(source):
+    source.limit(**HOURLY)
+    block(source, range(50))
+    assert source.claim_all() == []
+    source.limit(group_rate=100)
+    source.rig.now += 301 * SECOND
+    source.claim_all()  # It brings each group's next claim forward to one spacing from now.
+    source.rig.now += SECOND
+    assert sorted(map(int, source.claim_all())) == [*range(50)]
