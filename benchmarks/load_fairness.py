@@ -131,6 +131,7 @@ async def due_timers(trial: Trial) -> Figures:
         async def namesake() -> None:
             await (await rt.spawn(alarm, datetime.now(UTC) + timedelta(seconds=0.01))).result()
 
+        await run_job(rt, steps, 1)  # To warm up.
         sample, watch = max(1, trial.n // 10), Stopwatch()
         await set_alarms("trial-", sample, datetime.now(UTC) + timedelta(seconds=HOUR))
         due = datetime.now(UTC) + timedelta(seconds=3 * watch.seconds * trial.n / sample)
@@ -202,7 +203,9 @@ async def shared_argument(differ: bool, trial: Trial) -> Figures:
 # The cost of a claim
 
 ROUTE = "job"
-CLAIMS = 30
+CLAIMS = 15
+ONE_EACH = w.Quota(ROUTE, None, None, group_concurrency=1)
+HOURLY = w.Quota(ROUTE, None, None, group_rate=1 / HOUR)
 
 
 class Jobs:
@@ -223,13 +226,17 @@ class Jobs:
     def claim(self, room: int) -> list[Job]:
         return self.worker.claim_jobs(job_routes=self.routes, jobs=room, turns=self.turns)
 
+    def is_due(self) -> bool:
+        return self.worker.due is not None and self.worker.due <= self.worker.receipt.now
+
     def time_claims(self) -> float:
-        """The median milliseconds of a poll that takes one job, each time of a new group."""
+        """The median milliseconds that it takes to claim one job, each time of a new group."""
         took = []
         for _ in range(CLAIMS):
             self.schedule([f"new {self.ops}"])
             watch = Stopwatch()
-            claimed = self.claim(1)
+            while not (claimed := self.claim(1)):  # A long search takes several polls.
+                check(self.is_due(), True)
             took.append(watch.seconds)
             check(len(claimed), 1)
         return statistics.median(took) * 1000
@@ -251,7 +258,7 @@ def growth(jobs: Jobs, fill: Callable[[range], None], n: int) -> Figures:
 
 
 async def blocked_queue(trial: Trial) -> Figures:
-    with jobs_in(trial.store, w.Quota(ROUTE, None, None, group_concurrency=1)) as jobs:
+    with jobs_in(trial.store, ONE_EACH) as jobs:
         jobs.schedule(["blocked"])
         check(len(jobs.claim(1)), 1)
         return growth(jobs, lambda numbers: jobs.schedule("blocked" for _ in numbers), trial.n)
@@ -262,21 +269,21 @@ async def free_groups(trial: Trial) -> Figures:
         return growth(jobs, lambda numbers: jobs.schedule(map(str, numbers)), trial.n)
 
 
-async def rated_groups(trial: Trial) -> Figures:
-    """Each group has had its one claim of the hour, and has another job."""
+async def blocked_groups(quota: w.Quota, trial: Trial) -> Figures:
+    """Each group has had the one claim that it is allowed, and has another job."""
     slowest = 0.0
 
     def fill(numbers: range) -> None:
         nonlocal slowest
         jobs.schedule(str(number) for number in numbers for _ in range(2))
         claimed = 0
-        while claimed < len(numbers) or jobs.worker.due <= jobs.worker.receipt.now:
+        while claimed < len(numbers) or jobs.is_due():
             watch = Stopwatch()
             claimed += len(jobs.claim(100))
             slowest = max(slowest, watch.seconds)
         check(claimed, len(numbers))
 
-    with jobs_in(trial.store, w.Quota(ROUTE, None, None, group_rate=1 / HOUR)) as jobs:
+    with jobs_in(trial.store, quota) as jobs:
         return growth(jobs, fill, trial.n) | {"ms, slowest poll": slowest * 1000}
 
 
@@ -286,16 +293,17 @@ ONCE = {"MB peak": Target("<", 300), "copies stored": Target("<", 2)}
 FLAT = {"x with 100": Target("<=", 2), "ms, slowest poll": Target("<", 100)}
 
 CASES = [
-    *both("queued-activities", queued_activities, 50_000, FAIR, slow=True),
+    *both("queued-activities", queued_activities, 50_000, FAIR),
     *both("queued-children", queued_children, 50_000, FAIR, slow=True),
     *both("due-timers", due_timers, 50_000, FAIR, slow=True),
     *both("wide-gather", wide_gather, 200_000, {"s, slowest send": Target("<", 1)}, slow=True),
     *both("cancelled-gather", cancelled_gather, 20_000, {}, slow=True),
-    *both("same-argument", partial(shared_argument, False), 200, ONCE, slow=True),
-    *both("shared-argument", partial(shared_argument, True), 520, ONCE, slow=True),
+    *both("same-argument", partial(shared_argument, False), 200, ONCE),
+    *both("shared-argument", partial(shared_argument, True), 520, ONCE),
     *both("claim/blocked-queue", blocked_queue, 1_000_000, FLAT, slow=True),
-    *both("claim/free-groups", free_groups, 100_000, FLAT, slow=True),
-    *both("claim/rated-groups", rated_groups, 100_000, FLAT, slow=True),
+    *both("claim/free-groups", free_groups, 100_000, FLAT),
+    *both("claim/rated-groups", partial(blocked_groups, HOURLY), 100_000, FLAT, slow=True),
+    *both("claim/full-groups", partial(blocked_groups, ONE_EACH), 10_000, FLAT, slow=True),
 ]
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ import pytest
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
+# These start other processes or wait, whatever their size.
+LENGTHY = "--skip=statements-* --skip=*-in-client --skip=woken-across"
+
 TOY_SUITE = """
 import sys
 import gauges, suite, workloads
@@ -47,7 +50,7 @@ def run(script, *arguments, status=0):
     [
         ("mailbox_throughput.py", "send_many/many/trio", "commits/message"),
         ("wide.py --skip=cli/commands --skip=*/16-threads --skip=*-at-rest", "race", "x send"),
-        ("scale.py --skip=*/10x --skip=soak --skip=backlog", "idle", "s to open"),
+        (f"scale.py --skip=*/10x --skip=soak --skip=backlog {LENGTHY}", "idle", "s to open"),
         pytest.param("wide.py", "cli/commands", "ms for replay", marks=pytest.mark.deep),
         pytest.param("scale.py", "soak", "MB of WAL at most", marks=pytest.mark.deep),
     ],
