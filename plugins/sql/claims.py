@@ -1,21 +1,22 @@
 """Polling: what a worker hears, and the due work that it claims. `queues` chooses that work."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
+from operator import attrgetter
 from typing import Final
 
 from perdure.journal import codec
 from perdure.journal.notices import Lost
-from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Address
+from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Job
 from perdure.journal.writes import Poll, Polled, Quota
 from perdure.plugins.sql import large
 from perdure.plugins.sql.queues import RETRY_LOCKED, Claimer, Queue, Statements
-from perdure.plugins.sql.records import JOB_COLUMNS, JOB_STATE_COLUMNS, Actor, JobState, read_job
+from perdure.plugins.sql.records import JOB_STATE_COLUMNS, Actor, JobState
 from perdure.plugins.sql.rules import cancelling, jobs
 from perdure.plugins.sql.rules.limits import holders
 from perdure.plugins.sql.rules.registry import Needs, rule
-from perdure.plugins.sql.schema import NEW, WATCHING
-from perdure.plugins.sql.session import Row, scalar
+from perdure.plugins.sql.schema import JOBS, NEW, WATCHING
+from perdure.plugins.sql.session import Row, Update, scalar
 from perdure.plugins.sql.transaction import Transaction
 
 _TIMED_OUT: Final = codec.encode("its timeout has passed")
@@ -30,9 +31,15 @@ _OVERDUE: Final = """
 _WATCHING: Final = f"""
     SELECT uid FROM @actors WHERE route = ? AND {WATCHING} AND status || '' = 'running'
     AND crashes < {SUSPECT_AT} LIMIT ? {{skip}}"""
-_WHOLE_JOBS: Final = f"""
-    SELECT {JOB_COLUMNS} FROM [uid, incarnation, op] JOIN @jobs AS t
+_PAYLOADS: Final = """
+    SELECT t.uid, t.incarnation, t.op, actor_id, body, last_error
+    FROM [uid, incarnation, op] JOIN @jobs AS t
     ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.op = v.op>>"""
+_CLAIM_JOB: Final = Update(JOBS, ("claim", "owner", "due", "pin", "quota", "started", "lane"))
+
+_claim_row: Final = attrgetter(*_CLAIM_JOB.columns)
+# A `Job`'s last fields, all of which a `JobState` has too.
+_job_details: Final = attrgetter(*(f.name for f in fields(Job) if f.default is not MISSING))
 
 
 def _poll_needs(needs: Needs, write: Poll) -> None:
@@ -158,7 +165,7 @@ class _Jobs(Claimer[JobState]):
         queues = [(route, pin) for route in poll.job_routes for pin in ("", tx.worker_id)]
         room = poll.jobs - tx.new_jobs, poll.job_bytes - tx.new_job_bytes
         super().__init__(tx, poll, _JOBS, queues, *room)
-        self._taken: list[Address] = []
+        self._taken: list[tuple[str, JobState]] = []  # With their routes.
 
     def _quota(self, queue: Queue) -> Quota | None:
         return self.poll.job_routes[queue.route]
@@ -167,21 +174,23 @@ class _Jobs(Claimer[JobState]):
         return self.tx.accept_jobs(rows)
 
     def _take(self, chosen: list[tuple[Queue, JobState]]) -> Iterable[tuple[Queue, JobState]]:
-        tx, elsewhere = self.tx, []
+        tx, worker, elsewhere = self.tx, self.tx.worker_id, []
         holder = holders(tx, {job.affinity for _, job in chosen if job.affinity is not None})
         for queue, job in chosen:
-            if job.affinity is None or holder[job.affinity] == tx.worker_id:
-                job.quota = queue.allowance.name if queue.allowance else None
-                job.owner, job.due, job.pin, job.claim = tx.worker_id, None, "", job.claim + 1
-                job.started = tx.now
-                if job.crashes >= ALONE_AT:
-                    self.room = 0
-                jobs.use_affinity(tx, job)
-                self._taken.append(job.address)
-            else:
+            if job.affinity is not None and holder[job.affinity] != worker:
                 job.pin = holder[job.affinity]
                 elsewhere.append((queue, job))
-            tx.save_job(job)
+                tx.save_job(job)
+                continue
+            job.claim, job.owner, job.started = job.claim + 1, worker, tx.now
+            job.due, job.pin, job.lane = None, "", None
+            job.quota = queue.allowance.name if queue.allowance else None
+            tx.pending[_CLAIM_JOB][job.address] = _claim_row(job) + job.address
+            if job.crashes >= ALONE_AT:
+                self.room = 0
+            if job.affinity is not None:
+                jobs.use_affinity(tx, job)
+            self._taken.append((queue.route, job))
         return elsewhere
 
     def _put_off(self, work: Sequence[JobState], until: int) -> None:
@@ -195,8 +204,12 @@ class _Jobs(Claimer[JobState]):
         rows: Iterable[Row] = ()
         if self._taken:
             tx.save()
-            rows = tx.db.query(_WHOLE_JOBS, rows=self._taken)
+            rows = tx.db.query(_PAYLOADS, rows=[job.address for _, job in self._taken])
         super().finish(ordinary, suspects, has_suspect)
-        whole = {row[:3]: read_job(row) for row in rows}
-        large.fill_in(tx.db, ((job.address.uid, job) for job in whole.values()))
-        tx.notices += (whole[address] for address in self._taken)
+        payloads, claimed = {row[:3]: row[3:] for row in rows}, []
+        for route, job in self._taken:
+            actor_id, body, error = payloads[job.address]
+            claim = job.claim, job.attempt, job.crashes, job.owner, None, error, *_job_details(job)
+            claimed.append(Job(job.address, actor_id, route, job.affinity, body, *claim))
+        large.fill_in(tx.db, [(job.address.uid, job) for job in claimed])
+        tx.notices += claimed
