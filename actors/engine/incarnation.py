@@ -222,7 +222,11 @@ class Incarnation:
         elif event.kind == events.CANCEL_REQUESTED and not self.dead:
             reason = codec.plain(event.payload) if event.payload else "its parent cancelled it"
             self.cancel_is_next = False
+            paused, self.ready = self.ready, []
             self.root.cancel(reason, False)
+            if paused:  # What a pause has left goes last, as the cancel may stop it.
+                self._run()
+                self.ready += paused
         elif event.kind == events.DEAD_LETTER:
             if ticket := burial_of(event)["ticket"]:
                 self.refuse_ask(ticket, event.position, burial_of(event)["reason"])

@@ -43,7 +43,7 @@ def end(tx: Transaction, actor: Actor, status: Status, result: bytes) -> None:
         actor.quota = None
         tx.note_due(tx.now)  # Another actor may have been waiting for its place.
     _stop_jobs(tx, actor)
-    if status != "failed":  # A retry would use them.
+    if status == "completed":  # Otherwise a retry may use them.
         _drop_steps(tx, actor)
     for child in cancelling.live_children(tx, actor):
         cancelling.cancel(tx, child)
