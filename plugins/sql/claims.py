@@ -209,7 +209,8 @@ class _Jobs(Claimer[JobState]):
         payloads, claimed = {row[:3]: row[3:] for row in rows}, []
         for route, job in self._taken:
             actor_id, body, error = payloads[job.address]
-            claim = job.claim, job.attempt, job.crashes, job.owner, None, error, *_job_details(job)
-            claimed.append(Job(job.address, actor_id, route, job.affinity, body, *claim))
+            claim = job.claim, job.attempt, job.crashes, job.owner, None, error
+            head = job.address, actor_id, route, job.affinity, body
+            claimed.append(Job(*head, *claim, *_job_details(job)))
         large.fill_in(tx.db, [(job.address.uid, job) for job in claimed])
         tx.notices += claimed
