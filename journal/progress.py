@@ -85,6 +85,14 @@ class StreamRow(NamedTuple):
     closed: bool
 
 
+class Growth(NamedTuple):
+    """What a stream holds within some span of its actor's offsets, be it retracted or not."""
+
+    name: str
+    last: int
+    offsets: int  # How many. Closing the stream takes one.
+
+
 class StepRow(NamedTuple):
     key: str
     body: bytes

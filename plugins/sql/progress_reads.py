@@ -3,7 +3,7 @@
 from typing import Final
 
 from perdure.journal.large import LARGE
-from perdure.journal.progress import ItemsRow, StepRow, StreamPage, StreamRow
+from perdure.journal.progress import Growth, ItemsRow, StepRow, StreamPage, StreamRow
 from perdure.journal.rows import Address
 from perdure.plugins.sql.records import ACTOR_COLUMNS, read_actor
 from perdure.plugins.sql.rules.streams import read_runs
@@ -47,6 +47,7 @@ _NAMES: Final = f"""
     ) FROM c WHERE name IS NOT NULL"""
 _NOTED: Final = """
     SELECT name, pruned, closed FROM @streams WHERE uid = ? AND name > ? ORDER BY name LIMIT ?"""
+_GROWTH: Final = "SELECT name, last, count FROM @stream_items WHERE uid = ? AND last > ?"
 _OF_JOB: Final = "FROM @steps WHERE uid = ? AND incarnation = ? AND op = ?"
 
 
@@ -69,6 +70,14 @@ def streams(db: Session, uid: int, after: str, limit: int) -> list[StreamRow]:
     for name, last in db.query(_NAMES, rows=[(uid, after, limit)]):
         noted[name] = StreamRow(name, last, name in noted and noted[name].closed)
     return sorted(noted.values())[:limit]
+
+
+def growth(db: Session, uid: int, after: int) -> list[Growth]:
+    found: dict[str, Growth] = {}
+    for name, last, count in db.query(_GROWTH, uid, after):
+        _, newest, offsets = found.get(name, (name, 0, 0))
+        found[name] = Growth(name, max(last, newest), offsets + count)
+    return sorted(found.values())
 
 
 def steps(db: Session, address: Address, key: str) -> list[StepRow]:
