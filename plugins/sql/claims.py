@@ -120,7 +120,7 @@ class _DueActor:
 
 class _Actors(Claimer[_DueActor]):
     def __init__(self, tx: Transaction, poll: Poll) -> None:
-        queues = [(route, pin) for route in poll.actor_routes for pin in ("", NEW)]
+        queues = [(route, pin) for route in sorted(poll.actor_routes) for pin in ("", NEW)]
         room = min(poll.actors, poll.new_actors - tx.new_actors) if poll.new_actors else poll.actors
         bytes = poll.actor_bytes - tx.new_actor_bytes
         super().__init__(tx, poll, _ACTORS, queues, room, bytes, poll.patience)
@@ -206,11 +206,11 @@ class _Jobs(Claimer[JobState]):
             tx.save()
             rows = tx.db.query(_PAYLOADS, rows=[job.address for _, job in self._taken])
         super().finish(ordinary, suspects, has_suspect)
-        payloads, claimed = {row[:3]: row[3:] for row in rows}, []
+        payloads, claimed = {each[:3]: each[3:] for each in rows}, []
         for route, job in self._taken:
             actor_id, body, error = payloads[job.address]
             claim = job.claim, job.attempt, job.crashes, job.owner, None, error
-            head = job.address, actor_id, route, job.affinity, body
-            claimed.append(Job(*head, *claim, *_job_details(job)))
+            row: Row = actor_id, route, job.affinity, body, *claim, *_job_details(job)
+            claimed.append(Job(job.address, *row))
         large.fill_in(tx.db, [(job.address.uid, job) for job in claimed])
         tx.notices += claimed

@@ -303,6 +303,7 @@ class Claimer(ABC, Generic[W]):
         )
         if current is not None and current.is_last:
             del turns[level]
+            self.times.append(self.tx.now + SECOND)  # A group that was passed may be free by now.
         else:
             spans.append(("", None, True))
         for start, until, is_last in spans:

@@ -171,3 +171,15 @@ def test_jobs_that_were_put_off_come_to_hear_of_a_higher_rate(source):
     source.claim_all()  # It brings each group's next claim forward to one spacing from now.
     source.rig.now += SECOND
     assert sorted(map(int, source.claim_all())) == [*range(50)]
+
+
+def test_a_group_that_is_freed_behind_a_spread_search_is_found(source, monkeypatch):
+    monkeypatch.setattr("perdure.plugins.sql.queues._MOST_PASSED", 50)
+    source.limit(group_concurrency=1)
+    block(source, range(200))
+    assert source.claim(1) == []
+    first = source.rig.jobs("source")[0]
+    assert source.worker.do(w.Finish(first.address, first.claim, w.OK, b"")) == w.OK
+    assert source.claim_all() == []
+    source.rig.now = source.worker.due
+    assert source.claim_all() == ["0"]
