@@ -21,29 +21,30 @@ _OFFSET = click.IntRange(0, 2**62)
 @click.option("--follow/--no-follow", default=True, help="Wait for more, or stop at the end.")
 async def tail(store: Store, id: str, stream: str, after: int, follow: bool, as_json: bool) -> None:
     """Print a stream's items, one to a line, until it is closed or its actor ends."""
-    from perdure.client.client import host_of
-    from perdure.client.streams import batches
-    from perdure.journal.codec import plain
-
-    store.limits.check_name(id, "an id")
-    store.limits.check_name(stream, "a stream's name")
     async with store.connect(read_only=True) as client:
-        async for batch in batches(host_of(client), id, stream, plain, after, follow):
-            print(*map(_json if as_json else _line, batch), sep="\n", flush=True)
+        async for item in client.ref(id).stream(stream, after=after, follow=follow):
+            print(_json(item) if as_json else _line(item), flush=True)
 
 
 def _json(item: perdure.Item[object] | perdure.Retraction) -> str:
-    rest = {"value": item.value} if isinstance(item, perdure.Item) else {"retracts": item.offsets}
-    return dumps({"offset": item.offset, "time": item.time, **rest})
+    if isinstance(item, perdure.Item):
+        return dumps({"offset": item.offset, "time": item.time, "value": _plain(item.value)})
+    return dumps({"offset": item.offset, "time": item.time, "retracts": item.offsets})
 
 
 def _line(item: perdure.Item[object] | perdure.Retraction) -> str:
     """No JSON value can be mistaken for a retraction."""
     if isinstance(item, perdure.Item):
-        text = dumps(item.value)
+        text = dumps(_plain(item.value))
     else:
         text = f"retracted {', '.join(_runs(item.offsets))}"
     return f"{item.offset}  {clock(item.time, 'milliseconds')}  {text}"
+
+
+def _plain(value: object) -> object:
+    from perdure.journal import codec
+
+    return codec.plain(codec.encode(value))
 
 
 def _runs(offsets: Sequence[int]) -> Iterator[str]:
