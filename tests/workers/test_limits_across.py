@@ -5,6 +5,8 @@ import time
 from collections import Counter
 
 import anyio
+import pytest
+from workers.fleet import FOR_EVER
 from workers.inside import note, wait_for
 
 import perdure
@@ -26,6 +28,13 @@ async def step(group: str) -> None:
 async def paced(group: str) -> None:
     note("paced", group=group)
     await wait_for("paced")
+
+
+@app.activity(concurrency=1, on_crash="fail", retry=perdure.Retry(attempts=3))
+async def fragile(key: str) -> str:
+    note("fragile", key=key)
+    await wait_for("fragile")
+    return key
 
 
 @app.activity
@@ -128,3 +137,27 @@ def test_an_actors_limits(fleet):
     assert len(firsts) == 2 * len(groups)
     assert peaks(firsts.values()) == (4, 2)
     assert fleet.sql("SELECT count(*) FROM actors WHERE quota IS NOT NULL") == [(0,)]
+
+
+def test_no_freed_place_waits_for_a_heartbeat(fleet):
+    fleet.open("steps")
+    fleet.workers(3, app, max_activities=2, lease=FOR_EVER)
+    refs = [fleet.client.spawn(fan, "step", group, 15, group=group) for group in GROUPS]
+    refs += [fleet.client.spawn(bounded, g, group=g, send=("go", None)) for g in GROUPS * 15]
+    for ref in refs:
+        ref.result(timeout=30)
+    for kind in ("step", "mark"):
+        most, most_of_one = peaks(fleet.notes(kind))
+        assert most <= 4 and most_of_one <= 2
+
+
+def test_an_attempt_that_runs_at_most_once_fails_with_its_worker_and_frees_its_place(fleet):
+    killer = Killer(fleet)
+    refs = {key: fleet.client.spawn(fragile, key) for key in "xyz"}
+    [first] = fleet.await_notes("fragile")
+    killer.replace([first])
+    fleet.open("fragile")
+    with pytest.raises(perdure.ActorFailed, match="Interrupted"):
+        refs.pop(first["key"]).result(timeout=60)
+    assert [ref.result(timeout=60) for ref in refs.values()] == [*refs]
+    assert sorted(each["key"] for each in fleet.notes("fragile")) == [*"xyz"]
