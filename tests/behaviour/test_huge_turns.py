@@ -106,7 +106,7 @@ def test_crashes_between_the_turns_change_nothing(setting, app, ran, shape, smal
 
 
 @both_stores
-@pytest.mark.parametrize("shape", ["operations", "coroutines", "nested", "woken"])
+@pytest.mark.parametrize("shape", SHAPES)
 async def test_a_cancel_between_the_turns_starts_nothing_more(rig, app, ran, shape, small_turns):
     before = []
 
