@@ -16,6 +16,7 @@ from perdure.client.ref import Ref as Ref
 from perdure.client.schedules import Schedule as Schedule
 from perdure.client.streams import Item as Item
 from perdure.client.streams import Retraction as Retraction
+from perdure.client.timeline import Redo as Redo
 from perdure.client.views import Backlog as Backlog
 from perdure.client.views import DeadLetter as DeadLetter
 from perdure.client.views import Info as Info
@@ -24,6 +25,7 @@ from perdure.client.views import PendingActivity as PendingActivity
 from perdure.client.views import Step as Step
 from perdure.client.views import Stream as Stream
 from perdure.client.views import Wait as Wait
+from perdure.client.views import Worker as Worker
 from perdure.definitions.activity import Activity as Activity
 from perdure.definitions.actor import Actor as Actor
 from perdure.engine.context import Context as Context

@@ -26,6 +26,7 @@ class CallOptions(Placing, total=False):
 
 class SpawnOptions(Placing, total=False):
     timeout: int
+    labels: dict[str, str | None]
     version: int  # The oldest that may run it.
     start: int
     options: CallOptions  # Of an activity that is spawned.
@@ -84,7 +85,29 @@ class Burial(TypedDict):
     final: NotRequired[bool]  # `redrive` leaves it alone.
 
 
-Detail: TypeAlias = CallOptions | Opening | Start | Target | Batch | Burial | int | str | None
+class Cut(TypedDict):
+    """Events are counted from the one after the latest opening."""
+
+    to: int  # How many events `history()` had at the point that the actor went back to.
+    keep: int  # How many come before that point.
+    until: int  # How many come before this one. Those between are abandoned.
+    ops: int  # The highest number that any operation has had. New ones go on from there.
+    started: bool  # Whether the function had started by that point.
+
+
+Detail: TypeAlias = (
+    CallOptions
+    | Opening
+    | Start
+    | Target
+    | Batch
+    | Burial
+    | Cut
+    | dict[str, str | None]
+    | int
+    | str
+    | None
+)
 
 
 class _Event(Protocol):
@@ -99,6 +122,8 @@ start_of: Final[Callable[[_Event], Start]] = _detail
 target_of: Final[Callable[[_Event], Target]] = _detail
 batch_of: Final[Callable[[_Event], Batch]] = _detail
 burial_of: Final[Callable[[_Event], Burial]] = _detail
+cut_of: Final[Callable[[_Event], Cut]] = _detail
+labels_of: Final[Callable[[_Event], dict[str, str | None]]] = _detail
 options_of: Final[Callable[[_Event], CallOptions | None]] = _detail
 number_of: Final[Callable[[_Event], int]] = _detail  # A deadline, an index or a count.
 text_of: Final[Callable[[_Event], str]] = _detail  # A ticket, an id or a message.

@@ -21,6 +21,17 @@ class RuntimeClosed(PerdureError):
     """The client or runtime has been closed, or has crashed."""
 
 
+class CannotRetry(PerdureError):
+    """A retry or rewind could not be right, so nothing was changed. The message says why.
+
+    `rewind_to` is where a rewind with `force` could go instead, as an actor's id and a number.
+    """
+
+    def __init__(self, message: str, rewind_to: tuple[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.rewind_to = rewind_to
+
+
 class StreamPruned(PerdureError):
     """Some of what follows a reader's offset has been pruned."""
 

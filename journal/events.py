@@ -63,6 +63,7 @@ KV_DELETE: Final = "kv_delete"
 STATUS: Final = "status"
 EMIT: Final = "emit"  # name: the stream
 CLOSE_STREAM: Final = "close_stream"
+LABEL: Final = "label"  # detail: the labels, with None for those removed
 PATCHED: Final = "patched"
 SUGGESTED: Final = "suggested"  # `should_continue` turned true.
 REFUSED: Final = "refused"  # A limit was passed. name: the error's class; detail: its message
@@ -70,7 +71,14 @@ REFUSED: Final = "refused"  # A limit was passed. name: the error's class; detai
 # if the arguments are unchanged.
 CHECKPOINT: Final = "checkpoint"
 
-# An incarnation closes with exactly one of these.
+# What an operator did. RETRIED and REWOUND each abandon some earlier events. detail: Cut
+RETRIED: Final = "retried"
+REWOUND: Final = "rewound"
+SKIPPED: Final = "skipped"  # name: the channel; position: the message's
+ABANDONED: Final = "abandoned"  # Never stored. In replay it stands for an abandoned event.
+CUTS: Final = (RETRIED, REWOUND)
+
+# An incarnation closes with exactly one of these, unless an operator reopens it.
 COMPLETED: Final = "completed"
 FAILED: Final = "failed"
 CANCELLED: Final = "cancelled"
@@ -79,6 +87,9 @@ CONTINUED: Final = "continued"  # position: the mailbox's last; detail: the unre
 POISONED: Final = "poisoned"  # The name of a FAILED event that the code had no part in.
 UNAWAITED: Final = "unawaited"  # The code did not wait for the activity to stop.
 TERMINAL: Final = frozenset({COMPLETED, FAILED, CANCELLED, TERMINATED, CONTINUED})
+INPUTS: Final = frozenset(
+    (STARTED, MESSAGE, MESSAGES, EMPTY, SIGNAL, FIRED, RESULT, READY, CANCEL_REQUESTED, DEAD_LETTER)
+)
 _WITH_ARGUMENTS: Final = (CREATED, CHECKPOINT, SAVED, CONTINUED, ACTIVITY, CALL, SPAWN)
 
 

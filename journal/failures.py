@@ -50,6 +50,16 @@ def with_culprit(error: bytes, culprit: tuple[str, int] | None) -> bytes:
     return encode(plain(error) | {"culprit": culprit}) if culprit else error
 
 
+def with_origin(error: bytes, input: int | None) -> bytes:
+    """A stall's error, with the number in its run of the stored input at which it was raised."""
+    return encode(plain(error) | {"origin": input}) if input else error
+
+
+def read_origin(error: bytes) -> int | None:
+    origin: int | None = plain(error).get("origin")
+    return origin
+
+
 def read_culprit(error: bytes) -> tuple[str, int] | None:
     channel, position = plain(error).get("culprit") or ("", 0)
     return (channel, position) if channel else None

@@ -1,9 +1,10 @@
 """The limits that can be set when opening, and the checks that enforce them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from itertools import accumulate
-from typing import Final
+from typing import Any, Final
 
 from perdure.journal.codec import SEPARATOR
 from perdure.journal.codec.line import parts_of
@@ -13,6 +14,8 @@ from perdure.journal.errors import LimitError, PayloadError, UsageError
 
 MIB: Final = 1024 * 1024
 MAX_NAME: Final = 1024  # A PostgreSQL index entry holds 2,704 bytes, and may need two names.
+MAX_LABELS: Final = 32  # Of one actor.
+MAX_LABEL: Final = 512  # A key, a value and an id share an index entry.
 
 _NOTE_ROOM: Final = 4  # A note can be longer than the JSON that it describes.
 _STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes.
@@ -91,6 +94,26 @@ def require_name(name: object, what: str) -> str:
         except UnicodeEncodeError:
             raise LimitError(f"{what} {brief(name)} cannot contain a lone surrogate") from None
     return name
+
+
+def require_labels(labels: object, removing: bool) -> dict[str, Any]:
+    """With `removing`, a value may be None."""
+    if not isinstance(labels, Mapping):
+        raise UsageError(f'labels takes a dict, such as {{"customer": "42"}}, not {brief(labels)}')
+    if len(labels) > MAX_LABELS:
+        raise LimitError(f"an actor has at most {MAX_LABELS} labels, not {len(labels):,}")
+
+    def checked(text: object, what: str) -> str:
+        if len(require_name(text, what).encode()) > MAX_LABEL:
+            raise LimitError(f"{what} takes at most {MAX_LABEL} bytes, unlike {brief(text)}")
+        return str.__str__(require_name(text, what))
+
+    return {
+        checked(key, "a label's key"): (
+            None if value is None and removing else checked(value, f"the label {key!r}")
+        )
+        for key, value in labels.items()
+    }
 
 
 def _depth(text: bytes, outline: bytes) -> int:

@@ -3,8 +3,8 @@
 Times are microseconds since the epoch on the store's clock. A store never looks inside `bytes`.
 """
 
-from dataclasses import dataclass
-from typing import Final, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 from perdure.mailbox.envelope import Envelope
 
@@ -63,6 +63,8 @@ class ActorRow:
     # The names whose quotas have admitted it or one of its callers, each followed by a tab.
     admitted_by: str = ""
     emitted: int = 0  # The newest offset in any of its streams.
+    labels: str = ""  # A JSON object, if it has any.
+    parent_id: str | None = field(default=None, compare=False)  # Only from `Store.actors`.
 
     @property
     def is_admitted(self) -> bool:
@@ -137,6 +139,8 @@ class WorkerRow:
     routes: list[str]  # Of actors and of jobs.
     load: int
     expires: int
+    started: int = field(default=0, compare=False)
+    about: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -153,6 +157,9 @@ class Filter:
     prunable: bool = False  # Ended, or holding stream items or chunks from before `base`.
     after: str = ""
     limit: int = 1000
+    labels: dict[str, str] | None = None
+    contains: str | None = None  # In the id, in any case.
+    before_uid: int | None = None  # If set, the order is the newest first, and `after` is unused.
 
 
 @dataclass(slots=True)

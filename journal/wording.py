@@ -3,7 +3,16 @@
 from typing import Final
 
 from perdure.journal import events
-from perdure.journal.details import batch_of, burial_of, number_of, opening_of, target_of, text_of
+from perdure.journal.details import (
+    batch_of,
+    burial_of,
+    cut_of,
+    labels_of,
+    number_of,
+    opening_of,
+    target_of,
+    text_of,
+)
 from perdure.journal.events import Event
 from perdure.journal.time import to_datetime
 
@@ -35,6 +44,10 @@ def particulars(event: Event) -> str:
             return f"({burial_of(event)['reason']})"
         case events.REFUSED:
             return f"({text_of(event)})"
+        case events.RETRIED | events.REWOUND:
+            return f"from after event {cut_of(event)['to']:,}"
+        case events.LABEL:
+            return " ".join(f"{key!r}={value!r}" for key, value in labels_of(event).items())
         case events.WON:
             return f"branch {number_of(event)}"
         case events.CONTINUED:

@@ -104,6 +104,7 @@ class Spawn(ClientWrite[Answer]):
     group: str | None = None
     priority: int | None = None
     timeout: int = 0  # A search cancels it this long after its first claim.
+    labels: Mapping[str, str | None] | None = None  # Over those of the actor that launches it.
 
 
 @immutable
@@ -145,6 +146,7 @@ class Skip(ClientWrite[Outcome]):
     letter: Envelope
     left: int
     reason: bytes
+    chunk: bytes = b""  # It is appended, as a record.
 
 
 @immutable
@@ -241,6 +243,11 @@ class Emit:
     stream: str
     count: int
     body: bytes  # One payload to a line.
+
+
+@immutable
+class Label:
+    labels: Mapping[str, str | None]  # None removes one.
 
 
 @immutable
@@ -369,6 +376,7 @@ Effect: TypeAlias = (
     | Trial
     | Deliver
     | DropAsk
+    | Label
     | Emit
     | StopChild
     | Reply
@@ -559,7 +567,7 @@ class Poll(WorkerWrite[Polled | None]):
     new_jobs: int = 0
     leave_share: float = 0  # Of new actors, the part to leave to other workers.
     outdated: Sequence[str] = ()  # Routes whose `watching` actors a search claims, due or not.
-    actor_quotas: Mapping[str, Quota] = field(default_factory=dict)  # By name.
+    actor_quotas: Mapping[str, Quota] = field(default_factory=dict)  # By route.
     # Nothing more of a kind is claimed once its large payloads have used up so many bytes.
     actor_bytes: int = 2**62
     job_bytes: int = 2**62
@@ -573,6 +581,7 @@ class Join(WorkerWrite[Outcome]):
 
     routes: list[str]
     lease: int
+    about: Mapping[str, Any] = field(default_factory=dict)  # JSON, for `WorkerRow`.
 
 
 @immutable

@@ -10,7 +10,7 @@ import pytest
 from examples.launching import ENVIRONMENT
 
 import perdure
-from perdure.client.client import Filters
+from perdure.client.filters import Filters
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

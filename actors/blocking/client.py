@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from datetime import datetime
 from typing import Any, Concatenate, Final, Generic, Self, cast, overload
 
 import anyio.lowlevel
@@ -19,6 +20,7 @@ from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
 from perdure.definitions.definition import Raises, Spawnable
 from perdure.definitions.entity import interface_of
+from perdure.definitions.spawning import Labels
 from perdure.engine.entity_handle import Key, Method
 from perdure.journal.generics import ANY, Async, E, P, R, R_co, T, Ts, V
 from perdure.journal.limits import require_name
@@ -75,6 +77,8 @@ class SyncRef(_Handle[Ref[R_co]]):
     terminate = _blocking(Ref.terminate)
     resume = _blocking(Ref.resume)
     skip = _blocking(Ref.skip)
+    retry = _blocking(Ref.retry)
+    rewind = _blocking(Ref.rewind)
     redrive = _blocking(Ref.redrive)
     info = _blocking(Ref.info)
     kv = _blocking(Ref.kv)
@@ -199,6 +203,12 @@ class SyncClient(_Handle[Client]):
     schedules = _iterating(Client.schedules)
     schedule = _blocking(Client.schedule)
     unschedule = _blocking(Client.unschedule)
+    pause_schedule = _blocking(Client.pause_schedule)
+    resume_schedule = _blocking(Client.resume_schedule)
+    workers = _blocking(Client.workers)
+    retry = _blocking(Client.retry)
+    resume = _blocking(Client.resume)
+    cancel = _blocking(Client.cancel)
     stats = _blocking(Client.stats)
     check = _blocking(Client.check)
     delete = _blocking(Client.delete)
@@ -216,13 +226,22 @@ class SyncClient(_Handle[Client]):
         key: str | None = None,
         group: str | None = None,
         priority: int | None = None,
+        labels: Labels | None = None,
         timeout: Duration | None = None,
     ) -> SyncRef[V]:
         """Create an actor, or run an activity as a one-step job."""
         options: dict[str, Any] = {"id": id, "exist_ok": exist_ok, "send": send, "delay": delay}
-        options |= {"key": key, "group": group, "priority": priority, "timeout": timeout}
+        options |= {"key": key, "group": group, "priority": priority}
+        options |= {"labels": labels, "timeout": timeout}
         ref = self._wait(lambda client: client.spawn(actor, *args, **options))
         sync = self.ref(ref.id, None if isinstance(actor, str) else cast(Actor[..., V], actor))
+        sync.created = ref.created
+        return sync
+
+    def run_schedule(self, id: str, at: datetime | None = None) -> SyncRef[Any]:
+        """Spawn a run now: an extra one, or that of the past tick `at` unless it has been run."""
+        ref = self._wait(lambda client: client.run_schedule(id, at))
+        sync: SyncRef[Any] = self.ref(ref.id)
         sync.created = ref.created
         return sync
 

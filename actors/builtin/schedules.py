@@ -4,6 +4,7 @@ Runs are independent actors named after their ticks, and the schedule keeps only
 a schedule can be replaced at any moment, and still no tick runs twice and no two runs overlap.
 """
 
+import math
 from contextlib import suppress
 from typing import Any, Final
 
@@ -44,6 +45,8 @@ async def find_tick(cron: str, tz: str, due: int) -> list[int] | str:
 
 async def schedule(ctx: Context, plan: dict[str, Any], due: int, pause: int = 0) -> None:
     """`plan` is what `schedule()` was given, and `due` the first tick that has not been run."""
+    if "paused" in plan:  # Resuming replaces this actor.
+        await ctx.sleep(math.inf)
     await (ctx.sleep(pause) if pause else ctx.sleep_until(to_datetime(due)))
     restart = ctx.continue_as_new if ctx.should_continue else ctx.checkpoint
     longer = min(2 * pause or 1, _LONGEST_PAUSE)

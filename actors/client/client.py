@@ -4,45 +4,37 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import replace
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from functools import partial
-from typing import Any, Final, TypedDict, Unpack, get_args
+from typing import Any, Final, Unpack
 
-from perdure.client import reading, schedules, sending
+from perdure.client import reading, repairs, schedules, sending
 from perdure.client.entity import EntityRef
+from perdure.client.filters import Filters, chosen, filter_of, refuse_empty
 from perdure.client.maintenance import copy_store, find_problems
 from perdure.client.opening import Opening
 from perdure.client.ref import Ref
+from perdure.client.repairs import Report
 from perdure.client.schedules import Schedule
-from perdure.client.views import Info, info_of
+from perdure.client.views import Info, Worker, info_of, worker_of
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
 from perdure.definitions.definition import Spawnable
 from perdure.definitions.entity import interface_of
-from perdure.definitions.spawning import automatic_id, spawn_request
+from perdure.definitions.spawning import Labels, automatic_id, spawn_request
 from perdure.engine.messaging import first_message
 from perdure.journal import events, writes
-from perdure.journal.errors import UsageError
 from perdure.journal.generics import Ts, V
-from perdure.journal.limits import Limits, require_whole
+from perdure.journal.limits import Limits
 from perdure.journal.outcomes import accepted
-from perdure.journal.rows import Filter, Stats, Status
+from perdure.journal.rows import LIVE, Filter, Stats, Status
 from perdure.journal.time import Duration, micros
 from perdure.mailbox.envelope import QUEUE
 from perdure.runtime.host import Durability, Host, Location, Options
 
-Statuses = Status | Iterable[Status] | None
 Zone = str | tzinfo
 
 _ENDED: Final[tuple[Status, ...]] = ("completed", "failed", "cancelled")
-
-
-class Filters(TypedDict, total=False):
-    name: str | None
-    version: int | None
-    status: Statuses
-    prefix: str | None
-    older_than: Duration | None
 
 
 class Client:
@@ -61,6 +53,7 @@ class Client:
         key: str | None = None,
         group: str | None = None,
         priority: int | None = None,
+        labels: Labels | None = None,
         timeout: Duration | None = None,
     ) -> Ref[V]:
         """Create an actor, or run an activity as a one-step job.
@@ -71,7 +64,9 @@ class Client:
         """
         host = self._host
         limits = host.limits
-        name, arguments, detail, signature = spawn_request(actor, args, group, priority, timeout)
+        name, arguments, detail, signature = spawn_request(
+            actor, args, group, priority, labels, timeout
+        )
         host.catalog.require_no_namesake(actor)
         limits.check_payload(arguments, "an actor's argument")
         if id is None:
@@ -122,18 +117,98 @@ class Client:
         """Every schedule, in order of id."""
         return schedules.every(self._host)
 
+    async def pause_schedule(self, id: str) -> bool:
+        """Spawn no more runs until it is resumed. Returns False if it was paused already."""
+        return await schedules.set_paused(self._host, id, True)
+
+    async def resume_schedule(self, id: str) -> bool:
+        """Go on from its next tick. Returns False if it was not paused."""
+        return await schedules.set_paused(self._host, id, False)
+
+    async def run_schedule(self, id: str, at: datetime | None = None) -> Ref[Any]:
+        """Spawn a run now: an extra one, or that of the past tick `at` unless it has been run."""
+        run_id, run = await schedules.run_of(self._host, id, at)
+        return await self.spawn(run, id=run_id, exist_ok=True)
+
     async def list(
-        self, *, after: str = "", limit: int | None = None, **filters: Unpack[Filters]
+        self,
+        *,
+        after: str = "",
+        limit: int | None = None,
+        newest_first: bool = False,
+        **filters: Unpack[Filters],
     ) -> AsyncIterator[Info]:
         """The actors that match, in order of id. `older_than` is the time since their last turn."""
         host = self._host
         if after:
             host.limits.check_name(after, "after")
-        filter = replace(self._filter(**filters), after=after)
+        filter = replace(await filter_of(host, **filters), after=after)
+        if newest_first:
+            filter.before_uid = (await reading.row(host, after)).uid if after else 2**62
         served = await host.read(partial(reading.served_routes, host.store))
         async for page in reading.pages(self._host, filter, limit):
             for row in page:
                 yield info_of(row, served)
+
+    async def workers(self) -> Sequence[Worker]:
+        """Each live worker, the oldest first."""
+        rows = await self._host.read(self._host.store.workers)
+        return [worker_of(row) for row in sorted(rows, key=lambda row: row.started)]
+
+    async def retry(
+        self,
+        *,
+        fresh_steps: bool = False,
+        force: bool = False,
+        dry_run: bool = False,
+        progress: Report | None = None,
+        **filters: Unpack[Filters],
+    ) -> int:
+        """`Ref.retry` for each failed actor that matches, or running one if `status` says so.
+
+        Returns how many. `progress` gets each id, with the error if it could not be retried.
+        """
+        filter = await chosen(self._host, "retry", ("failed", "running"), filters)
+        if filters.get("status") is None:
+            filter.statuses = ("failed",)
+        how = {"force": force, "fresh_steps": fresh_steps}
+        return await repairs.retry_all(self._host, filter, dry_run, progress, **how)
+
+    async def resume(
+        self, *, dry_run: bool = False, progress: Report | None = None, **filters: Unpack[Filters]
+    ) -> int:
+        """`Ref.resume` for each stalled actor that matches. Returns how many."""
+        filter = await chosen(self._host, "resume", ("stalled",), filters)
+        return await self._steer_all(filter, writes.Resume, dry_run, progress)
+
+    async def cancel(
+        self,
+        *,
+        reason: str = "",
+        dry_run: bool = False,
+        progress: Report | None = None,
+        **filters: Unpack[Filters],
+    ) -> int:
+        """`Ref.cancel` for each actor that matches and has not ended. Returns how many."""
+        filter = await chosen(self._host, "cancel", LIVE, filters)
+        cancel = partial(writes.Cancel, reason=sending.encode_reason(self._host, reason))
+        return await self._steer_all(filter, cancel, dry_run, progress)
+
+    async def _steer_all(
+        self,
+        filter: Filter,
+        write: Callable[[str], writes.ClientWrite[writes.Outcome]],
+        dry_run: bool,
+        progress: Report | None,
+    ) -> int:
+        total, began = 0, self._host.env.now()
+        async for page in reading.pages(self._host, filter):
+            ids = [row.id for row in page if row.created <= began]
+            outcomes = await self._host.committer.write_all([] if dry_run else [*map(write, ids)])
+            total += len(ids) if dry_run else outcomes.count(writes.OK)
+            for id in ids if progress is not None else ():
+                progress(id, None)  # type: ignore[misc]
+        return total
 
     async def stats(self) -> Stats:
         return await self._host.read(self._host.store.stats)
@@ -161,14 +236,10 @@ class Client:
 
         One that has not ended raises `ActorRunning` if named by `id`, and is otherwise skipped.
         """
-        _refuse_empty(filters.get("prefix"))
-        filter = self._filter(**filters)
         if id is not None:
-            return await self._delete_one(id, filter, dry_run)
-        if filter == Filter():
-            raise UsageError("say what to delete: an id, or a filter such as older_than=0")
-        statuses = _ENDED if filter.statuses is None else filter.statuses
-        filter.statuses = tuple(each for each in statuses if each in _ENDED)
+            refuse_empty(filters)
+            return await self._delete_one(id, await filter_of(self._host, **filters), dry_run)
+        filter = await chosen(self._host, "delete", _ENDED, filters)
         total, counted = 0, set()  # In a dry run, a child may come with its parent and by itself.
         async for page in reading.pages(self._host, filter):
             deletes = [writes.Delete(row.id, row.uid, dry_run) for row in page]
@@ -194,9 +265,9 @@ class Client:
         That is the journals of incarnations that continued as new, what came before the newest
         one's last checkpoint, and a live actor's stream items. Returns the number of rows.
         """
-        _refuse_empty(filters.get("prefix"))
+        refuse_empty(filters)
         older_than = filters.pop("older_than", None) or 0
-        filter = replace(self._filter(**filters), prunable=True)
+        filter = replace(await filter_of(self._host, **filters), prunable=True)
         if id is not None:
             filter.ids = [(await self.ref(id).info()).id]
         before = self._host.env.now() - micros(older_than) + 1
@@ -209,32 +280,6 @@ class Client:
                 total += sum(counts)
                 uids = [uid for uid, count in zip(uids, counts, strict=True) if count >= limit]
         return total
-
-    def _filter(
-        self,
-        name: str | None = None,
-        version: int | None = None,
-        status: Statuses = None,
-        prefix: str | None = None,
-        older_than: Duration | None = None,
-    ) -> Filter:
-        statuses = None if status is None else (status,) if isinstance(status, str) else (*status,)
-        for each in statuses or ():
-            if each not in get_args(Status):
-                raise UsageError(f"a status is one of {', '.join(get_args(Status))}, not {each!r}")
-        if name is not None:
-            self._host.limits.check_name(name, "a name")
-        if version is not None:
-            require_whole(version, "a version", most=2**63 - 1)
-        if prefix not in (None, ""):
-            self._host.limits.check_name(prefix, "a prefix")
-        before = None if older_than is None else self._host.env.now() - micros(older_than) + 1
-        return Filter(None, name, version, statuses, prefix or None, before)
-
-
-def _refuse_empty(prefix: str | None) -> None:
-    if prefix == "":
-        raise UsageError("an empty prefix would match every actor; leave prefix= out for that")
 
 
 def host_of(client: Client) -> Host:

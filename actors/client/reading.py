@@ -11,6 +11,7 @@ from perdure.journal.details import opening_of
 from perdure.journal.errors import CorruptJournal, UsageError
 from perdure.journal.events import Event
 from perdure.journal.outcomes import not_found
+from perdure.journal.repairs import standing
 from perdure.journal.rows import ActorRow, Chunk, Filter
 from perdure.journal.store import Store
 from perdure.journal.wording import OPENINGS
@@ -33,6 +34,7 @@ async def pages(
         if len(page) < filter.limit:
             return
         filter.after, limit = page[-1].id, limit and limit - len(page)
+        filter.before_uid = filter.before_uid and page[-1].uid
 
 
 def find(store: Store, id: str) -> ActorRow:
@@ -59,7 +61,9 @@ def arguments(store: Store, id: str) -> tuple[ActorRow, bytes]:
         if row == (row := find(store, id)):  # If the row changed, a prune may have run.
             raise CorruptJournal(f"the journal of actor {id!r} is missing")
     journal = read_chunks(chunks, chunks[0].turn, chunks[-1].turn)
-    saved = [event.payload for event in latest_run(journal)[1] if event.kind == events.SAVED]
+    saved = [
+        event.payload for event in standing(latest_run(journal)[1]) if event.kind == events.SAVED
+    ]
     if saved and saved[-1]:
         return row, saved[-1]
     return row, arguments_in(journal, next(iter(earlier), None))

@@ -7,8 +7,9 @@ from typing import Any, Generic, cast
 
 from typing_extensions import TypeForm
 
-from perdure.client import reading, sending, views
+from perdure.client import reading, repairs, sending, views
 from perdure.client.streams import Item, Retraction, batches
+from perdure.client.timeline import Redo
 from perdure.client.views import Backlog, DeadLetter, Info, Message, PendingActivity, Stream
 from perdure.definitions.definition import Raises, exception_classes
 from perdure.journal import codec, writes
@@ -177,6 +178,20 @@ class Ref(Generic[R_co]):
         """
         write = await self._read(partial(sending.skip_write, self._host))
         return write is not None and await self._steer(write)
+
+    async def retry(self, fresh_steps: bool = False, force: bool = False) -> bool:
+        """Reopen a failed actor at the step that failed, or raise `CannotRetry`.
+
+        For a running actor it ends its activities' backoff, and returns False if there was none.
+        """
+        return await repairs.retry(self._host, self.id, fresh_steps, force)
+
+    async def rewind(self, to: int, force: bool = False, dry_run: bool = False) -> list[Redo]:
+        """Go back to when `history()` had `to` events, or raise `CannotRetry`.
+
+        Returns the work that has been issued since. If there is any, it needs `force`.
+        """
+        return await repairs.rewind(self._host, self.id, require_whole(to, "to"), force, dry_run)
 
     async def redrive(self, to: str | None = None) -> int:
         """Move the dead letters to the back of this actor's mailbox, or another's. Counts them."""

@@ -10,12 +10,12 @@ from perdure.builtin.schedules import SCHEDULE, run_id, run_prefix
 from perdure.builtin.ticks import Ticks
 from perdure.client import reading, sending
 from perdure.definitions import arguments
-from perdure.definitions.spawning import spawn_request
+from perdure.definitions.spawning import Prepared, spawn_request
 from perdure.journal import codec, writes
 from perdure.journal.errors import ActorExists, ActorNotFound, UsageError
 from perdure.journal.limits import require_name
 from perdure.journal.rows import LIVE, ActorRow, Filter
-from perdure.journal.time import to_datetime
+from perdure.journal.time import SECOND, from_datetime, to_datetime
 from perdure.runtime.host import Host
 
 _PREFIX: Final = "schedule:"
@@ -29,6 +29,7 @@ class Schedule:
     cron: str
     tz: str
     due: datetime  # Its next tick. In the past while it waits for a worker, or for a run to end.
+    paused: bool = False
 
     @property
     def run_prefix(self) -> str:
@@ -49,16 +50,59 @@ async def put(
     while True:
         row, old_plan, old_due = await _read(host, id)
         live = row is not None and row.status in LIVE
+        plan.pop("paused", None)
+        if (
+            live and "paused" in old_plan
+        ):  # An application's start must not undo an operator's pause.
+            plan["paused"] = True
         if live and codec.encode(old_plan) == codec.encode(plan):
             return False
         # A tick that is due just now is not lost to a change of the actor or its arguments.
         same_ticks = live and (old_plan["cron"], old_plan["tz"]) == (cron, tz)
-        opening = SCHEDULE.signature.encode((plan, old_due if same_ticks else due), {})
-        host.limits.check_payload(opening, "a schedule's arguments")
-        spawn = sending.spawn_write(host, id, SCHEDULE.name, opening, {})
-        *_, made = await host.committer.write_all([*(_removal(host, id) if row else ()), spawn])
-        if made == writes.OK:  # Otherwise another client has just made the schedule.
+        if await _replace(host, id, row, plan, old_due if same_ticks else due):
             return True
+
+
+async def _replace(
+    host: Host, id: str, row: ActorRow | None, plan: dict[str, Any], due: int
+) -> bool:
+    """False if another client has just made the schedule."""
+    opening = SCHEDULE.signature.encode((plan, due), {})
+    host.limits.check_payload(opening, "a schedule's arguments")
+    spawn = sending.spawn_write(host, id, SCHEDULE.name, opening, {})
+    *_, made = await host.committer.write_all([*(_removal(host, id) if row else ()), spawn])
+    return bool(made == writes.OK)
+
+
+async def set_paused(host: Host, id: str, paused: bool) -> bool:
+    while True:
+        row, plan = await _existing(host, id)
+        if plan.pop("paused", False) == paused:
+            return False
+        due = Ticks(plan["cron"], plan["tz"]).after(host.env.now())
+        if await _replace(host, row.id, row, plan | {"paused": True} if paused else plan, due):
+            return True
+
+
+async def run_of(host: Host, id: str, at: datetime | None) -> tuple[str, Any]:
+    """The id of a run, and what to spawn under it."""
+    row, plan = await _existing(host, id)
+    run, now = Prepared(plan["actor"], arguments.from_plain(plan), plan["detail"]), host.env.now()
+    if at is None:
+        return f"{run_id(row.id, now)}-extra-{host.env.token()[:6]}", run
+    tick = from_datetime(at)
+    if tick > now or Ticks(plan["cron"], plan["tz"]).after(tick - SECOND) != tick:
+        raise UsageError(
+            f"{at.isoformat()} is not a past tick of {plan['cron']!r} in the zone {plan['tz']}"
+        )
+    return run_id(row.id, tick), run
+
+
+async def _existing(host: Host, id: str) -> tuple[ActorRow, dict[str, Any]]:
+    row, plan, _ = await _read(host, _actor_id(host, id))
+    if row is None or row.status not in LIVE:
+        raise ActorNotFound(f"there is no schedule {id!r}")
+    return row, plan
 
 
 async def remove(host: Host, id: str) -> bool:
@@ -76,7 +120,8 @@ async def every(host: Host) -> AsyncIterator[Schedule]:
             if row is not None:
                 plan = codec.plain(codec.encode(plan))
                 id, fields = row.id.removeprefix(_PREFIX), ("actor", "args", "cron", "tz")
-                yield Schedule(id, due=to_datetime(due), **{name: plan[name] for name in fields})
+                given = {name: plan[name] for name in fields}
+                yield Schedule(id, due=to_datetime(due), paused="paused" in plan, **given)
 
 
 def _actor_id(host: Host, id: str) -> str:

@@ -111,7 +111,8 @@ def skip_write(host: Host, row: ActorRow) -> writes.Skip | None:
             codec.require_unsealed(first.body)
             letter = replace(first, last=position, count=1, body=first.payloads()[0])
             reason = "it was skipped, after {}: {}".format(*read_error(row.result))
-            return writes.Skip(row.id, letter, first.count - 1, storable(reason).encode())
+            chunk = pack([Event(events.SKIPPED, 0, channel, host.env.now(), first.time, position)])
+            return writes.Skip(row.id, letter, first.count - 1, storable(reason).encode(), chunk)
     raise UsageError(f"the message that stalled actor {row.id!r} has gone. Use resume()")
 
 

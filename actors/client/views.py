@@ -1,7 +1,7 @@
 """What a client shows of an actor."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from perdure.definitions.routes import Route
 from perdure.journal import codec
 from perdure.journal.errors import PayloadError
 from perdure.journal.failures import ErrorInfo, read_error
-from perdure.journal.rows import BY_ALL, ActorRow, DeadRow, Holdup, Job, Status
+from perdure.journal.rows import BY_ALL, ActorRow, DeadRow, Holdup, Job, Status, WorkerRow
 from perdure.journal.time import to_datetime
 from perdure.mailbox.envelope import QUEUE, SIGNAL, Envelope
 
@@ -69,6 +69,19 @@ class Info:
     updated: datetime
     group: str | None = None
     priority: int = 0
+    labels: dict[str, str] = field(default_factory=dict)
+    parent: str | None = None  # The id of the actor that called it.
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    id: str
+    host: str
+    process: int
+    started: datetime  # When it took its lease.
+    code: list[str]  # The actors and activities that it runs, such as "order v2" and "charge".
+    tags: list[str]
+    load: int  # The actors that it ran between its last two heartbeats.
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +133,7 @@ def unclaimed(row: ActorRow, jobs: Collection[Job], now: int) -> list[tuple[str,
     """The actor's work that may be waiting for a limit, as `Store.holdups` takes it."""
     due = (job for job in jobs if job.due is not None and (job.due <= now or not job.last_error))
     waiting = [(Route.parse(job.route).name, job.group_name, False) for job in due]
-    if not (row.turn or row.owner or row.is_admitted) and (row.wake or 0) <= now:
+    if not (row.owner or row.is_admitted) and row.wake is not None and row.wake <= now:
         waiting.append((row.name, row.group_name, True))
     return [*dict.fromkeys(waiting)]
 
@@ -141,8 +154,8 @@ def info_of(
         for job in {job.route: job for job in parked if job.route in served}.values():
             route, problem = Route.parse(job.route), _read_error(job.last_error).message
             waits.append(Wait("worker", str(route), updated, None, route.tag, problem))
-        for name, field, value, group in dict.fromkeys(holdups):
-            waits.append(Wait("limit", name, updated, limit=f"{field}={value:g}", group=group))
+        for name, option, value, group in dict.fromkeys(holdups):
+            waits.append(Wait("limit", name, updated, limit=f"{option}={value:g}", group=group))
         if not row.version and row.wake is not None and row.wake > row.updated:
             waits.append(Wait("start", "", updated, to_datetime(row.wake)))
         readable = row.waiting and not row.waiting.startswith(codec.SEALED)
@@ -163,7 +176,14 @@ def info_of(
         updated=updated,
         group=row.group_name or None,
         priority=row.priority,
+        labels=orjson.loads(row.labels) if row.labels else {},
+        parent=row.parent_id,
     )
+
+
+def worker_of(row: WorkerRow) -> Worker:
+    about = {"host": "", "process": 0, "code": [], "tags": [], **row.about}
+    return Worker(id=row.id, started=to_datetime(row.started), load=row.load, **about)
 
 
 def messages_of(envelope: Envelope) -> list[tuple[Kind, str, int, datetime, Any]]:

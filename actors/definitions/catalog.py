@@ -77,6 +77,11 @@ class Catalog:
         versions = self.actors[name]
         return versions[max(versions)]
 
+    def summary(self) -> list[str]:
+        """The app's own definitions, such as "order v2" and "charge"."""
+        own = (each for each in self.definitions if not each.name.startswith("perdure."))
+        return sorted(f"{e.name} v{e.version}" if isinstance(e, Actor) else e.name for e in own)
+
     def actor_routes(self) -> frozenset[str]:
         pinned = (actor_route(name, v) for name, versions in self.actors.items() for v in versions)
         return frozenset((*self.actors, *pinned))
@@ -90,8 +95,9 @@ class Catalog:
         return max(self.actors[actor.name]) > actor.version
 
     def actor_quotas(self) -> dict[str, Quota]:
-        """The newest version's limits hold for all."""
-        return {name: quota for name in self.actors if (quota := self.newest(name).quota)}
+        """By route. The newest version's limits hold for all."""
+        limited = {name: quota for name in self.actors if (quota := self.newest(name).quota)}
+        return limited | {actor_route(n, v): limited[n] for n in limited for v in self.actors[n]}
 
     def job_routes(self, tags: Collection[str]) -> dict[str, Quota | None]:
         routes: dict[str, Quota | None] = {}

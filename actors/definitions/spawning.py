@@ -1,5 +1,6 @@
 """What a client or an actor asks for when it spawns."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from perdure.definitions.activity import Activity
@@ -8,12 +9,15 @@ from perdure.definitions.definition import unregistered
 from perdure.definitions.flow import placing
 from perdure.journal.details import CallOptions, Placing, SpawnOptions
 from perdure.journal.errors import UsageError
+from perdure.journal.limits import require_labels
 from perdure.journal.signature import Signature, encode_arguments
 from perdure.journal.time import Duration, micros
 from perdure.journal.writes import Send, Spawn
 
 # The name, arguments and detail with which to create an actor, and its signature if known.
 SpawnRequest: TypeAlias = tuple[str, bytes, SpawnOptions, Signature | None]
+
+Labels: TypeAlias = Mapping[str, str | None]
 
 _PLACING = Placing.__optional_keys__
 
@@ -31,11 +35,14 @@ def spawn_request(
     args: tuple[Any, ...],
     group: str | None = None,
     priority: int | None = None,
+    labels: Labels | None = None,
     timeout: Duration | None = None,
 ) -> SpawnRequest:
-    if group is not None or priority is not None or timeout is not None:
+    if group is not None or priority is not None or labels is not None or timeout is not None:
         name, arguments, plain, signature = spawn_request(target, args)
         placed: Any = placing(group, priority)
+        if labels is not None:
+            placed["labels"] = require_labels(labels, removing=True)
         if timeout is not None:
             if micros(timeout) <= 0:
                 raise UsageError(f"a timeout must be positive, not {timeout!r}")
@@ -68,7 +75,9 @@ def spawn_write(
     if not detail:
         return Spawn(id, name, chunk, None, send, exist_ok)
     placed = detail.get("group"), detail.get("priority"), detail.get("timeout", 0)
-    return Spawn(id, name, chunk, detail.get("start"), send, exist_ok, *placed)
+    return Spawn(
+        id, name, chunk, detail.get("start"), send, exist_ok, *placed, detail.get("labels")
+    )
 
 
 def automatic_id(name: str, now: int, random_hex: str) -> str:

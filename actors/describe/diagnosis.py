@@ -14,15 +14,17 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 
 from perdure.describe.commands import Command
 from perdure.describe.text import count, headline, label, relative
-from perdure.journal.errors import ActorNotFound
+from perdure.journal.errors import ActorNotFound, CorruptJournal, PayloadError
 from perdure.mailbox.waits import LATE
 
 if TYPE_CHECKING:
     from perdure.client.client import Client
+    from perdure.client.repairs import Advice
     from perdure.client.views import Backlog, DeadLetter, Info, PendingActivity
 
 _MOST_FOLLOWED: Final = 100
 _MOST_LETTERS: Final = 20
+_MOST_REPEATED: Final = 5
 _SCHEDULE: Final = "perdure.schedule"
 _COMMAND_FOR: Final = {"message": "send", "signal": "signal"}
 _ON_ACTORS: Final = ("child", "reply", "result")
@@ -42,6 +44,7 @@ class Facts(NamedTuple):
     activities: Sequence[PendingActivity]
     blockers: Sequence[tuple[str, str]] = ()  # The id of each, and what is the matter with it.
     dead_letters: Sequence[DeadLetter] = ()  # The first few.
+    advice: Advice | None = None  # For one that has failed or stalled.
 
 
 _STALLS: Final = {
@@ -77,19 +80,68 @@ def summary(info: Info) -> str:
 
 
 def diagnose(facts: Facts) -> list[Diagnosis]:
-    info, found = facts.info, []
+    info = facts.info
+    found: list[Diagnosis] = []
     if info.status == "stalled":
-        found.append(_stall(info))
+        found += _stall(info, facts.advice)
     elif info.status == "running":
         found += (*_missing_workers(info), *_limits(info), *_blocked(facts), *_activities(facts))
         found += _inputs(facts, idle=not found)
     elif info.status == "failed":
-        delete = Command("To use its id again", "delete", [info.id])
-        found.append(Diagnosis("It has failed.", "A failure is final.", [delete]))
+        found.append(_failure(info, facts.advice))
     return [*found, *_late_signals(facts), *_dead_letters(facts)]
 
 
-def _stall(info: Info) -> Diagnosis:
+def _failure(info: Info, advice: Advice | None) -> Diagnosis:
+    delete = Command("To use its id again", "delete", [info.id])
+    if advice is None or advice.refusal is None:
+        retry = Command("To go on from the step that failed", "retry", [info.id])
+        remedy = "Mend the cause, and retry it. What has succeeded is not repeated."
+        return Diagnosis("It has failed.", remedy, [retry, delete])
+    reason = str(advice.refusal).partition(". To ")[0]
+    cause = f"It has failed, and cannot be retried as it is: {reason}."
+    if advice.rewind_to is not None:
+        return Diagnosis(cause, _repeats(advice), [_rewind(advice.rewind_to, advice), delete])
+    if str(advice.refusal).endswith("use force"):
+        force = Command("To do that work again", "retry", [info.id], "--force")
+        return Diagnosis(cause, "Find out first whether it was done.", [force, delete])
+    return Diagnosis(cause, "Look at the actors that it names.", [delete])
+
+
+def _rewind(to: tuple[str, int], advice: Advice) -> Command:
+    arguments, force = [to[0], str(to[1])], "--force" if advice.work else ""
+    return Command(f"To go back to after event {to[1]:,}", "rewind", arguments, force)
+
+
+def _repeats(advice: Advice) -> str:
+    if not advice.work:
+        return "A rewind would do no work again."
+    listed = ", ".join(map(str, advice.work[:_MOST_REPEATED]))
+    more = f", and {n:,} more" if (n := len(advice.work[_MOST_REPEATED:])) else ""
+    return f"A rewind abandons this work, which it may then do again: {listed}{more}."
+
+
+def _stall(info: Info, advice: Advice | None) -> Iterator[Diagnosis]:
+    plain = _plain_stall(info)
+    if advice is None or advice.rewind_to is None:
+        yield plain
+        return
+    rewind = _rewind(advice.rewind_to, advice)
+    if info.error and info.error.type in _STALLS:
+        yield plain
+        cause = "If the old code had a bug there, the journal has gone on past it."
+        yield Diagnosis(cause, f"Keep the new code, and rewind it. {_repeats(advice)}", [rewind])
+    else:
+        yield Diagnosis(
+            f"Its code raises an error at event {advice.rewind_to[1] + 1:,}, and its journal has "
+            "gone on past that, as it does when a `finally` or `except` awaits.",
+            "If a deploy brought the bug, go back to the old code. Otherwise no deploy alone will "
+            f"heal it: start a worker with the bug fixed, and rewind it. {_repeats(advice)}",
+            [rewind, plain.commands[-1]],
+        )
+
+
+def _plain_stall(info: Info) -> Diagnosis:
     error = info.error.type if info.error else ""
     bad_arguments = info.version is None and error in ("PayloadError", "UsageError")
     commands = [
@@ -141,7 +193,8 @@ def _activities(facts: Facts) -> Iterator[Diagnosis]:
         elif each.last_error and each.due:
             retry = f"Attempt {each.attempt} is due {relative(each.due, facts.now)}"
             cause = f"{subject} failed with {each.last_error.type}. {retry}."
-            yield Diagnosis(cause, "Mend the cause, and it carries on.")
+            now = Command("To try it now", "retry", [facts.info.id])
+            yield Diagnosis(cause, "Mend the cause, and it carries on.", [now])
         elif each.name.partition(" (tag ")[0] not in limited:
             yield Diagnosis(f"{subject} waits its turn, as every worker is full.", "Add a worker.")
 
@@ -192,11 +245,18 @@ def _dead_letters(facts: Facts) -> Iterator[Diagnosis]:
 
 
 async def examine(client: Client, info: Info, most_activities: int) -> Facts:
+    from perdure.client.client import host_of  # Here, so that `perdure --help` stays quick.
+    from perdure.client.repairs import advise
+
     ref = client.ref(info.id)
     blockers = await _blockers(client, info) if info.status == "running" else {}
     backlog, activities = await ref.backlog(), await ref.activities(most_activities)
     letters = await ref.dead_letters(_MOST_LETTERS) if info.dead_letters else ()
-    return Facts(info, datetime.now(UTC), backlog, activities, [*blockers.items()], letters)
+    advice = None
+    if info.status in ("failed", "stalled"):
+        with suppress(CorruptJournal, PayloadError):  # The stall says that it cannot be read.
+            advice = await advise(host_of(client), info.id)
+    return Facts(info, datetime.now(UTC), backlog, activities, [*blockers.items()], letters, advice)
 
 
 async def _blockers(client: Client, root: Info) -> dict[str, str]:

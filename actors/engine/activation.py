@@ -15,14 +15,15 @@ from perdure.engine.effects import Effects, TurnOutputs
 from perdure.engine.incarnation import EngineConfig, Incarnation, derive
 from perdure.engine.kv import Entries
 from perdure.engine.local_results import LocalResults
-from perdure.engine.mistakes import BetterElsewhere, Interrupt
+from perdure.engine.mistakes import BetterElsewhere, Interrupt, origin_of
 from perdure.engine.recording import Recording, arguments_in, latest_run, read_turns
 from perdure.engine.turn_buffer import TurnBuffer
 from perdure.journal import events
 from perdure.journal.details import Opening, Start, batch_of, opening_of
 from perdure.journal.events import Event, new_event, pack
-from perdure.journal.failures import describe, encode_error, with_culprit
+from perdure.journal.failures import describe, encode_error, with_culprit, with_origin
 from perdure.journal.notices import Claimed
+from perdure.journal.repairs import cuts_in, without_abandoned
 from perdure.journal.rows import POISON_AT
 from perdure.journal.time import CLOCK_STEP
 from perdure.journal.writes import Continue, Dependency, End, Turn, Withdrawal
@@ -64,7 +65,7 @@ class Activation:
         "uid", "id", "name", "incarnation", "version", "number", "unread", "config", "phase",
         "mailbox", "results", "chooser", "effects", "buffer", "kv", "opening", "engine", "claimed",
         "busy", "dirty", "stamp", "ending", "fault", "events", "advice", "withdrawn", "reported",
-        "wrote_arguments", "place",
+        "wrote_arguments", "place", "least_op", "label_keys",
     )  # fmt: skip
 
     opening: Event
@@ -95,6 +96,8 @@ class Activation:
         self.events: Sequence[Event] = ()  # Of the turn in flight.
         self.advice = claimed.advice
         self.withdrawn: Sequence[Withdrawal] = ()  # For the next turn.
+        self.least_op = 0  # Its next run numbers its operations from here.
+        self.label_keys: set[str] | None = None
         self.reported = False  # The store knows which actors it is blocked on.
         self.wrote_arguments = False  # A checkpoint of the next turn has them.
 
@@ -149,6 +152,7 @@ class Activation:
         except BaseException as error:
             starting = len(fresh) > mark[0] and fresh[mark[0]].kind == events.STARTED
             culprit = _only_message(fresh[mark[0] :])
+            origin = self._stored_origin(error)
             del fresh[mark[0] :], taken[mark[1] :]
             self.results.roll_back(mark[2])
             if starting and self.mailbox.unread(CANCEL):  # Cancel it rather than stall it.
@@ -156,9 +160,16 @@ class Activation:
                 self.engine, self.phase = None, UNSTARTABLE
             else:
                 self.fault, self.phase = error, ENDING
-                described = with_culprit(encode_error(error), culprit)
+                described = with_origin(with_culprit(encode_error(error), culprit), origin)
                 self.ending = End("stalled", described, True, isinstance(error, BetterElsewhere))
         return size
+
+    def _stored_origin(self, error: BaseException) -> int | None:
+        """The input that raised the bug, if the journal has gone on from there."""
+        if (engine := self.engine) is None:
+            return None
+        origin = min(origin_of(error) or engine.inputs, engine.inputs)
+        return origin if origin < engine.inputs or self.phase is REPLAYING else None
 
     def _withdraw_asks(self) -> bool:
         """Drop the asks that were withdrawn. Returns False if their list must be fetched first."""
@@ -178,6 +189,10 @@ class Activation:
         if row.crashes >= POISON_AT:
             message = f"{row.crashes} workers died or hung while they were running it"
             return self._end("failed", describe("Poisoned", message), events.POISONED)
+        cuts = cuts_in(claimed.chunks) if row.turn > row.base else []
+        unstarted = cuts and not cuts[-1]["started"] and cuts_in(claimed.chunks[-1:])
+        if row.labels:
+            self.label_keys = set(orjson.loads(row.labels))
         turns = read_turns(claimed.chunks, row.base, row.turn)
         opening, rest = latest_run(first := next(turns))
         arguments = opening.payload or arguments_in(first, claimed.arguments)
@@ -189,9 +204,16 @@ class Activation:
         self.kv = Entries(claimed.kv)
         self.effects = Effects(self.id, self.opening)
         self.phase = UNSTARTED
-        if rest or row.turn > row.base:
+        if unstarted:  # A repair has taken it back to before its start.
+            self.least_op = cuts[-1]["ops"]
+            for turn in chain([rest], turns):
+                self.buffer.account(turn)
+        elif rest or row.turn > row.base:
             self.engine, self.phase = self._new_engine(self.version), REPLAYING
-            replayed = _accounted(chain([rest], turns), self.buffer, self.effects)
+            replayed = _accounted(chain([rest], turns), self.buffer)
+            replayed = _followed(
+                without_abandoned(replayed, cuts) if cuts else replayed, self.effects
+            )
             self.engine.recording = Recording(replayed, self.buffer.count + 1)
         elif CANCEL in self.mailbox.channels and not row.is_admitted and not row.turn:
             limited = self.config.catalog.newest(self.name).quota is not None
@@ -201,7 +223,9 @@ class Activation:
         definition = self.config.catalog.actors[self.name][version]
         parts = self.opening, self.mailbox, self.kv, self.buffer, self.config
         engine = Incarnation(self.id, self.incarnation, definition, *parts)
-        engine.advice = self.advice
+        engine.advice, engine.label_keys = self.advice, self.label_keys
+        if self.least_op:
+            engine.ops, self.least_op = self.least_op, 0
         return engine
 
     def _start(self, now: int) -> Event | None:
@@ -240,6 +264,9 @@ class Activation:
             detail["trace"] = old["trace"]
         if "parent" in old:
             detail["parent"] = old["parent"]
+        if "timeout" in old:
+            detail["timeout"] = old["timeout"]
+        self.label_keys = engine.label_keys
         if engine.closed:
             detail["closed"] = [*engine.closed][-_CARRIED_CLOSED:]
         if timed_out := engine.waits.timed_out():
@@ -381,11 +408,14 @@ class Activation:
             self.engine.close()
 
 
-def _accounted(
-    turns: Iterable[list[Event]], buffer: TurnBuffer, effects: Effects
-) -> Iterator[list[Event]]:
+def _accounted(turns: Iterable[list[Event]], buffer: TurnBuffer) -> Iterator[list[Event]]:
     for turn in turns:
         buffer.account(turn)
+        yield turn
+
+
+def _followed(turns: Iterable[list[Event]], effects: Effects) -> Iterator[list[Event]]:
+    for turn in turns:
         effects.follow(turn)
         yield turn
 

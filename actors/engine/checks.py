@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 from perdure.definitions.places import here
 from perdure.definitions.spawning import automatic_id
 from perdure.journal import events
-from perdure.journal.errors import PerdureError, UsageError
+from perdure.journal.errors import LimitError, PerdureError, UsageError
 from perdure.journal.generics import T
+from perdure.journal.limits import MAX_LABELS
 from perdure.journal.notices import Advice
 from perdure.journal.outcomes import accepted
 
@@ -69,6 +70,19 @@ def check_item(engine: Incarnation, stream: str, payload: bytes) -> None:
 
     engine.status_checks -= 1
     _check(engine, engine.status_checks, check, (stream, payload), "an item")
+
+
+def check_labels(engine: Incarnation, labels: dict[str, str | None]) -> None:
+    """Numbered as the status's checks are. It also notes which keys the actor then has."""
+
+    def check(labels: dict[str, str | None], _: str) -> None:
+        keys = {key for key in (*(engine.label_keys or ()), *labels) if labels.get(key, key)}
+        if len(keys) > max(MAX_LABELS, len(engine.label_keys or ())):
+            raise LimitError(f"an actor has at most {MAX_LABELS} labels")
+        engine.label_keys = keys
+
+    engine.status_checks -= 1
+    _check(engine, engine.status_checks, check, labels, "")
 
 
 def check_delivery(engine: Incarnation, ids: Container[str]) -> None:

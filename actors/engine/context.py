@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from datetime import datetime
 from functools import cached_property
 from random import Random
@@ -19,6 +19,7 @@ from perdure.definitions.entity import interface_of
 from perdure.engine.branching import Branching
 from perdure.engine.checks import (
     check_item,
+    check_labels,
     check_name,
     check_payload,
     check_status,
@@ -34,7 +35,7 @@ from perdure.journal import codec, events
 from perdure.journal.details import opening_of
 from perdure.journal.errors import UsageError
 from perdure.journal.generics import ANY, P, T, Ts, V
-from perdure.journal.limits import require_name, require_whole
+from perdure.journal.limits import require_labels, require_name, require_whole
 from perdure.journal.time import Duration, from_datetime, micros, to_datetime
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 
@@ -204,6 +205,13 @@ class Context(Branching, Messaging):
         check_status(self._engine, payload)
         if self._engine.recording is None:  # Replay does not expect it, so code may add or drop it.
             self._engine.record(events.STATUS, payload=payload)
+
+    def label(self, labels: Mapping[str, str | None] = {}, /, **more: str | None) -> None:
+        """Set labels by which clients can find this actor. None removes one."""
+        engine, given = self._engine, require_labels({**labels, **more}, removing=True)
+        check_labels(engine, given)
+        if engine.recording is None and given:  # As with the status.
+            engine.record(events.LABEL, detail=given)
 
     def emit(self, stream: str, value: Any) -> None:
         """Append to a stream that clients can follow. It is stored with the turn, exactly once."""

@@ -123,6 +123,9 @@ class Effects:
         send = writes.Send(target["id"], event.name, parts, key, ticket, create)
         return _of_method(event, send) or writes.Post(event.op, send, ask)
 
+    def _label(self, event: Event, now: int) -> writes.Effect:
+        return writes.Label(details.labels_of(event))
+
     def _cancel(self, event: Event, now: int) -> writes.Effect:
         cancel = writes.Cancel(details.target_of(event)["id"], event.payload)
         return writes.CancelOther(event.op, cancel)
@@ -170,6 +173,7 @@ _EFFECTS = {
     events.SPAWN: Effects._spawn,
     events.SEND: Effects._send,
     events.ASK: Effects._send,
+    events.LABEL: Effects._label,
     events.CANCEL: Effects._cancel,
     events.AWAIT: Effects._await,
     events.RELEASED: Effects._release,

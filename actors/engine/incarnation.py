@@ -18,9 +18,10 @@ from perdure.definitions.catalog import Catalog
 from perdure.definitions.places import INSIDE_ACTOR, here, where
 from perdure.engine import mistakes
 from perdure.engine.checks import check_payload
+from perdure.engine.combinators import Race
 from perdure.engine.context import Context
 from perdure.engine.evolving import payloads_agree
-from perdure.engine.fiber import Fiber
+from perdure.engine.fiber import Fiber, Timeout
 from perdure.engine.forgotten import Unawaited, place
 from perdure.engine.kv import Entries
 from perdure.engine.method import Method
@@ -29,9 +30,9 @@ from perdure.engine.reads import Listener
 from perdure.engine.recording import Recording
 from perdure.engine.task import RunningTask
 from perdure.engine.turn_buffer import TurnBuffer
-from perdure.engine.work import Encoded, Remote
+from perdure.engine.work import Encoded, Remote, Timer
 from perdure.journal import codec, events, writes
-from perdure.journal.details import Burial, Detail, burial_of, opening_of, start_of
+from perdure.journal.details import Burial, Detail, burial_of, cut_of, opening_of, start_of
 from perdure.journal.errors import Cancelled, JournalMismatch, PayloadError, UsageError
 from perdure.journal.events import Event, new_event
 from perdure.journal.failures import decisive, encode_error, read_error
@@ -81,7 +82,7 @@ class Incarnation:
         "requests", "checks", "status_checks", "good_name", "unwinds", "unawaited",
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "method",
         "rules_version", "flush_kv", "has_fresh_waits", "dependencies", "watching", "advice",
-        "last_arguments", "issued", "paused", "shared", "has_slow_reads", "closed",
+        "last_arguments", "issued", "paused", "shared", "has_slow_reads", "closed", "label_keys",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -141,6 +142,7 @@ class Incarnation:
         self.requests: dict[int, str] = UNUSED  # Tickets not yet answered, by position.
 
         self.method: Method | None = None  # Set while a method of an entity runs.
+        self.label_keys: set[str] | None = None  # Those that the actor has, if any.
         self.advice: Advice | None = None
         self.last_arguments: Callable[[], bytes] | None = None  # If clean-up can change them.
 
@@ -157,10 +159,13 @@ class Incarnation:
 
     def apply(self, event: Event) -> None:
         """Apply one input. An exception is the actor's bug, and leaves this object unusable."""
-        kind, number, _, self.now, arrived, position, _, _ = event
-        if kind != events.RESUMED:
+        kind, number, _, now, arrived, position, _, _ = event
+        if kind in events.INPUTS:
             self.inputs += 1
             self.by_timer = False
+        elif kind in events.CUTS:
+            return self._go_on_after(event)
+        self.now = now
         if (arrived, position) > self.frontier:
             self.frontier = (arrived, position)
         self.running, self.paused, self.issued = True, False, 0
@@ -188,6 +193,17 @@ class Incarnation:
             self.running, self.shared = False, UNUSED
         if self.fault is not None:
             raise self.fault
+
+    def _go_on_after(self, repair: Event) -> None:
+        """A retry starts afresh the timers that could cut its work short."""
+        self.ops, self.now = max(self.ops, cut_of(repair)["ops"]), max(self.now, repair.at)
+        if repair.kind == events.RETRIED:
+            timers = (op for op in self.open.values() if isinstance(op, Timer))
+            limits = [timer for timer in timers if isinstance(timer.waiter, Timeout | Race)]
+            times = {op: time for time, op in self.deadlines} | {
+                t.number: t.restart() for t in limits
+            }
+            self.deadlines = sorted((time, op) for op, time in times.items())
 
     def replay(self, inputs: int) -> bool:
         """Apply up to so many recorded inputs, and return True once none are left."""

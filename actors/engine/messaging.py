@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import TypeForm
 
 from perdure.definitions.definition import ContextBase, Raises, Spawnable, exception_classes
-from perdure.definitions.spawning import SpawnRequest, spawn_request
+from perdure.definitions.spawning import Labels, SpawnRequest, spawn_request
 from perdure.engine.checks import check_automatic_id, check_name, check_payload, require_no_namesake
 from perdure.engine.op import Op
 from perdure.engine.work import Remote, Run
@@ -33,9 +33,12 @@ class Messaging(ContextBase):
         id: str | None = None,
         group: str | None = None,
         priority: int | None = None,
+        labels: Labels | None = None,
     ) -> Op[V]:
         """Spawn a child and wait for its result. Cancelling this cancels the child."""
-        op = self._spawn(events.CALL, actor, spawn_request(actor, args, group, priority), id)
+        op = self._spawn(
+            events.CALL, actor, spawn_request(actor, args, group, priority, labels), id
+        )
         return op.made()
 
     def spawn(
@@ -50,10 +53,11 @@ class Messaging(ContextBase):
         key: str | None = None,
         group: str | None = None,
         priority: int | None = None,
+        labels: Labels | None = None,
         timeout: Duration | None = None,
     ) -> Op[str]:
         """Spawn an actor that lives on its own, and give its id."""
-        request = spawn_request(actor, args, group, priority, timeout)
+        request = spawn_request(actor, args, group, priority, labels, timeout)
         op = self._spawn(events.SPAWN, actor, request, id)
         if exist_ok:
             op.detail["exist_ok"] = True

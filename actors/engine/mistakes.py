@@ -8,6 +8,7 @@ from typing import Any, cast
 from perdure.definitions.places import EVENT_LOOPS, at, package_of, where
 from perdure.journal.errors import Fail, PayloadError, UsageError, WorkError
 
+_ORIGIN = "_perdure_origin"
 _REMEDIES = {
     "await ctx.sleep(...)": ("sleep", "sleep_until", "sleep_forever", "checkpoint"),
     "await ctx.gather(...)": ("gather", "TaskGroup", "create_task_group", "open_nursery"),
@@ -52,6 +53,15 @@ def is_failure(error: BaseException, declared: tuple[type[Exception], ...]) -> b
         return all(is_failure(inner, declared) for inner in error.exceptions)
     failures: tuple[type[Exception], ...] = (Fail, WorkError, TimeoutError, *declared)
     return isinstance(error, failures) or "_perdure_outcome" in error.__dict__
+
+
+def note_origin(error: BaseException, input: int) -> None:
+    """The error is being handled at this input, so if it is a bug the journal goes on past it."""
+    error.__dict__.setdefault(_ORIGIN, input)
+
+
+def origin_of(error: BaseException) -> int | None:
+    return cast(int | None, error.__dict__.get(_ORIGIN))
 
 
 def suspended(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
@@ -116,6 +126,8 @@ def diagnose(error: BaseException) -> BaseException:
         better = cast(type[Exception], type(error))(f"{error},{place}")
     else:
         return error
+    if (origin := origin_of(error)) is not None:
+        note_origin(better, origin)
     return better.with_traceback(error.__traceback__)
 
 

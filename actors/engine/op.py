@@ -11,7 +11,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar
 
 from perdure.definitions.places import here
-from perdure.engine.mistakes import used_unawaited
+from perdure.engine.mistakes import note_origin, used_unawaited
 from perdure.journal.errors import UsageError
 from perdure.journal.events import Event
 
@@ -66,6 +66,8 @@ class Operation(Op[T_co]):
         if self.used or not self.engine.running:
             self.use()
         self.used = True
+        if (error := sys.exception()) is not None:  # A `finally` or `except` is awaiting.
+            note_origin(error, self.engine.inputs)
         value: T_co = yield self
         return value
 

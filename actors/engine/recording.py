@@ -18,6 +18,9 @@ _DECISIONS = frozenset(
         events.STATUS,
         events.EMIT,
         events.CLOSE_STREAM,
+        events.LABEL,
+        events.SKIPPED,
+        events.ABANDONED,
     }
 )
 _REFUSALS = {

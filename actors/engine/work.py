@@ -75,6 +75,12 @@ class Timer(Effect[None]):
         engine.record(events.TIMER, self.register(), "", self._deadline)
         engine.add_deadline(self._deadline, self.number)
 
+    def restart(self) -> int:
+        """Returns its new deadline. One that was set for a moment keeps it."""
+        if self._delay > 0 or self._deadline is None:
+            self._deadline = self.engine.now + self._delay
+        return self._deadline
+
     def accept(self, event: Event) -> None:
         del self.engine.open[self.number]
         self.engine.by_timer = True

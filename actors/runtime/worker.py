@@ -1,6 +1,8 @@
 """A worker: its plan for each commit, and what it does with the receipt or the failure."""
 
 import logging
+import os
+import socket
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -90,6 +92,8 @@ class Worker:
         self.activities = Activities(*parts, self._job_ended)
         code = *routes, catalog.actor_quotas(), catalog.outdated_routes()
         self.claiming = Claiming(*code, slots, self.cache, self.activities, env, wake)
+        self._about: dict[str, Any] = {"host": socket.gethostname(), "process": os.getpid()}
+        self._about |= {"code": catalog.summary(), "tags": sorted(settings.tags)}
         self._env = env
         self._plugins = plugins
         self._wake = wake
@@ -104,7 +108,7 @@ class Worker:
     def join(self) -> w.Join:
         self.lease.id = self._env.token()
         routes = [*sorted(self.claiming.actor_routes), *self.claiming.job_routes]
-        return w.Join(routes, self.lease.length)
+        return w.Join(routes, self.lease.length, self._about)
 
     def joined(self) -> None:
         self.lease.held, self.state = True, SERVING

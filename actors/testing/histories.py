@@ -21,6 +21,7 @@ from perdure.journal.errors import JournalMismatch, UsageError
 from perdure.journal.events import Event
 from perdure.journal.limits import Limits
 from perdure.journal.notices import Advice
+from perdure.journal.repairs import standing
 from perdure.journal.rows import KvEntry
 from perdure.journal.wording import OPENINGS
 from perdure.mailbox.mailbox import Mailbox
@@ -117,7 +118,7 @@ def _runs(history: list[Event]) -> Iterator[_Run]:
         if checkpoint is None:
             owner = next(owners, Opening())
         if kv is not None:
-            _apply_changes(kv, history[start:end])
+            _apply_changes(kv, standing(history[start + 1 : end]))
 
 
 def _apply_changes(kv: dict[str, KvEntry], journal: list[Event]) -> None:
@@ -130,13 +131,15 @@ def _apply_changes(kv: dict[str, KvEntry], journal: list[Event]) -> None:
 
 def _replay_run(catalog: Catalog, run: _Run) -> None:
     id, number, (opening, *journal), kv, checkpoint = run
+    journal = [*standing(journal)]
     if checkpoint is not None:
         journal.append(checkpoint)
     if journal and _is_forced_ending(journal[-1]):
         journal.pop()
-    if not journal or journal[0].kind != events.STARTED:
+    started = next((event for event in journal if event.kind in events.INPUTS), None)
+    if started is None or started.kind != events.STARTED:
         return _check_unstarted(catalog, opening)
-    name, stamp = journal[0].name, start_of(journal[0])
+    name, stamp = started.name, start_of(started)
     definition = catalog.actors.get(name, {}).get(stamp["version"])
     if definition is None:
         raise _missing_version(catalog, name, stamp["version"])

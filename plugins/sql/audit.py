@@ -86,6 +86,10 @@ def broken_invariants(db: Session) -> list[str]:
     for fault, test in _JOB_FAULTS.items():
         rows = db.query(f"SELECT op, actor_id FROM @jobs AS j WHERE {test} LIMIT {_EXAMPLES}")
         found += (f"Job {op} of actor {id!r} {fault}." for op, id in rows)
+    astray = """SELECT DISTINCT id FROM @labels AS t WHERE NOT EXISTS (
+        SELECT 1 FROM @actors WHERE uid = t.uid AND id = t.id AND labels <> '')"""
+    for (id,) in db.query(f"{astray} LIMIT {_EXAMPLES}"):
+        found.append(f"Table labels has rows for {id!r}, which has no labels.")
     for uid, id in list(db.query("SELECT uid, id FROM @actors WHERE large = 1")):
         if large.missing(db, uid):
             found.append(f"Actor {id!r} refers to a large value that is missing.")

@@ -62,3 +62,6 @@ ADD_ITEMS: Final = Insert(schema.ITEMS)
 PUT_STEP: Final = Insert(schema.STEPS, replace=True)
 DROP_JOB_STEPS: Final = Delete(schema.STEPS, ("uid =", "incarnation =", "op ="))
 DROP_STEPS: Final = Delete(schema.STEPS, ("uid =",))
+
+DROP_LABEL: Final = Delete(schema.LABELS, ("label =", "label_value =", "uid ="))
+ADD_LABEL: Final = Insert(schema.LABELS)

@@ -54,7 +54,8 @@ _OFFERED: Final = f"pin = ? AND declined <> '' AND {PINNED}"
 def join(tx: Transaction, write: Join) -> Outcome:
     worker = tx.worker_id
     tx.presence.arrive(worker)
-    tx.db.change(_PUT_WORKER, [(worker, 0, tx.now + write.lease, json.dumps(write.routes))])
+    routes_text, about = json.dumps(write.routes), json.dumps(write.about)
+    tx.db.change(_PUT_WORKER, [(worker, 0, tx.now + write.lease, routes_text, tx.now, about)])
     tx.leased = True
     _dismiss_dead_workers(tx)
     tx.save()

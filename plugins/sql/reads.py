@@ -1,8 +1,6 @@
 """The reads of the store contract."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final, TypeVar, get_args
 
 from perdure.journal import rows as r
@@ -12,11 +10,11 @@ from perdure.journal.notices import Answered
 from perdure.journal.progress import StepRow, StreamPage, StreamRow
 from perdure.journal.store import Table
 from perdure.mailbox.envelope import Envelope
-from perdure.plugins.sql import audit, large, progress_reads, quotas, transfer
+from perdure.plugins.sql import audit, large, listing, progress_reads, quotas, transfer
 from perdure.plugins.sql.database import Database
-from perdure.plugins.sql.records import ACTOR_COLUMNS, JOB_COLUMNS, read_actor, read_job
+from perdure.plugins.sql.records import JOB_COLUMNS, read_job
 from perdure.plugins.sql.rules.mail import ENVELOPE_COLUMNS
-from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, HOLDS_ITEMS, IS_MESSAGE
+from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
 from perdure.plugins.sql.session import Row, Session, scalar
 from perdure.plugins.sql.workers import live_workers
 
@@ -55,9 +53,7 @@ class Reads:
         return self.database.now()
 
     def actors(self, filter: r.Filter) -> list[r.ActorRow]:
-        rows = self._read(lambda db: [row for part in _select_actors(db, filter) for row in part])
-        rows.sort(key=itemgetter(1))  # The order of code points is that of their UTF-8.
-        return [read_actor(row).public() for row in rows[: filter.limit]]
+        return self._read(lambda db: listing.actors(db, filter))
 
     def journal(
         self, uid: int, incarnation: int, first: int = 0, last: int = 2**62
@@ -158,42 +154,3 @@ class Reads:
                 names = ", ".join(worker.id for worker in workers)
                 raise StoreError(f"The store has live workers ({names}). Stop them first.")
             yield from transfer.dump(db)
-
-
-def _select_actors(db: Session, filter: r.Filter) -> list[Iterable[Row]]:
-    """Parts that between them hold the filter's first page. Each walks one index in id order."""
-    prefix = filter.prefix or ""
-    tests: dict[str, Any] = {
-        # One lower bound, because a planner given two may seek to the lesser.
-        "t.id >= ?" if prefix > filter.after else "t.id > ?": max(prefix, filter.after),
-        "t.id < ?": _successor(prefix),
-        "name = ?": filter.name,
-        "version = ?": filter.version,
-        "updated < ?": filter.updated_before,
-        "parent_uid = ?": filter.parent,
-    }
-    params = [value for value in tests.values() if value is not None]
-    where = " AND ".join(test for test, value in tests.items() if value is not None)
-    if filter.prunable:
-        where += f" AND (status NOT IN {r.LIVE} OR oldest < base OR holds & {HOLDS_ITEMS} > 0)"
-    statuses: list[tuple[str, ...]] = [()]
-    if filter.statuses is not None:
-        statuses = [(status,) for status in set(filter.statuses)]
-        narrow = filter.ids is not None or filter.parent is not None
-        where += " AND status = ?" if narrow else f" AND status = ? AND {BY_STATUS}"
-    if filter.ids is not None:
-        sql = f"""SELECT {ACTOR_COLUMNS} FROM [id] JOIN @actors AS t ON <<t.id = v.id>>
-            WHERE {where.replace("t.id", "v.id")}"""
-        ids = [(id,) for id in set(filter.ids)]
-        return [db.query(sql, *params, *status, rows=ids) for status in statuses]
-    sql = f"SELECT {ACTOR_COLUMNS} FROM @actors AS t WHERE {where} ORDER BY t.id LIMIT ?"
-    return [db.query(sql, *params, *status, filter.limit) for status in statuses]
-
-
-def _successor(prefix: str) -> str | None:
-    """The least text that sorts after everything that starts with `prefix`."""
-    stem = prefix.rstrip(chr(sys.maxunicode))
-    if not stem:
-        return None
-    code = ord(stem[-1]) + 1
-    return stem[:-1] + chr(0xE000 if code == 0xD800 else code)  # Text has no surrogates.

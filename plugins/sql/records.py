@@ -52,7 +52,18 @@ HOT: Final = (
 COLD: Final = (
     *("route", "version", "status", "incarnation", "oldest", "owner", "crashes", "due", "start"),
     *("custom_status", "result", "cancelling", "watching", "declined", "handed", "blocked_on"),
-    *("pin", "lane", "quota", "admitted_by", "deadline", "size", "large", "emitted", "holds"),
+    *(
+        "pin",
+        "lane",
+        "quota",
+        "admitted_by",
+        "deadline",
+        "size",
+        "large",
+        "emitted",
+        "holds",
+        "labels",
+    ),
 )
 STAMP: Final = 2  # Starting changes only the first so many, and leaves most indexes alone.
 hot_row: Final = attrgetter(*HOT, "uid")

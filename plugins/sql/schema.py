@@ -11,7 +11,8 @@ FORMAT: Final = 2
 Kind: TypeAlias = Literal["integer", "text", "bytes"]
 
 _TEXT = """id name route status owner channel ticket outcome key actor_id affinity pin quota worker
-    route_list askers declined blocked_on group_name admitted_by writer retracts""".split()  # noqa: SIM905
+    route_list askers declined blocked_on group_name admitted_by writer retracts
+    labels label label_value about""".split()  # noqa: SIM905
 _BYTES = ("waiting", "custom_status", "result", "body", "value", "last_error", "reason")
 
 # Conditions that queries must spell exactly as the partial indexes do.
@@ -24,6 +25,7 @@ WATCHING: Final = "watching = 1 AND owner IS NULL"
 PARKED: Final = f"declined = '{BY_ALL}'"
 PAUSED: Final = "paused"  # In place of a worker, it pins a job until a cancel is dealt with.
 BY_STATUS: Final = "status <> ''"  # Always true. It keeps other queries off this large index.
+TROUBLED: Final = "status <> 'running' AND status <> 'completed'"
 IS_MESSAGE: Final = f"substr(channel, 1, {len(QUEUE)}) IN ('{QUEUE}', '{SIGNAL}')"
 
 NEW: Final = "new"  # The pin of an actor that has never been claimed, and may need admitting.
@@ -69,7 +71,7 @@ ACTORS: Final = _table(
     wake? due? start? clock jobs children asks kv_changes parent_uid? parent_incarnation?
     parent_op? created updated waiting custom_status result cancelling arguments_back watching
     handed declined blocked_on group_name priority pin lane? quota? admitted_by deadline size
-    large emitted holds""",
+    large emitted holds labels""",
 )
 JOURNAL: Final = _table("journal", "uid incarnation turn", "time body")
 MAIL: Final = _table("mail", "uid channel last", "count time ticket outcome body")
@@ -85,7 +87,7 @@ JOBS: Final = _table(
 KV: Final = _table("kv", "uid layer key", "updated value?")
 KEYS: Final = _table("send_keys", "uid key", "time")
 REQUESTS: Final = _table("requests", "uid ticket", "answered? outcome body askers position")
-WORKERS: Final = _table("workers", "id", "load expires route_list")
+WORKERS: Final = _table("workers", "id", "load expires route_list started about")
 LOST: Final = _table("lost", "worker uid", "")
 AFFINITIES: Final = _table("affinities", "affinity", "worker used")
 QUOTAS: Final = _table(
@@ -97,6 +99,7 @@ LARGE_USES: Final = _table("large_uses", "uid turn id", "")
 ITEMS: Final = _table("stream_items", "uid last", "name count time writer retracted retracts body")
 STREAMS: Final = _table("streams", "uid name", "closed pruned")
 STEPS: Final = _table("steps", "uid incarnation op key", "number time body")
+LABELS: Final = _table("labels", "label label_value uid", "id")
 DIGEST_KEYS: Final = _table("digest_keys", "name", "body")
 COUNTERS: Final = _table("counters", "name", "number")
 

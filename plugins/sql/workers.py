@@ -8,10 +8,12 @@ from perdure.plugins.sql.transaction import Transaction
 
 
 def live_workers(db: Session, presence: Presence, now: int) -> list[WorkerRow]:
-    rows = db.query("SELECT id, route_list, load, expires FROM @workers ORDER BY id")
+    rows = db.query(
+        "SELECT id, route_list, load, expires, started, about FROM @workers ORDER BY id"
+    )
     return [
-        WorkerRow(id, json.loads(routes), load, expires)
-        for id, routes, load, expires in rows
+        WorkerRow(id, json.loads(routes), load, expires, started, json.loads(about or "{}"))
+        for id, routes, load, expires, started, about in rows
         if expires > now and not presence.vanished(id)
     ]
 

@@ -46,7 +46,9 @@ STEPS: Final[tuple[Step, ...]] = (
     # New columns, tables and indexes.
     *_columns("actors", _ZERO, "cancelling arguments_back watching handed"),
     *_columns("actors", _ZERO, "priority deadline size large emitted holds"),
-    *_columns("actors", _EMPTY, "declined blocked_on group_name pin admitted_by"),
+    *_columns("actors", _EMPTY, "declined blocked_on group_name pin admitted_by labels"),
+    *_columns("workers", _ZERO, "started"),
+    *_columns("workers", _EMPTY, "about"),
     *_columns("actors", "INTEGER", "lane"),
     *_columns("actors", "TEXT", "quota"),
     *_columns("jobs", _ZERO, "started survived priority size progress begun"),
@@ -69,6 +71,11 @@ STEPS: Final[tuple[Step, ...]] = (
     "CREATE INDEX stream_items_name ON @stream_items (uid, name, last) WHERE retracted = 0",
     "CREATE INDEX stream_items_writer ON @stream_items (uid, writer) WHERE writer <> ''",
     "CREATE INDEX steps_number ON @steps (uid, incarnation, op, number)",
+    table("labels", "label:TEXT label_value:TEXT uid", "id:TEXT"),
+    "CREATE INDEX labels_id ON @labels (label, label_value, id)",
+    "CREATE INDEX actors_newest_child ON @actors (parent_uid, uid) WHERE parent_uid > 0",
+    """CREATE INDEX actors_troubled ON @actors (status, uid)
+    WHERE status <> 'running' AND status <> 'completed'""",
     table("digest_keys", "name:TEXT", "body:BLOB"),
     *(
         f"DROP INDEX @{name}"

@@ -10,7 +10,7 @@ from perdure.journal.rows import LIVE, Address, Chunk
 from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import changes, large
 from perdure.plugins.sql.records import Actor
-from perdure.plugins.sql.rules import cancelling, endings, limits, mail
+from perdure.plugins.sql.rules import cancelling, endings, labels, limits, mail
 from perdure.plugins.sql.rules.registry import Needs, actor_by_id, rule
 from perdure.plugins.sql.schema import ALONE, MAIL, NEW
 from perdure.plugins.sql.session import scalar
@@ -68,7 +68,7 @@ def spawn(
     tx: Transaction, write: w.Spawn, by: Actor | None = None, call: Address | None = None
 ) -> w.Answer:
     if (holder := tx.actor(write.id)) is None:
-        return _create(tx, _new_actor(tx, write, by, call), write, write.send, "")
+        return _create(tx, _new_actor(tx, write, by, call), write, write.send, "", by)
     if write.exist_ok and holder.name != write.name:
         return w.TAKEN
     if write.exist_ok and write.send is not None:
@@ -103,12 +103,19 @@ def _new_actor(
 
 
 def _create(
-    tx: Transaction, actor: Actor, write: w.Spawn, first: w.Send | None, asker: str
+    tx: Transaction,
+    actor: Actor,
+    write: w.Spawn,
+    first: w.Send | None,
+    asker: str,
+    by: Actor | None = None,
 ) -> w.Answer:
     mailed = [] if first is None else mail.prepare_send(tx, actor, first, asker)
     if not isinstance(mailed, list):
         return mailed
     tx.add_actor(actor)
+    if write.labels or (by is not None and by.labels):
+        labels.change(tx, actor, {**(labels.of(by) if by else {}), **(write.labels or {})})
     body = tx.stored_body(actor, write.chunk, 0)
     tx.pending[changes.ADD_CHUNK][actor.uid, 0] = (actor.uid, 1, 0, tx.now, body)
     if limits.claim_new_actor(tx, actor):
@@ -174,6 +181,8 @@ def skip(tx: Transaction, write: w.Skip) -> w.Outcome:
     mail.bury(tx, actor, letter, write.reason, redrivable=True)
     if letter.ticket and mail.load_request(tx, actor, letter.ticket):
         mail.answer(tx, actor, letter.ticket, w.NO_REPLY, b'"the request was skipped"')
+    if write.chunk:
+        tx.add_chunk(actor, write.chunk)
     mail.resume(tx, actor)
     return w.OK
 

@@ -13,8 +13,8 @@ from perdure.plugins.sql.rules import cancelling, jobs, kv, mail
 from perdure.plugins.sql.schema import HOLDS_STEPS
 from perdure.plugins.sql.transaction import Transaction
 
-_UNREAD: Final = b"the actor ended before reading it"
-_NEVER_AWAITED: Final = b"it was held for a wait that never came, and the actor ended"
+UNREAD: Final = b"the actor ended before reading it"
+NEVER_AWAITED: Final = b"it was held for a wait that never came, and the actor ended"
 
 _OPEN_TICKETS: Final = "SELECT ticket, askers FROM @requests WHERE uid = ? AND answered IS NULL"
 
@@ -95,7 +95,7 @@ def _close_requests(tx: Transaction, actor: Actor) -> None:
 
 def _clear_mailbox(tx: Transaction, actor: Actor) -> None:
     if actor.unread:
-        tx.pending[changes.BURY_UNREAD][actor.uid] = (actor.uid, tx.now, _UNREAD, _NEVER_AWAITED)
+        tx.pending[changes.BURY_UNREAD][actor.uid] = (actor.uid, tx.now, UNREAD, NEVER_AWAITED)
         actor.dead += actor.unread
         actor.unread = 0
     if actor.last:

@@ -69,6 +69,13 @@ def mark_runnable(tx: Transaction, actor: Actor) -> None:
 
 
 def deliver(tx: Transaction, actor: Actor, envelope: Envelope) -> None:
+    store(tx, actor, envelope)
+    mark_runnable(tx, actor)
+    if actor.owner is not None and actor.owner == tx.worker:
+        tx.notices.append(Delivered(actor.uid, envelope))
+
+
+def store(tx: Transaction, actor: Actor, envelope: Envelope) -> None:
     actor.last, actor.clock = envelope.last, envelope.time
     tx.pending[changes.ADD_MAIL][actor.uid, envelope.last] = (
         actor.uid,
@@ -80,9 +87,6 @@ def deliver(tx: Transaction, actor: Actor, envelope: Envelope) -> None:
         envelope.outcome,
         tx.stored_body(actor, envelope.body),
     )
-    mark_runnable(tx, actor)
-    if actor.owner is not None and actor.owner == tx.worker:
-        tx.notices.append(Delivered(actor.uid, envelope))
 
 
 def post_result(tx: Transaction, address: Address, outcome: w.Answer, body: bytes = b"") -> None:

@@ -1,11 +1,12 @@
 """The only writes that remove what an actor has recorded."""
 
+import json
 from itertools import takewhile
 from typing import Final
 
 from perdure.journal.rows import LIVE
 from perdure.journal.writes import NOT_FOUND, RUNNING, Delete, Expire, Outcome, Prune
-from perdure.plugins.sql import large, schema, session
+from perdure.plugins.sql import changes, large, schema, session
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules import streams
 from perdure.plugins.sql.rules.registry import actor_by_id, actor_by_uid, rule
@@ -17,6 +18,8 @@ _PARENTS: Final = """SELECT v.uid FROM [uid]
     WHERE (SELECT 1 FROM @actors WHERE parent_uid = v.uid ORDER BY id LIMIT 1) IS NOT NULL"""
 # Not jobs: the only ones left are stopped, and their owners have yet to hear so or to finish.
 _ERASURES: Final = [session.Delete(t, ("uid =",)) for t in (schema.ACTORS, *schema.OF_ACTORS)]
+_LABELLED: Final = """
+    SELECT t.uid, labels FROM [uid] JOIN @actors AS t ON <<t.uid = v.uid>> WHERE labels <> ''"""
 _RETIRE_UID: Final = """
     INSERT INTO @counters AS t (name, number) VALUES ('deleted_uid', ?)
     ON CONFLICT (name) DO UPDATE SET number = excluded.number WHERE t.number < excluded.number"""
@@ -62,6 +65,9 @@ def expire(tx: Transaction, write: Expire) -> int:
 
 
 def _erase(tx: Transaction, uids: list[tuple[int]]) -> int:
+    labelled = [(uid, json.loads(text)) for uid, text in tx.db.query(_LABELLED, rows=uids)]
+    if labels := [(*label, uid) for uid, its in labelled for label in its.items()]:
+        tx.db.change(changes.DROP_LABEL, labels)
     for erasure in _ERASURES:
         tx.db.change(erasure, uids)
     tx.db.execute(_RETIRE_UID, *max(uids))

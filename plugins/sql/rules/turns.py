@@ -15,6 +15,7 @@ from perdure.plugins.sql.rules import (
     held,
     jobs,
     kv,
+    labels,
     mail,
     streams,
     withdrawing,
@@ -79,7 +80,7 @@ def turn(tx: Transaction, write: w.Turn) -> w.Outcome:
         closing = isinstance(ending, w.Continue) or (
             ending is not None and ending.status not in LIVE
         )
-        _apply_effects(tx, actor, write.effects, closing)
+        apply_effects(tx, actor, write.effects, closing)
     if isinstance(ending, w.Continue):
         endings.continue_as_new(tx, actor, ending.chunk)
     elif ending is not None and not (ending.offer and _hand_on(tx, actor, ending.fallback)):
@@ -139,7 +140,7 @@ def _record(tx: Transaction, actor: Actor, write: w.Turn) -> None:
         actor.route, actor.version = write.stamp
 
 
-def _apply_effects(
+def apply_effects(
     tx: Transaction, actor: Actor, effects: Sequence[w.Effect], closing: bool
 ) -> None:
     """A `closing` incarnation starts no job, and hears no outcome."""
@@ -158,6 +159,8 @@ def _apply_effects(
                 streams.append(tx, actor, effect.stream, effect.count, effect.body, "")
             else:
                 streams.close(tx, actor, effect.stream)
+        elif isinstance(effect, w.Label):
+            labels.change(tx, actor, effect.labels)
         elif isinstance(effect, w.Deliver):
             held.deliver(tx, effect.write)
         else:
