@@ -18,6 +18,7 @@ from typing import Any, Final
 
 from perdure.journal.codec import SEPARATOR, Decoder, Encoder, decoder, encode, encoder, plain
 from perdure.journal.codec.fields import agree, field_paths, unknown_fields
+from perdure.journal.codec.hints import members_of
 from perdure.journal.codec.line import refuse_sealed
 from perdure.journal.errors import PayloadError, UsageError
 
@@ -155,7 +156,11 @@ class Signature:
             raise slot.named(error) from None
 
     def result_codec(self) -> tuple[Encoder, Decoder]:
-        """For a function whose arguments are not stored, so may have any annotations."""
+        """For a function whose arguments are not stored, so may have any annotations.
+
+        A library's function may return one of several types, such as a reply or a stream of its
+        parts. Those that cannot be stored are left out.
+        """
         label = f"the result of {self._name}"
         try:
             hint = self._resolve(label, signature_of(self._function).return_annotation)
@@ -163,7 +168,15 @@ class Signature:
             hint = Any
         if typing.get_origin(hint) in (Awaitable, Coroutine):
             hint = typing.get_args(hint)[-1]
-        slot = _slot(label, hint)
+        owner = getattr(self._function, "__self__", self._function)
+        if hint is typing.Self or isinstance(self._function, type):
+            hint = owner if isinstance(owner, type) else type(owner)
+        try:
+            slot = _slot(label, hint)
+        except UsageError:
+            if not (storable := [*filter(_is_storable, members_of(hint))]):
+                raise
+            slot = _slot(label, typing.Union[*storable])
         return partial(slot.convert, slot.encode), partial(slot.convert, slot.decode)
 
     def _bind(
@@ -236,6 +249,14 @@ def _slot(label: str, annotation: Any) -> _Slot:
         return _Slot(label, hint, encoder(hint), decoder(hint))
     except UsageError as error:
         raise UsageError(f"{label}: {error}") from None
+
+
+def _is_storable(hint: Any) -> bool:
+    try:
+        decoder(hint)
+    except UsageError:
+        return False
+    return True
 
 
 def _needs_copies(default: object) -> bool:

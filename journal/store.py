@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from perdure.journal.hints import Changes
 from perdure.journal.notices import Answered, Receipt
-from perdure.journal.progress import StepRow, StreamPage, StreamRow
+from perdure.journal.progress import Growth, StepRow, StreamPage, StreamRow
 from perdure.journal.rows import (
     ActorRow,
     Address,
@@ -84,8 +84,11 @@ class Store(Protocol):
     def streams(self, uid: int, after: str, limit: int) -> list[StreamRow]:
         """The actor's streams, in order of name."""
 
+    def growth(self, uid: int, after: int) -> list[Growth]:
+        """What each of the actor's streams holds past the offset `after`, in order of name."""
+
     def steps(self, address: Address, key: str) -> list[StepRow]:
-        """The step with this key, if there is one, and then some small ones recorded after it."""
+        """The step with this key, if there is one, and then some that were saved after it."""
 
     def step_keys(self, address: Address, limit: int) -> list[tuple[str, int]]:
         """The key and time of each of a job's newest steps, the oldest first."""

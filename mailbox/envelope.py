@@ -26,6 +26,8 @@ def counts_as_unread(channel: str) -> bool:
 
 def in_rows(payloads: list[bytes]) -> list[tuple[int, bytes]]:
     """The payloads as bodies of a bounded size, a payload to a line, each with its count."""
+    if 0 < len(payloads) <= ROW_PAYLOADS and sum(map(len, payloads)) <= ROW_BYTES:
+        return [(len(payloads), b"\n".join(payloads))]
     rows, first, size = [], 0, 0
     for end, payload in enumerate(payloads, 1):
         size += len(payload)

@@ -118,7 +118,8 @@ def test_the_reference_has_every_parameter():
             shown = re.search(rf"^\| `(?:[\w ]+ |@)?{re.escape(name)}\((.*)\)`", REFERENCE, re.M)
             real = set(inspect.signature(function).parameters) - {"self", "function", "settings"}
             if "filters" in real:
-                real = real - {"filters"} | Filters.__optional_keys__
+                [listed] = re.findall(r"^The \[filters\].*", REFERENCE, re.MULTILINE)
+                assert set(re.findall(r"`(\w+)`", listed)) == Filters.__optional_keys__
             if name == "app.entity":
                 real.remove("cls")  # As `function`, it is what the decorator is put on.
             missing += [f"{name}({each})" for each in real - set(re.findall(r"\w+", shown[1]))]

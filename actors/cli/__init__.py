@@ -5,7 +5,7 @@ So that `--help` is quick, these modules import the runtime, anyio and rich only
 
 import click
 
-from perdure.cli import demo, looking, serving, show, steering, upkeep
+from perdure.cli import demo, looking, serving, show, steering, tailing, upkeep
 from perdure.cli.program import Program
 
 
@@ -20,7 +20,7 @@ def main() -> None:
 
 for _command in (
     *(demo.demo, serving.worker, serving.ui),
-    *(looking.list_actors, show.show, looking.history, looking.stats),
+    *(looking.list_actors, show.show, looking.history, tailing.tail, looking.stats),
     *(steering.spawn, steering.send, steering.signal, steering.ask, steering.result),
     *(steering.cancel, steering.terminate, steering.resume, steering.skip, steering.redrive),
     *(upkeep.replay, upkeep.check, upkeep.migrate, upkeep.copy, upkeep.prune, upkeep.delete),

@@ -151,7 +151,12 @@ class Plan:
         if result is None and kind in _AT_ONCE and "held" not in target_of(command):
             return actor.settled.append((op, w.OK, b""))
         errored = result and failed and kind == events.ACTIVITY and result.name == w.ERROR
-        if result and errored and read_error(result.payload).type == "Interrupted" and not self.force:
+        if (
+            result
+            and errored
+            and read_error(result.payload).type == "Interrupted"
+            and not self.force
+        ):
             raise timeline.refusal(
                 f"had its activity {command.name!r} interrupted, and it may have had its effect. "
                 "To run it again all the same, use force"

@@ -125,9 +125,7 @@ class Work(Effect[T_co]):
         return large.join(payload, values) if values else payload
 
     def open(self) -> None:
-        self._issue(self.release())
-
-    def _issue(self, payload: bytes) -> None:
+        payload, self._payload = self.release() if self._values else self._payload, b""
         self.engine.working += 1
         self.engine.record(self._kind, self.register(), self._name, self.detail, payload)
 
@@ -236,7 +234,8 @@ class Remote(Work[T_co]):
             engine.dependencies[engine.ops + 1] = self
         elif method is not None and engine.rules_version > 1 and self._kind != events.CANCEL:
             self.detail = method.hold(engine.ops + 1, self._kind, self._name, self.detail, payload)
-        self._issue(payload)
+        engine.working += 1
+        engine.record(self._kind, self.register(), self._name, self.detail, payload)
 
     def _close(self) -> None:
         super()._close()

@@ -8,6 +8,7 @@ from perdure.journal.errors import RuntimeClosed, StoreError
 from perdure.journal.generics import R
 from perdure.journal.notices import Receipt
 from perdure.journal.writes import Cancel, ClientWrite, Send, Spawn, Write
+from perdure.mailbox.envelope import in_rows
 from perdure.runtime.backend import Flag
 from perdure.runtime.plan import Plan
 
@@ -15,8 +16,6 @@ Creator: TypeAlias = Callable[[], Spawn] | None  # Makes the actor, should a sen
 
 COMMIT_BYTES: Final = 8 << 20  # Later requests wait for the next commit. One is never split.
 _PER_WRITE: Final = 2048  # What a write counts for, besides its payload.
-_ENVELOPE_BYTES: Final = 65_536
-_ENVELOPE_MESSAGES: Final = 1000
 
 
 class State(Enum):
@@ -47,20 +46,10 @@ class PendingSend:
 
     def freeze(self) -> Send:
         create = None if self.creator is None else self.creator()
-        self.send = Send(self.id, self.channel, self._envelopes(), self.key, self.ticket, create)
+        self.send = Send(
+            self.id, self.channel, in_rows(self.payloads), self.key, self.ticket, create
+        )
         return self.send
-
-    def _envelopes(self) -> list[tuple[int, bytes]]:
-        payloads = self.payloads
-        if 0 < len(payloads) <= _ENVELOPE_MESSAGES and sum(map(len, payloads)) <= _ENVELOPE_BYTES:
-            return [(len(payloads), b"\n".join(payloads))]
-        envelopes, first, size = [], 0, 0
-        for end, payload in enumerate(payloads, 1):
-            size += len(payload)
-            if size > _ENVELOPE_BYTES or end - first == _ENVELOPE_MESSAGES or end == len(payloads):
-                envelopes.append((end - first, b"\n".join(payloads[first:end])))
-                first, size = end, 0
-        return envelopes
 
 
 class Commit:
@@ -98,7 +87,7 @@ class Commit:
     ) -> PendingSend:
         pending = self._shareable.get(id) if share else None
         # An entity's id holds its name, so two creators for one id are alike.
-        if not pending or pending.channel != channel or bool(pending.creator) != bool(creator):
+        if not pending or pending.channel != channel or (not pending.creator) != (not creator):
             pending = self._shareable[id] = PendingSend(id, channel, key, ticket, creator)
             self.requests.append(pending)
             self.size += _PER_WRITE

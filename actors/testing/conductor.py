@@ -121,14 +121,13 @@ class Conductor:
         """Run an activity's attempt, and stop the clock meanwhile."""
         context = current_activity()
         attempt = _Attempt(f"activity {context.name} of actor {context.actor_id!r}", self._patience)
-        _ATTEMPT.set(attempt)
-        self._attempts[attempt] = None
-        self.stir()
-        try:
-            return await activity()
-        finally:
-            del self._attempts[attempt]
-            self.stir()
+        with self.waiting_virtually():  # A step's thread takes the place of the attempt around it.
+            token, self._attempts[attempt] = _ATTEMPT.set(attempt), None
+            try:
+                return await activity()
+            finally:
+                del self._attempts[attempt]
+                _ATTEMPT.reset(token)
 
     async def wait(self, done: Flag, until: int | None = None) -> None:
         """Wait for the event. With `until`, it is set when that time has come and all is still."""

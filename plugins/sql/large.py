@@ -81,10 +81,6 @@ class NewValues:
             db.change(_ADD_USE, self._uses)
 
 
-def may_hold_any(body: bytes) -> bool:
-    return len(body) >= large.LARGE or body.startswith(large.FRAMED)
-
-
 def _id(actor: Actor, content: bytes) -> str:
     """Equal values of different actors get unrelated ids."""
     digest = sha256(b"%d %d " % (actor.uid, actor.created))

@@ -7,7 +7,7 @@ from perdure.journal import rows as r
 from perdure.journal.errors import StoreError
 from perdure.journal.generics import T
 from perdure.journal.notices import Answered
-from perdure.journal.progress import StepRow, StreamPage, StreamRow
+from perdure.journal.progress import Growth, StepRow, StreamPage, StreamRow
 from perdure.journal.store import Table
 from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import audit, large, listing, progress_reads, quotas, transfer
@@ -109,6 +109,9 @@ class Reads:
 
     def streams(self, uid: int, after: str, limit: int) -> list[StreamRow]:
         return self._read(lambda db: progress_reads.streams(db, uid, after, limit))
+
+    def growth(self, uid: int, after: int) -> list[Growth]:
+        return self._read(lambda db: progress_reads.growth(db, uid, after))
 
     def steps(self, address: r.Address, key: str) -> list[StepRow]:
         return self._read(lambda db: progress_reads.steps(db, address, key))

@@ -102,6 +102,7 @@ STEPS: Final = _table("steps", "uid incarnation op key", "number time body")
 LABELS: Final = _table("labels", "label label_value uid", "id")
 DIGEST_KEYS: Final = _table("digest_keys", "name", "body")
 COUNTERS: Final = _table("counters", "name", "number")
+SOURCES: Final = _table("sources", "name", "number key body")
 
 # Their rows go when the actor's does.
 OF_ACTORS: Final = (

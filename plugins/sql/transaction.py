@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from operator import attrgetter
 from typing import Any, Final, cast
 
+from perdure.journal.large import FRAMED, LARGE
 from perdure.journal.notices import Advice, Claimed, News, Notice
 from perdure.journal.rows import FALLBACK, LIVE, SUSPECT_AT, Address, Chunk, KvEntry
 from perdure.journal.store import Admit
@@ -173,7 +174,7 @@ class Transaction:
 
     def stored_body(self, actor: records.Actor, body: bytes, turn: int | None = None) -> bytes:
         """`body` less its large values. `turn` is its number, if it is a chunk."""
-        if not large.may_hold_any(body):
+        if len(body) < LARGE and not body.startswith(FRAMED):
             return body
         values = self.new_values or large.NewValues()
         if (stored := values.take_from(actor, body, turn)) is not body:

@@ -16,10 +16,11 @@ from perdure.journal import writes
 from perdure.journal.errors import StoreError, WriteRejected
 from perdure.journal.notices import Receipt
 from perdure.journal.time import SECOND
+from perdure.mailbox.envelope import ROW_BYTES
 from perdure.plugins.sql import transfer
 from perdure.plugins.sql.migrations.steps import table
 from perdure.runtime.backend import Isolation
-from perdure.runtime.commit import _ENVELOPE_BYTES, Commit
+from perdure.runtime.commit import Commit
 from perdure.runtime.inline import InlineCommitPolicy
 from perdure.runtime.lease import Heartbeat, Lease
 from perdure.runtime.plan import Plan
@@ -68,7 +69,7 @@ def test_sends_share_an_envelope_but_never_overtake_another_write_to_their_actor
 
 
 def test_an_envelope_is_closed_by_the_message_that_takes_it_past_its_size():
-    [write] = frozen(b"1" * _ENVELOPE_BYTES, b"2", b"3")
+    [write] = frozen(b"1" * ROW_BYTES, b"2", b"3")
     assert [count for count, _ in write.parts] == [2, 1]
 
 

@@ -77,6 +77,7 @@ STEPS: Final[tuple[Step, ...]] = (
     """CREATE INDEX actors_troubled ON @actors (status, uid)
     WHERE status <> 'running' AND status <> 'completed'""",
     table("digest_keys", "name:TEXT", "body:BLOB"),
+    table("sources", "name:TEXT", "number key:TEXT body:BLOB"),
     *(
         f"DROP INDEX @{name}"
         for name in ("actors_claimable", "actors_suspect", "jobs_claimable", "jobs_quota")

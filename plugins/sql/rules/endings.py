@@ -21,7 +21,7 @@ _OPEN_TICKETS: Final = "SELECT ticket, askers FROM @requests WHERE uid = ? AND a
 
 def continue_as_new(tx: Transaction, actor: Actor, chunk: bytes) -> None:
     _stop_jobs(tx, actor)
-    _drop_steps(tx, actor)
+    drop_steps(tx, actor)
     kv.merge_into_base(tx, actor)
     if actor.last:
         mail.take(tx, actor.uid, RESULTS, actor.last, 0)
@@ -44,7 +44,7 @@ def end(tx: Transaction, actor: Actor, status: Status, result: bytes) -> None:
         tx.note_due(tx.now)  # Another actor may have been waiting for its place.
     _stop_jobs(tx, actor)
     if status == "completed":  # Otherwise a retry may use them.
-        _drop_steps(tx, actor)
+        drop_steps(tx, actor)
     for child in cancelling.live_children(tx, actor):
         cancelling.cancel(tx, child)
     _close_requests(tx, actor)
@@ -71,7 +71,7 @@ def _stop_jobs(tx: Transaction, actor: Actor) -> None:
             jobs.stop(tx, job, mute=True)
 
 
-def _drop_steps(tx: Transaction, actor: Actor) -> None:
+def drop_steps(tx: Transaction, actor: Actor) -> None:
     if actor.holds & HOLDS_STEPS:
         actor.holds &= ~HOLDS_STEPS
         tx.pending[changes.DROP_STEPS][actor.uid] = (actor.uid,)

@@ -129,6 +129,7 @@ def _record(tx: Transaction, actor: Actor, write: w.Turn) -> None:
     actor.unread -= write.read
     if write.new_base is not None:
         kv.merge_into_base(tx, actor, write.new_base)
+        endings.drop_steps(tx, actor)
         if write.chunk:
             back = actor.arguments_back + actor.turn - actor.base
             actor.base, actor.arguments_back = actor.turn, back if write.keeps_arguments else 0
