@@ -1,4 +1,7 @@
-"""The hooks that a plugin can implement. All are plain functions, and may run in any thread."""
+"""The hooks that a plugin can implement.
+
+All but `perdure_background` are plain functions, and may run in any thread.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -17,9 +20,9 @@ hookspec = pluggy.HookspecMarker("perdure")
 hookimpl = pluggy.HookimplMarker("perdure")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Attempt:
-    """One try at an activity."""
+    """One try at an activity. A plugin may keep notes on it in a `WeakKeyDictionary`."""
 
     name: str
     actor_id: str
@@ -98,3 +101,8 @@ def perdure_trace(action: str, actor_id: str) -> str | None:
 @hookspec
 def perdure_committed(turns: Sequence[CommittedTurn]) -> None:
     """Observe the turns of one group commit."""
+
+
+@hookspec
+async def perdure_background(client: Any) -> None:
+    """Run beside a worker, on its event loop, until it closes. `client` is its `Runtime`."""

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -37,7 +37,7 @@ class Plugins:
         # Of the hooks marked `trylast`, the last registered is the very last to be asked.
         self._hook = manager_of([*chosen, sqlite, postgres, defaults]).hook
         self._defaults = defaults
-        self._sealer = self._make_sealer(chosen)
+        self.sealer = self._make_sealer(chosen)
         self._observers = self._hook.perdure_committed.get_hookimpls()[::-1]
         self.admits = self._is_implemented(self._hook.perdure_admit)
         self._custom_continue = self._is_implemented(self._hook.perdure_should_continue)
@@ -89,15 +89,15 @@ class Plugins:
                 f'no plugin opens {kind}; use a path, ":memory:" or postgresql://..., or add a '
                 "plugin that implements perdure_open_store"
             )
-        return cast(Store, SealedStore(store, self._sealer)) if self._sealer else store
+        return cast(Store, SealedStore(store, self.sealer)) if self.sealer else store
 
     def _admit(self, actor: ActorRow, envelope: Envelope) -> writes.Answer | None:
         try:
             if not self.admits:
                 self._defaults.perdure_admit(actor, envelope)
                 return None
-            if self._sealer:
-                actor, envelope = self._sealer.unseal((actor, envelope))
+            if self.sealer:
+                actor, envelope = self.sealer.unseal((actor, envelope))
             if False in self._hook.perdure_admit(actor=actor, envelope=envelope):
                 raise SendRefused("perdure_admit returned False")
         except MailboxFull:
@@ -110,7 +110,7 @@ class Plugins:
         else:
             return None
         refused = writes.Refusal(codec.encode(storable(reason)))
-        return self._sealer.seal(refused) if self._sealer else refused
+        return self.sealer.seal(refused) if self.sealer else refused
 
     def retry_delay(self, attempt: Attempt, error: Exception) -> float | None:
         """Seconds until the next attempt, or None to give up."""
@@ -167,8 +167,13 @@ class Plugins:
             except Exception:
                 log.exception("perdure_committed failed in %s", name_of(observer.plugin))
 
+    def background_tasks(self, client: object) -> list[tuple[str, Callable[[], Awaitable[object]]]]:
+        """Each with the name of its plugin."""
+        found = self._hook.perdure_background.get_hookimpls()
+        return [(name_of(each.plugin), partial(_call, each, client)) for each in found]
 
-def _call(implementation: pluggy.HookImpl, argument: object) -> object:
+
+def _call(implementation: pluggy.HookImpl, argument: object) -> Any:
     """Call one implementation of a hook that has one parameter, which it may leave out."""
     function = implementation.function
     return function(argument) if implementation.argnames else function()

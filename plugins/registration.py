@@ -15,7 +15,12 @@ from perdure.plugins import hookspecs
 
 _HOOKS: Final = [name for name in vars(hookspecs) if name.startswith("perdure_")]
 # Their implementations are called one by one, so there is no single call to wrap.
-_UNWRAPPABLE: Final = ("perdure_encode_payload", "perdure_decode_payload", "perdure_committed")
+_UNWRAPPABLE: Final = (
+    "perdure_encode_payload",
+    "perdure_decode_payload",
+    "perdure_committed",
+    "perdure_background",
+)
 
 
 def installed() -> Iterator[object]:
@@ -86,9 +91,13 @@ def _check_hook(where: str, hook: str, function: object, options: pluggy.Hookimp
         nearest = get_close_matches(hook, _HOOKS, n=1, cutoff=0)[0]
         raise UsageError(f"{where} is not a hook; the nearest is {nearest}")
     assert callable(function)
-    for layer in (function, inspect.unwrap(function)):
-        if inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer):
-            raise UsageError(f"{where} is an async def, and hooks are never awaited; use a def")
+    layers = function, inspect.unwrap(function)
+    is_coroutine = any(map(inspect.iscoroutinefunction, layers))
+    if hook == "perdure_background":
+        if not is_coroutine:
+            raise UsageError(f"{where} runs as a task, so make it an async def that does not yield")
+    elif is_coroutine or any(map(inspect.isasyncgenfunction, layers)):
+        raise UsageError(f"{where} is an async def, and this hook is never awaited; use a def")
     if options.get("wrapper") or options.get("hookwrapper"):
         if hook in _UNWRAPPABLE:
             raise UsageError(f"{where} cannot be a wrapper; make it a plain hook")

@@ -11,7 +11,7 @@ import time
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 import psycopg
 import pytest
@@ -103,6 +103,17 @@ class PostgresServer:
         finally:
             if self._process is None:  # A throwaway cluster goes as a whole.
                 self.sql(f"DROP SCHEMA IF EXISTS {schema} CASCADE")
+
+    @contextmanager
+    def fresh_database(self):
+        """Yields the URL of another database on this server."""
+        name = f"test_{uuid.uuid4().hex}"
+        self.sql(f"CREATE DATABASE {name}")
+        try:
+            yield urlsplit(self.url)._replace(path=f"/{name}").geturl()
+        finally:
+            if self._process is None:
+                self.sql(f"DROP DATABASE {name} WITH (FORCE)")
 
     def connect(self):
         return psycopg.connect(self.url, autocommit=True)

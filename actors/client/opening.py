@@ -22,7 +22,9 @@ class Opening(Generic[C]):
     async def opened(self) -> AsyncIterator[C]:
         host = Host(self.options, Environment())
         async with host.opened():
-            yield self._make(host)
+            client = self._make(host)
+            host.start_plugin_tasks(client)
+            yield client
 
     async def __aenter__(self) -> C:
         self._entered = self.opened()

@@ -24,6 +24,7 @@ from perdure.journal.writes import Reset, Write
 from perdure.plugins.change_buffer import ChangeBuffer
 from perdure.plugins.manager import Plugins
 from perdure.plugins.policies import Defaults
+from perdure.runtime.background import Background
 from perdure.runtime.committer import GroupCommitter
 from perdure.runtime.environment import Environment
 from perdure.runtime.retention import Retention
@@ -86,6 +87,7 @@ class Host:
         self.limits = options.limits or Limits()
         defaults = Defaults(self.limits, options.retention, env.random)
         self.plugins = Plugins(options.plugins, defaults)
+        self._background = Background(env.backend)
         self.state = State.OPENING
         self.worker: Worker | None = None
         self.failure: BaseException | None = None
@@ -127,6 +129,11 @@ class Host:
     def supervise(self, service: Callable[[], Awaitable[None]]) -> None:
         """Run `service` in the background until the host closes. An error crashes the host."""
         self.group.start_soon(self._guard, service)
+
+    def start_plugin_tasks(self, client: object) -> None:
+        if self.worker is not None:
+            for name, task in self.plugins.background_tasks(client):
+                self._background.start(name, task)
 
     async def read(self, function: Callable[[], T]) -> T:
         with self.using_store():
@@ -212,9 +219,11 @@ class Host:
         self.state, grace = State.DRAINING, self.options.grace
         if self.worker is not None:
             self.worker.drain()
+            self._background.cancel()
             activities = self.worker.activities
             with anyio.move_on_after(0.8 * grace):
                 await activities.drained()
+                await self._background.ended()
             activities.abandon_all()
             with anyio.move_on_after(0.1 * grace):
                 await activities.drained()
@@ -243,6 +252,7 @@ class Host:
         self.state = State.CLOSED if self.failure is None else State.CRASHED
         reason = RuntimeClosed(f"the runtime crashed: {self.failure!r}" if self.failure else CLOSED)
         reason.__cause__ = self.failure
+        self._background.cancel()
         self.committer.abandon(reason)
         self.waiters.close(reason)
 
