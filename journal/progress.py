@@ -6,10 +6,12 @@ An actor's items take their offsets from one rising count, whichever stream they
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Final, NamedTuple, TypeAlias
 
 from perdure.journal.rows import ActorRow, Address
 from perdure.journal.writes import Outcome, WorkerWrite, immutable
+
+STEP_DIGITS: Final = 16  # That each step adds to a path.
 
 
 @immutable
@@ -49,8 +51,8 @@ class Progress(WorkerWrite[Outcome]):
     """Apply a claimed job's entries in order: OK, FENCED, or DUPLICATE unless `number` has risen.
 
     Items for a closed stream are left out, and then the answer is ENDED. Those of a job that has
-    been muted are left out silently. A job's steps go when it succeeds, or when its incarnation
-    continues, completes or is cancelled.
+    been muted are left out silently. A job's steps go when it succeeds, or when its actor
+    takes a checkpoint, continues or completes.
     """
 
     address: Address
@@ -67,7 +69,7 @@ class ItemsRow:
     count: int
     time: int
     body: bytes
-    retracts: Sequence[int] = ()
+    retracts: Sequence[range] = ()
 
 
 @dataclass(slots=True)

@@ -1,19 +1,24 @@
 """Following a stream. A reader holds one page at a time, and the worker knows nothing of it."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, Generic
+from itertools import chain
+from typing import Any, Final, Generic
+
+import anyio.lowlevel
 
 from perdure.journal import codec
-from perdure.journal.errors import StreamPruned
+from perdure.journal.errors import PayloadError, StreamPruned
 from perdure.journal.generics import R_co
 from perdure.journal.outcomes import not_found
 from perdure.journal.progress import ItemsRow, StreamPage
-from perdure.journal.rows import LIVE
+from perdure.journal.rows import LIVE, ActorRow
 from perdure.journal.time import to_datetime
 from perdure.runtime.host import Host
+
+_BATCH: Final = 500  # A batch ends with the row that takes it to so many items.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +30,7 @@ class Item(Generic[R_co]):
 
 @dataclass(frozen=True, slots=True)
 class Retraction:
-    """The items at `offsets` came from an attempt that is being run again. Discard them."""
+    """The items at `offsets` came from an attempt that is being run again. Discard any you have."""
 
     offset: int
     offsets: tuple[int, ...]
@@ -46,12 +51,23 @@ async def batches(
                 f"the stream {name!r} of actor {id!r} has been pruned up to offset {page.pruned}, "
                 f"so it cannot go on from {after}. Read it again from the start"
             )
+        batch: list[Item[Any] | Retraction] = []
         for row in page.rows:
-            if not row.retracts:
-                yield _items(row, after, decode)
-            elif gone := tuple(o for o in row.retracts if row.last > known or o <= seen_before):
-                yield [Retraction(row.last, gone, to_datetime(row.time))]
+            try:
+                if not row.retracts:
+                    batch += _items(row, after, decode, name)
+                elif gone := _gone(row, row.last if row.last > known else seen_before):
+                    batch.append(Retraction(row.last, gone, to_datetime(row.time)))
+            except PayloadError:
+                yield batch
+                raise
             after = row.last
+            if len(batch) >= _BATCH or row.retracts:
+                yield batch
+                batch = []
+                await anyio.lowlevel.checkpoint()
+        if batch:
+            yield batch
         if not follow and page.rows and after >= known:
             return
         if not page.is_last:
@@ -59,13 +75,25 @@ async def batches(
         elif not follow or _is_over(page):
             return
         else:
-            page = await _next_page(host, id, name, after, uid)
+            page = await _next_page(host, page.actor, name, after)
 
 
-def _items(row: ItemsRow, after: int, decode: Callable[[bytes], Any]) -> list[Any]:
+def _items(
+    row: ItemsRow, after: int, decode: Callable[[bytes], Any], name: str
+) -> Iterator[Item[Any]]:
     payloads, time = codec.require_unsealed(row.body).split(b"\n"), to_datetime(row.time)
-    numbered = enumerate(payloads, row.last - row.count + 1)
-    return [Item(offset, decode(data), time) for offset, data in numbered if offset > after]
+    for offset, payload in enumerate(payloads, row.last - row.count + 1):
+        if offset > after:
+            try:
+                value = decode(payload)
+            except PayloadError as error:
+                raise PayloadError(f"the item at offset {offset} of {name!r}: {error}") from None
+            yield Item(offset, value, time)
+
+
+def _gone(retraction: ItemsRow, newest: int) -> tuple[int, ...]:
+    runs = (range(run.start, min(run.stop, newest + 1)) for run in retraction.retracts)
+    return tuple(chain.from_iterable(runs))
 
 
 def _is_over(page: StreamPage) -> bool:
@@ -78,15 +106,11 @@ async def _read(host: Host, id: str, name: str, after: int) -> StreamPage:
     return page
 
 
-async def _next_page(host: Host, id: str, name: str, after: int, uid: int) -> StreamPage:
+async def _next_page(host: Host, seen: ActorRow, name: str, after: int) -> StreamPage:
     """Wait for news. Of the readers that are at one place, one reads for all."""
 
     async def wait() -> StreamPage:
-        with host.waiters.follow(id) as follower:
-            while True:
-                page = await _read(host, id, name, after)
-                if page.rows or _is_over(page) or page.actor.uid != uid:
-                    return page
-                await follower.changed(page.actor)
+        await host.waiters.stream_changed(seen, name)
+        return await _read(host, seen.id, name, after)
 
-    return await host.waiters.shared((id, name, after, uid), wait)
+    return await host.waiters.shared((seen.uid, name, after), wait)

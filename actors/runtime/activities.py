@@ -26,7 +26,7 @@ from perdure.plugins.retry import Retry
 from perdure.runtime.current import CURRENT, ActivityContext, current_activity
 from perdure.runtime.environment import Environment
 from perdure.runtime.link import as_exception
-from perdure.runtime.processes import Processes
+from perdure.runtime.processes import ProcessDied, Processes
 from perdure.runtime.progress import Recording, Recordings
 from perdure.runtime.running import NeverBegan, Running, Timeout, Watched
 from perdure.runtime.threads import Threads
@@ -80,9 +80,16 @@ class Activities:
         return cast(Recording, context.recording)
 
     async def in_thread(self, function: Callable[[], Any]) -> Any:
+        """Run a step. Cancelling its attempt does not stop the steps of that attempt's clean-up."""
         context = current_activity()
-        running = self.running.get(context.job.address) or Running(context.job)
-        return await self._threads.run(running, context.name, function)
+        async with self.recorder(context).threads:
+            while self._threads.refusal(context.name):
+                await anyio.sleep(_PUT_OFF_FOR / SECOND)
+            step = Running(context.job)
+            try:
+                return await self._threads.run(step, context.name, function)
+            finally:
+                step.cancel()  # If it is still waiting for its turn.
 
     # For the worker
 
@@ -255,6 +262,9 @@ class Activities:
         job = running.job
         if running.stopped or running.abandoned:
             return Finish(job.address, job.claim, writes.CANCELLED, b"")
+        if activity.at_most_once and isinstance(error, ProcessDied):
+            described = describe("Interrupted", f"{error}, and may or may not have had its effect")
+            return Finish(job.address, job.claim, writes.ERROR, described)
         error = decisive(error, activity.raises)
         copy, described = running.described or (None, b"")
         if error is not copy:

@@ -3,12 +3,15 @@
 import threading
 from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Final, Protocol
+
+import anyio
+import anyio.lowlevel
 
 from perdure.journal import codec, writes
 from perdure.journal.errors import PerdureError, RuntimeClosed, StoreError, UsageError
-from perdure.journal.progress import Begin, Entry, Items, Progress, Restore, SaveStep
+from perdure.journal.progress import STEP_DIGITS, Begin, Entry, Items, Progress, Restore, SaveStep
 from perdure.journal.rows import Job
 from perdure.journal.store import Store
 from perdure.mailbox.envelope import in_rows
@@ -17,7 +20,9 @@ from perdure.runtime.environment import Environment
 
 _MOST_WAITING: Final = 256 << 10  # Bytes of one attempt, beyond which `emit` waits for a commit.
 _PER_ITEM: Final = 128
-_EMITTED, _SILENT = b"e", b"s"  # Opens a step's body: whether it may have items to restore.
+_PER_RESTORE: Final = 1024
+_MOST_THREADS: Final = 40  # For the plain `def` steps of one `async def` attempt.
+_EMITTED, _SILENT = b"e", b"s"  # Opens a step's body: whether it has items to restore.
 _ENDED: Final = "this attempt has ended, or its worker has lost it, so it can record nothing more"
 
 
@@ -94,15 +99,24 @@ class Recording:
         self._all, self._job = all, job
         self.error: PerdureError | None = None  # Something that it was given is not stored.
         self._number = job.progress
-        self._lock = threading.Lock()  # For the next four.
+        self._lock = threading.Lock()  # For the next five.
         self._entries: list[Entry | _Batch] = []
         self._open: dict[str, _Batch] = {}  # By stream, those that may still grow.
         self._size = 0
         self._ended = False
+        self._emitters: set[str] = set()  # The paths of the unfinished steps that have items.
         self._next_stored: Flag | None = None  # Set when `_entries` have been stored.
         self._write: tuple[Progress, Flag | None] | None = None  # Sent, and not yet answered.
-        self._emitted = False
         self._read_ahead: dict[str, bytes] = {}
+
+    @cached_property
+    def _finding(self) -> anyio.Lock:
+        """So that one read serves many concurrent steps."""
+        return anyio.Lock(fast_acquire=True)
+
+    @cached_property
+    def threads(self) -> anyio.Semaphore:
+        return anyio.Semaphore(_MOST_THREADS, fast_acquire=True)
 
     # For the attempt
 
@@ -114,15 +128,18 @@ class Recording:
 
     def add(self, stream: str, path: str, payload: bytes) -> Awaitable[None]:
         with self._lock:
-            if self._ended or self.error is not None:
-                return self._raise_unless_only_ended()
-            first, batch = not self._entries, self._open.get(stream)
+            self._require_no_error()
+            self._size += len(payload) + _PER_ITEM
+            first, full = not self._entries, self._size > _MOST_WAITING
+            if self._ended:  # It may be running its clean-up, which an error would cut short.
+                self._size %= _MOST_WAITING
+                return _Later(anyio.lowlevel.checkpoint) if full and self.is_on_loop() else DONE
+            batch = self._open.get(stream)
             if batch is None or batch.path != path:
                 batch = self._open[stream] = _Batch(stream, path, [])
                 self._entries.append(batch)
+                self._note_items(path)
             batch.payloads.append(payload)
-            self._size += len(payload) + _PER_ITEM
-            self._emitted, full = True, self._size > _MOST_WAITING
         if self.is_on_loop():
             if first:
                 self._announce()
@@ -133,11 +150,12 @@ class Recording:
             self.blocking("_flushed")
         return DONE
 
-    def _raise_unless_only_ended(self) -> Done:
-        """An attempt that has ended may be running its clean-up, which an error would cut short."""
+    def _note_items(self, path: str) -> None:
+        self._emitters.update(path[:end] for end in range(len(path), 0, -STEP_DIGITS))
+
+    def _require_no_error(self) -> None:
         if self.error is not None:
             raise type(self.error)(str(self.error))
-        return DONE
 
     async def begin(self) -> None:
         self._append(Begin())
@@ -148,15 +166,20 @@ class Recording:
         self._require_open()
         if not self._job.progress:
             return None
-        if key not in self._read_ahead:
-            read = partial(self._all.store.steps, self._job.address, key)
-            if not (rows := await self._read(read)):
-                return None
-            self._read_ahead = dict(rows)
-        body = codec.require_unsealed(self._read_ahead.pop(key))
+        async with self._finding:
+            if self._size > _MOST_WAITING:
+                await self._flushed()
+            if key not in self._read_ahead:
+                read = partial(self._all.store.steps, self._job.address, key)
+                if not (rows := await self._read(read)):
+                    return None
+                self._read_ahead = dict(rows)
+            body = codec.require_unsealed(self._read_ahead.pop(key))
         if body.startswith(_EMITTED):
-            self._emitted = True
             self._append(Restore(path))
+            with self._lock:
+                self._size += _PER_RESTORE
+                self._note_items(path[:-STEP_DIGITS])
         return body[1:]
 
     async def _read(self, read: Callable[[], Any]) -> Any:
@@ -169,11 +192,12 @@ class Recording:
                 self._require_open()
 
     async def save(self, key: str, path: str, body: bytes) -> None:
-        self._append(SaveStep(key, path, (_EMITTED if self._emitted else _SILENT) + body))
+        self._append(SaveStep(key, path, (_EMITTED if path in self._emitters else _SILENT) + body))
+        self._emitters.discard(path)
         await self._require_stored()
 
     def _require_open(self) -> None:
-        self._raise_unless_only_ended()
+        self._require_no_error()
         if self._ended:
             raise RuntimeClosed(_ENDED)
 
@@ -196,10 +220,13 @@ class Recording:
         """Wait until all that has been added so far is stored, or never will be."""
         env = self._all.env
         if self._entries:
-            self._next_stored = self._next_stored or env.backend.event()
+            if self._next_stored is None:
+                self._next_stored = env.backend.event()
             await env.wait(self._next_stored)
         elif self._write is not None:
-            self._write = self._write[0], (stored := self._write[1] or env.backend.event())
+            write, stored = self._write
+            if stored is None:
+                self._write = write, (stored := env.backend.event())
             await env.wait(stored)
 
     # For the worker
@@ -239,12 +266,12 @@ class Recording:
     def stored(self, outcome: writes.Outcome | StoreError) -> None:
         if self._write is None:
             return
-        if outcome is writes.FENCED:
-            return self.abandon()
-        (write, stored), self._write = self._write, None
         if isinstance(outcome, StoreError):
             self.error = outcome
-        elif outcome is writes.ENDED:
+        if outcome is writes.FENCED or outcome is self.error:  # Nothing may follow a gap.
+            return self.abandon()
+        (write, stored), self._write = self._write, None
+        if outcome is writes.ENDED:
             names = {repr(each.stream): None for each in write.entries if isinstance(each, Items)}
             self.error = UsageError(f"the stream {' or '.join(names)} has been closed")
         if stored is not None:

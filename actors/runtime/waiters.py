@@ -23,6 +23,7 @@ from perdure.journal.rows import ActorRow, Filter
 from perdure.journal.store import Store
 from perdure.runtime.backend import Flag
 from perdure.runtime.environment import Environment
+from perdure.runtime.readers import News, Question, Readers
 
 log = logging.getLogger("perdure")
 
@@ -31,6 +32,7 @@ W = TypeVar("W", bound="Waiter")
 
 RESULT: Final = ""  # In place of a ticket.
 _CHANGE: Final = "*"
+_ITEMS: Final = "*+"  # Followed by a uid.
 _UNSEEN: Final = object()
 _PAGE: Final = 500
 _NEWEST: Final = 50  # So many waiters, the likeliest to be answered, do not wait for a long sweep.
@@ -67,6 +69,12 @@ class Follower(Waiter):
         self.event = self.waiters.new_event()
 
 
+@dataclass(slots=True, eq=False)
+class _Sharer:
+    event: Flag  # Set when it has the result, or it is its turn to get that.
+    results: tuple[Any, ...] = ()
+
+
 class Waiters:
     def __init__(self, store: Store, env: Environment) -> None:
         self.local: Container[str] = ()  # The ids of the actors that this process is running.
@@ -76,9 +84,10 @@ class Waiters:
         self._env = env
         self._waiting: dict[Key, dict[Waiter, None]] = {}  # The oldest key first.
         self._by_topic: dict[int, dict[Key, None]] = {}
-        self._followed: dict[int, dict[Key, None]] = {}  # As `_by_topic`, for followers.
+        self._followed: dict[int, dict[Key, None]] = {}  # Likewise, for followers and readers.
+        self._readers: dict[Key, Readers] = {}
         self._sweep_order: OrderedDict[Key, None] = OrderedDict()
-        self._shared: dict[Hashable, tuple[Flag, list[Any]]] = {}
+        self._shared: dict[Hashable, OrderedDict[_Sharer, None]] = {}
         self._unswept = 0  # How many keys the sweep has yet to read.
         self._unchecked: dict[Key, None] = {}
         self._failed: dict[Key, None] = {}  # Their read failed, and is tried again at `sweep`.
@@ -102,7 +111,7 @@ class Waiters:
         key = waiter.key
         if key not in self._waiting:
             self._waiting[key], self._sweep_order[key] = {}, None
-            index = self._followed if key[1] == _CHANGE else self._by_topic
+            index = self._followed if key[1].startswith(_CHANGE) else self._by_topic
             index.setdefault(topic(key[0]), {})[key] = None
         self._waiting[key][waiter] = None
         return waiter
@@ -111,7 +120,8 @@ class Waiters:
         key = waiter.key
         del self._waiting[key][waiter]
         if not self._waiting[key]:
-            index = self._followed if key[1] == _CHANGE else self._by_topic
+            self._readers.pop(key, None)
+            index = self._followed if key[1].startswith(_CHANGE) else self._by_topic
             its_topic = topic(key[0])
             del self._waiting[key], self._sweep_order[key], index[its_topic][key]
             if not index[its_topic]:
@@ -130,19 +140,38 @@ class Waiters:
             self.check(id, ticket)
             return await self.wait(waiter)
 
+    async def stream_changed(self, seen: ActorRow, stream: str) -> None:
+        """Wait until the stream may have changed, or the actor has ended, since `seen` was read."""
+        key = seen.id, f"{_ITEMS}{seen.uid}"
+        with self._add(Waiter(self, key, self.new_event())) as waiter:
+            readers = self._readers.setdefault(key, Readers(seen.uid))
+            with readers.joined(stream, seen.emitted, waiter.event):
+                self.check(*key)
+                await self.wait(waiter)
+
     async def shared(self, key: Hashable, wait: Callable[[], Awaitable[T]]) -> T:
-        """The result of `wait`, which only one caller with this key runs at a time."""
-        while (running := self._shared.get(key)) is not None:
-            await self._env.wait(running[0])
-            for result in running[1]:
-                return cast(T, result)
-        done, results = self._shared[key] = self.new_event(), list[Any]()
+        """The result of `wait`, which the first caller with this key runs for all.
+
+        If that caller is cancelled or gets an error, the next takes over.
+        """
+        queue, sharer = self._shared.setdefault(key, OrderedDict()), _Sharer(self.new_event())
+        queue[sharer] = None
         try:
-            results.append(value := await wait())
-            return value
+            if len(queue) > 1:
+                await self._env.wait(sharer.event)
+            if not sharer.results:
+                results = (await wait(),)
+                for each in self._shared.pop(key):
+                    each.results = results
+                    each.event.set()
+            return cast(T, sharer.results[0])
         finally:
-            del self._shared[key]
-            done.set()
+            if not sharer.results:
+                del queue[sharer]
+                if queue:
+                    next(iter(queue)).event.set()
+                else:
+                    del self._shared[key]
 
     def check(self, id: str, ticket: str) -> None:
         """Read the store for something that may have happened already."""
@@ -198,7 +227,10 @@ class Waiters:
 
     def _wake_followers(self, topics: Set[int]) -> None:
         for key in _keys_of(topics, self._followed):
-            self._tell(key, _UNSEEN)
+            if key[1] == _CHANGE:
+                self._tell(key, _UNSEEN)
+            else:
+                self.check(*key)
 
     def _tell(self, key: Key, found: object) -> None:
         for waiter in self._waiting.get(key, ()):
@@ -231,24 +263,34 @@ class Waiters:
 
     async def _look(self, keys: list[Key]) -> None:
         for start in range(0, len(keys), _PAGE):
+            some = keys[start : start + _PAGE]
+            readers = {key: self._readers[key] for key in some if key in self._readers}
+            questions = {key: each.question() for key, each in readers.items()}
             # Only those who were waiting before the read began may be answered by it.
-            page = {key: list(self._waiting.get(key, ())) for key in keys[start : start + _PAGE]}
+            page = {key: [*self._waiting[key]] for key in some if self._is_plain(key)}
             try:
-                found = await self._env.read(partial(self._read, list(page)))
+                found = await self._env.read(partial(self._read, list(page), questions))
             except StoreError as error:
                 log.debug("could not look for results, and will try again: %s", error)
-                self._failed |= dict.fromkeys(page)
+                self._failed |= dict.fromkeys(some)
                 continue
             for key, news in found.items():
-                for waiter in page[key]:
+                if isinstance(news, News):
+                    readers[key].tell(news)
+                for waiter in page.get(key, ()):
                     if key[1] != _CHANGE or news != waiter.found:
                         _resolve(waiter, news)
 
-    def _read(self, keys: list[Key]) -> dict[Key, object]:
-        ids = list({id: None for id, _ in keys})
+    def _is_plain(self, key: Key) -> bool:
+        return key in self._waiting and key not in self._readers
+
+    def _read(self, keys: list[Key], questions: dict[Key, Question]) -> dict[Key, object]:
+        ids = list({id: None for id, _ in (*keys, *questions)})
         rows = {row.id: row for row in self._store.actors(Filter(ids=ids, limit=len(ids)))}
         requests = [key for key in keys if key[1] not in (RESULT, _CHANGE)]
-        found: dict[Key, object] = {}
+        found: dict[Key, object] = {
+            key: each.ask(self._store, rows.get(key[0])) for key, each in questions.items()
+        }
         for id, ticket in keys:
             row = rows.get(id)
             if ticket == _CHANGE:

@@ -2,7 +2,6 @@
 
 from typing import Final
 
-from perdure.journal.large import LARGE
 from perdure.journal.progress import Growth, ItemsRow, StepRow, StreamPage, StreamRow
 from perdure.journal.rows import Address
 from perdure.plugins.sql.records import ACTOR_COLUMNS, read_actor
@@ -20,7 +19,8 @@ _ITEMS: Final = f"""
         SELECT max(last) FROM (
             SELECT last, size, sum(size) OVER (ORDER BY last ROWS UNBOUNDED PRECEDING) AS total
             FROM (
-                SELECT last, length(body) AS size {_AFTER} ORDER BY last LIMIT {_PAGE_ROWS}
+                SELECT last, length(body) + length(retracts) AS size {_AFTER}
+                ORDER BY last LIMIT {_PAGE_ROWS}
             ) AS page
         ) AS weighed WHERE total - size < {_PAGE_BYTES}
     ) ORDER BY name, last"""
@@ -49,6 +49,16 @@ _NOTED: Final = """
     SELECT name, pruned, closed FROM @streams WHERE uid = ? AND name > ? ORDER BY name LIMIT ?"""
 _GROWTH: Final = "SELECT name, last, count FROM @stream_items WHERE uid = ? AND last > ?"
 _OF_JOB: Final = "FROM @steps WHERE uid = ? AND incarnation = ? AND op = ?"
+_FROM_KEY: Final = f"{_OF_JOB} AND number >= (SELECT number {_OF_JOB} AND key = ?)"
+_STEPS: Final = f"""
+    SELECT key, body {_FROM_KEY} AND number <= (
+        SELECT max(number) FROM (
+            SELECT number, size, sum(size) OVER (ORDER BY number ROWS UNBOUNDED PRECEDING) AS total
+            FROM (
+                SELECT number, length(body) AS size {_FROM_KEY} ORDER BY number LIMIT {_PAGE_ROWS}
+            ) AS page
+        ) AS weighed WHERE total - size < {_PAGE_BYTES}
+    ) ORDER BY number"""
 
 
 def stream(db: Session, id: str, name: str, after: int) -> StreamPage | None:
@@ -81,12 +91,7 @@ def growth(db: Session, uid: int, after: int) -> list[Growth]:
 
 
 def steps(db: Session, address: Address, key: str) -> list[StepRow]:
-    for number, body in list(db.query(f"SELECT number, body {_OF_JOB} AND key = ?", *address, key)):
-        later = f"""SELECT key, CASE WHEN length(body) < {LARGE} THEN body END {_OF_JOB}
-            AND number >= ? ORDER BY number LIMIT {_PAGE_ROWS}"""
-        rows = db.query(later, *address, number)
-        return [StepRow(key, body), *(StepRow(*row) for row in rows if row[0] != key and row[1])]
-    return []
+    return [StepRow(*row) for row in db.query(_STEPS, *(*address, *address, key) * 2)]
 
 
 def step_keys(db: Session, address: Address, limit: int) -> list[tuple[str, int]]:

@@ -190,3 +190,43 @@ def blocking() -> None:
         ref.send(1, 1)  # rejected
         client.entity(Account, "ada").tell(Account.deposit, "ten")  # rejected
         perdure.connect_async("chat.db")  # rejected
+
+
+async def fetch(page: int) -> Order:
+    return Order(page)
+
+
+async def in_an_async_activity() -> None:
+    activity = perdure.current_activity(Account)
+    assert_type(activity.deps, Account)
+    assert_type(perdure.current_activity().deps, Any)
+    assert_type(activity.client, perdure.Client)
+    assert_type(activity.idempotency_key, str)
+    assert_type(await activity.emit("out", 1), None)
+    assert_type(await activity.step("a", fetch, 1), Order)
+    assert_type(await activity.step("b", Refund, id=1), Refund)
+    await activity.step("c", fetch, "one")  # rejected
+    await activity.step(1, fetch, 1)  # rejected
+    activity.deps.missing()  # rejected
+    async for item in activity.client.ref("a").stream("out", Order, after=1):
+        match item:
+            case perdure.Item(value=value):
+                assert_type(value, Order)
+            case perdure.Retraction(offsets=offsets):
+                assert_type(offsets, tuple[int, ...])
+        print(item.offset)
+        print(item.value)  # rejected
+    async for untyped in activity.client.ref("a").stream("out"):
+        assert_type(untyped, perdure.Item[Any] | perdure.Retraction)
+
+
+def in_a_plain_activity() -> None:
+    activity = perdure.current_activity(Account, sync=True)
+    assert_type(activity.deps, Account)
+    assert_type(perdure.current_activity(sync=True).client, perdure.SyncClient)
+    assert_type(activity.step("a", Refund, 1), Refund)
+    activity.emit("out", 1)
+    activity.step("b", Refund)  # rejected
+    items = activity.client.ref("a").stream("out", str, timeout=1)
+    assert_type(next(items), perdure.Item[str] | perdure.Retraction)
+    activity.client.ref("a").stream("out", after="1")  # rejected

@@ -1,5 +1,7 @@
 """What a job stores while it runs: its steps, and the items that it emits."""
 
+from typing import Final
+
 from perdure.journal import writes as w
 from perdure.journal.progress import Items, Progress, Restore, SaveStep
 from perdure.plugins.sql import changes
@@ -8,6 +10,8 @@ from perdure.plugins.sql.rules import jobs, streams
 from perdure.plugins.sql.rules.registry import rule
 from perdure.plugins.sql.schema import HOLDS_STEPS
 from perdure.plugins.sql.transaction import Transaction
+
+_ENTRIES: Final = 1 << 20  # More than a write has. Steps are numbered in the order of saving.
 
 
 @rule(Progress, jobs.job_and_actor)
@@ -19,7 +23,7 @@ def progress(tx: Transaction, write: Progress) -> w.Outcome:
     if write.number <= job.progress:
         return w.DUPLICATE
     job.progress, heard = write.number, job.stopped != MUTED
-    for entry in write.entries:
+    for number, entry in enumerate(write.entries, write.number * _ENTRIES):
         if isinstance(entry, Items):
             if heard and streams.is_closed(tx, actor, entry.stream):
                 outcome = w.ENDED
@@ -29,7 +33,7 @@ def progress(tx: Transaction, write: Progress) -> w.Outcome:
         elif isinstance(entry, SaveStep):
             actor.holds |= HOLDS_STEPS
             key = (*address, entry.key)
-            tx.pending[changes.PUT_STEP][key] = (*key, write.number, tx.now, entry.body)
+            tx.pending[changes.PUT_STEP][key] = (*key, number, tx.now, entry.body)
             if job.begun:
                 streams.drop_retracted(tx, actor, streams.writer_of(address, entry.path))
         elif isinstance(entry, Restore):

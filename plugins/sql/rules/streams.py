@@ -1,10 +1,11 @@
 """Appending to streams, retracting and restoring a job's items, and pruning old ones.
 
 An item's `writer` is empty for the actor's own. A job's is its operation, and its step's path.
+A row that is marked `retracted` is hidden from readers.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby, islice, takewhile
+from itertools import groupby, takewhile
 from typing import Final
 
 from perdure.journal.rows import Address
@@ -23,13 +24,18 @@ _NOTE: Final = """
     INSERT INTO @streams AS t (uid, name, closed, pruned) SELECT * FROM [uid, name, closed, pruned]
     WHERE true ON CONFLICT (uid, name) DO UPDATE SET """
 _OLDEST: Final = """
-    SELECT last, time, name, retracted FROM @stream_items WHERE uid = ? ORDER BY last LIMIT ?"""
+    SELECT last, time, name, retracted, writer FROM @stream_items
+    WHERE uid = ? ORDER BY last LIMIT ?"""
 _HIDE: Final = Update(schema.ITEMS, ("retracted",))
 _MOVE: Final = Update(schema.ITEMS, ("last", "time", "retracted"))
 
 
 def writer_of(address: Address, path: str = "") -> str:
     return f"{address.incarnation}.{address.op}/{path}"
+
+
+def _job_of(actor: Actor, writer: str) -> Address:
+    return Address(actor.uid, *map(int, writer.partition("/")[0].split(".")))
 
 
 def is_closed(tx: Transaction, actor: Actor, name: str) -> bool:
@@ -48,8 +54,11 @@ def append(
 
 
 def close(tx: Transaction, actor: Actor, name: str) -> None:
-    actor.holds |= HOLDS_CLOSED
-    actor.emitted += 1  # The change to its row wakes the readers.
+    """A hidden row takes an offset, which tells whose readers to wake."""
+    actor.holds |= HOLDS_CLOSED | HOLDS_ITEMS
+    actor.emitted += 1
+    row = (actor.uid, actor.emitted, name, 1, tx.now, "", 1, "", b"")
+    tx.pending[changes.ADD_ITEMS][row[:2]] = row
     tx.closed_streams[actor.uid, name] = True
     tx.db.execute(f"{_NOTE}closed = 1", rows=[(actor.uid, name, 1, 0)])
 
@@ -68,8 +77,13 @@ def _written(tx: Transaction, actor: Actor, writer: str, retracted: int) -> list
 
 
 def retract_job(tx: Transaction, actor: Actor, address: Address) -> None:
-    if actor.holds & HOLDS_ITEMS:
-        retract(tx, actor, _written(tx, actor, writer_of(address), 0))
+    writer = writer_of(address)
+    if actor.holds & HOLDS_ITEMS and (rows := _written(tx, actor, writer, 0)):
+        retract(tx, actor, rows)
+        # Only the items of steps can be restored.
+        tx.db.execute(
+            f"DELETE FROM @stream_items WHERE {_WRITTEN}", actor.uid, writer, f"{writer} ", 1
+        )
 
 
 def retract(tx: Transaction, actor: Actor, rows: list[Row]) -> None:
@@ -77,20 +91,27 @@ def retract(tx: Transaction, actor: Actor, rows: list[Row]) -> None:
     if rows:
         tx.db.change(_HIDE, [(1, actor.uid, last) for last, _, _ in rows])
     for name, its in groupby(sorted(rows, key=lambda row: row[2]), lambda row: row[2]):
-        offsets = (each for last, count, _ in its for each in range(last - count + 1, last + 1))
-        while some := [*islice(offsets, _MOST_RETRACTED)]:
-            append(tx, actor, name, 1, b"", "", " ".join(_runs(some)))
+        for runs in _in_retractions(its):
+            append(tx, actor, name, 1, b"", "", " ".join(f"{a}-{b}" for a, b in runs))
 
 
-def _runs(offsets: Iterable[int]) -> Iterator[str]:
-    for _, run in groupby(enumerate(offsets), lambda pair: pair[1] - pair[0]):
-        numbers = [offset for _, offset in run]
-        yield f"{numbers[0]}-{numbers[-1]}"
+def _in_retractions(rows: Iterable[Row]) -> Iterator[list[tuple[int, int]]]:
+    """For each retraction, the first and last of each of its unbroken runs of offsets."""
+    runs: list[tuple[int, int]] = []
+    total = 0
+    for last, count, _ in rows:
+        if runs and total + count > _MOST_RETRACTED:
+            yield runs
+            runs, total = [], 0
+        follows = runs and runs[-1][1] == last - count
+        runs.append((runs.pop()[0] if follows else last - count + 1, last))
+        total += count
+    yield runs
 
 
-def read_runs(text: str) -> list[int]:
+def read_runs(text: str) -> list[range]:
     runs = (map(int, run.split("-")) for run in text.split())
-    return [offset for first, last in runs for offset in range(first, last + 1)]
+    return [range(first, last + 1) for first, last in runs]
 
 
 def restore(tx: Transaction, actor: Actor, writer: str) -> None:
@@ -110,13 +131,17 @@ def drop_retracted(tx: Transaction, actor: Actor, writer: str) -> None:
 def prune(tx: Transaction, actor: Actor, write: Prune, limit: int) -> int:
     rows = list(tx.db.query(_OLDEST, actor.uid, limit))
     old = [*takewhile(lambda row: row[1] < write.before, rows)]
+    if actor.jobs:  # A later attempt has to retract or restore what its job has emitted.
+        jobs = dict.fromkeys(_job_of(actor, row[4]) for row in old if row[4])
+        tx.accept_jobs(tx.request_jobs(jobs))
+        old = [*takewhile(lambda row: not (row[4] and tx.job(_job_of(actor, row[4]))), old)]
     if write.dry_run:
         return len(old)
     if old:
         tx.db.execute(
             "DELETE FROM @stream_items WHERE uid = ? AND last <= ?", actor.uid, old[-1][0]
         )
-    if newest := {name: last for last, _, name, retracted in old if not retracted}:
+    if newest := {name: last for last, _, name, retracted, _ in old if not retracted}:
         noted = [(actor.uid, name, 0, last) for name, last in newest.items()]
         tx.db.execute(f"{_NOTE}pruned = excluded.pruned", rows=noted)
     if len(old) == len(rows) < limit:
