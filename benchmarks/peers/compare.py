@@ -28,11 +28,13 @@ STORES = {
         "steps": Workload(2.5, 3_000, 2_000, ("restate", "dbos", "temporal", "duroxide")),
         "fanout": Workload(8, 10_000, 500, ("restate", "dbos", "duroxide", "temporal")),
         "latency": Workload(3, 1_000, 500, ("dbos", "restate", "duroxide", "temporal")),
+        "streams": Workload(50, 100_000, 3_000, ("dbos",)),
     },
     "postgres": {
         "mailbox": Workload(10, 30_000, 2_000, ("duroxide", "dbos")),
         "fleet": Workload(5, 30_000, 3_000, ("duroxide", "dbos")),
         "workflows": Workload(5, 4_000, 500, ("dbos", "duroxide")),
+        "streams": Workload(30, 60_000, 3_000, ("dbos",)),
     },
 }
 

@@ -54,6 +54,18 @@ def race(count: int) -> RaceResult:
     return outcome
 
 
+@DBOS.step()
+def generate(count: int) -> None:
+    for i in range(count):
+        DBOS.write_stream("tokens", f"token {i}")
+
+
+@DBOS.workflow()
+def talk(count: int) -> None:
+    generate(count)
+    DBOS.close_stream("tokens")
+
+
 class Dbos:
     """Sync workflows on threads: the async API hands every database call to a thread anyway."""
 
@@ -84,6 +96,14 @@ class Dbos:
             return await asyncio.to_thread(call)
         with SetWorkflowID(key):
             return await fanout(count)
+
+    async def stream(self, key: str, count: int) -> list[str]:
+        def follow() -> list[str]:
+            with SetWorkflowID(key):
+                DBOS.start_workflow(talk, count)
+            return list(DBOS.read_stream(key, "tokens", polling_interval_sec=0.05))
+
+        return await asyncio.to_thread(follow)
 
 
 @asynccontextmanager

@@ -32,6 +32,7 @@ IN_FLIGHT = 100
 FLEET_SIZE = 100
 ROLL_EVERY = 500
 RACE_TIMER_MS = 10
+STREAMS = 20
 LIMIT_S = float(os.environ.get("BENCH_LIMIT_S", "90"))
 
 Reader = Literal["mailbox", "race"]
@@ -61,6 +62,11 @@ class Peer(Protocol):
 
     async def run(self, kind: Job, key: str, count: int) -> Any:
         """Run a workflow of `count` echo activities; return the sum of their results."""
+
+
+class StreamingPeer(Peer, Protocol):
+    async def stream(self, key: str, count: int) -> list[str]:
+        """Follow, from outside, an activity that streams `count` tokens; return them."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +154,15 @@ async def _race(peer: Peer, n: int) -> Report:
     return {"value": 1, "unit": "ok", "timer_wins": outcome["timer_wins"], "seconds": seconds}
 
 
-WORKLOADS: dict[str, Callable[[Peer, int], Awaitable[Report]]] = {
+async def _streams(peer: StreamingPeer, n: int) -> Report:
+    count = max(1, n // STREAMS)
+    started = time.perf_counter()
+    followed = await asyncio.gather(*(peer.stream(f"talk-{k}", count) for k in range(STREAMS)))
+    _check(followed, [[f"token {i}" for i in range(count)]] * STREAMS)
+    return _rate(count * STREAMS, started, "tokens/s")
+
+
+WORKLOADS: dict[str, Callable[[Any, int], Awaitable[Report]]] = {
     "mailbox": partial(_mailboxes, 1),
     "fleet": partial(_mailboxes, FLEET_SIZE),
     "workflows": _workflows,
@@ -156,6 +170,7 @@ WORKLOADS: dict[str, Callable[[Peer, int], Awaitable[Report]]] = {
     "fanout": partial(_single, "fanout", "activities/s"),
     "latency": _latency,
     "race": _race,
+    "streams": _streams,
 }
 
 

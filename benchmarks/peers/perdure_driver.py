@@ -20,6 +20,13 @@ async def echo(value: int) -> int:
     return value
 
 
+@app.activity
+async def talk(count: int) -> None:
+    activity = perdure.current_activity()
+    for i in range(count):
+        await activity.emit("tokens", f"token {i}")
+
+
 @app.actor
 async def steps(ctx: Context, count: int) -> int:
     return sum([await ctx.run(echo, i + 1) for i in range(count)])
@@ -69,6 +76,10 @@ class Perdure:
 
     async def run(self, kind: Job, key: str, count: int) -> Any:
         return await (await self.runtime.spawn(ACTORS[kind], count, id=key)).result()
+
+    async def stream(self, key: str, count: int) -> list[str]:
+        ref = await self.runtime.spawn(talk, count, id=key)
+        return [item.value async for item in ref.stream("tokens", str)]
 
 
 @asynccontextmanager

@@ -6,6 +6,7 @@ from itertools import pairwise
 from math import inf
 from typing import Any
 
+from simulation.streams import BEGIN_LATE
 from simulation.workload import RATE, WIDTH
 
 from perdure.journal.time import SECOND
@@ -52,7 +53,7 @@ def check(cluster, slots):
         only_a_lost_worker_repeats_work(repeats)
     for local in grouped(attempts, lambda attempt: attempt.process):
         assert most_at_once(local) <= slots, "a worker ran more than max_activities"
-    a_stopping_worker_claims_nothing(attempts)
+    a_stopping_worker_claims_nothing([each for each in attempts if each.name not in BEGIN_LATE])
     concurrency_holds([attempt for attempt in attempts if attempt.name == "narrow"])
     rate_holds([attempt for attempt in attempts if attempt.name == "metered"])
     affinity_holds([attempt for attempt in attempts if attempt.name == "sticky"])

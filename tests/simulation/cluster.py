@@ -49,6 +49,9 @@ class StormyCluster(Cluster):
         self.attempts = []
         self.keys = defaultdict(set)  # Idempotency keys, by task.
         self.cancels = {}  # The tick at which a cancel or terminate returned, by actor id.
+        self.steps = {}  # The result of each finished step.
+        self.payments = Counter()
+        self.tenancies, self.tenant_may_go = [], False
         self.tick = count(1).__next__  # Orders what happens at one time.
         self._beating = False
         for client in (self.client, self._inner_client):

@@ -5,6 +5,7 @@ No check rests on these. This is the only file of the simulation that looks insi
 
 from perdure.journal import writes
 from perdure.journal.notices import Claimed, JobStopped, Lost, News
+from perdure.journal.progress import Progress
 from perdure.journal.rows import SUSPECT_AT, Job
 
 
@@ -15,6 +16,8 @@ def features(batch, receipt):
             yield f"{outcome} {name}"
         elif isinstance(write, writes.Turn):
             yield from turn_features(write)
+        elif isinstance(write, Progress):
+            yield from (type(entry).__name__ for entry in write.entries)
         elif isinstance(write, writes.Reset):
             yield "Reset that keeps jobs" if write.keep else name
         else:

@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import anyio
 import pytest
-from simulation import workload
+from simulation import streams, workload
+from simulation.storm import MOST_DEATHS
 from simulation.workload import STOP
 
 import perdure
@@ -200,6 +201,24 @@ async def a_running_activity_is_stopped(sim):
     await sim.spawn(workload.vigil, id="vigil")
     await sim.dawdle(2)
     await stop(sim, "vigil")
+
+
+async def a_worker_that_lost_its_lease_stops_its_activities(sim):
+    cluster, storm = sim.cluster, sim.storm
+    if sim.workers == 1 or sim.slots == 1 or not storm.can_lose_leases:
+        return
+    await sim.spawn(workload.tenant, id="tenant")
+    while not cluster.tenancies:
+        await sim.pause(0.1)
+    node = cluster.tenancies[-1][0].node
+    if node.serving and node.chaos is storm and storm.faults and storm.deaths < MOST_DEATHS:
+        storm.suspend(node)
+        await sim.pause(8)
+    cluster.tenant_may_go = True
+    await sim.on("tenant").result()
+    for process, leases in cluster.tenancies:
+        cluster.reached["an activity's lease lost"] += process.lapsed
+        assert sum(id not in (leases[0], None) for id in leases) <= 1, "it outlived its lease"
 
 
 async def nothing_is_sent_or_spawned_after_a_stop(sim):
@@ -442,4 +461,8 @@ STORIES = {
     a_redrive_moves_each_letter_once: 0.2,
     a_delete_takes_only_what_matches: 0.2,
     a_prune_takes_only_past_incarnations: 0.2,
+    a_worker_that_lost_its_lease_stops_its_activities: 0.3,
+    streams.every_reader_ends_with_the_same_items: 0.4,
+    streams.a_loser_emits_nothing_more: 0.2,
+    streams.a_payment_is_made_at_most_once: 0.3,
 }

@@ -82,6 +82,12 @@ class Storm(Chaos):
             kind: partial(self._inflict, node, kind, menu[kind]) for kind in allowed if kind in menu
         }
 
+    def suspend(self, node):
+        """Freeze a worker for longer than its lease, whatever the odds."""
+        self.struck.append(f"suspension at commit {self.commits}")
+        self.deaths += 1
+        self._freeze(node, 2 * LEASE)
+
     def _inflict(self, node, kind, fault):
         self.deaths += kind in DEADLY
         self._troubled_until(node.now())
@@ -100,8 +106,8 @@ class Storm(Chaos):
         self.down_until = node.now() + self.random.randint(0, 2 * LEASE)
         self._troubled_until(self.down_until)
 
-    def _freeze(self, node):
-        node.chaos = Frozen(node, self, node.now() + self.random.randint(LEASE // 2, 3 * LEASE))
+    def _freeze(self, node, least=LEASE // 2):
+        node.chaos = Frozen(node, self, node.now() + self.random.randint(least, 3 * LEASE))
         self._troubled_until(node.chaos.until)
 
     def _troubled_until(self, moment):

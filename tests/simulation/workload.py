@@ -72,6 +72,16 @@ async def endless() -> None:
 
 
 @app.activity
+async def tenant() -> None:
+    """It runs until the story lets it go, and notes the leases under which its worker does so."""
+    process = perdure.current_activity().deps
+    process.cluster.tenancies.append(tenancy := (process, []))
+    while not (process.node.stopping or process.cluster.tenant_may_go):
+        tenancy[1].append(process.id)
+        await process.pause(0.25)
+
+
+@app.activity
 async def killer() -> None:
     process = perdure.current_activity().deps
     process.cluster.reached["kill"] += 1
