@@ -25,6 +25,7 @@ _PARTS = (
     "leases",
     "messages",
     "offers",
+    "progress",
     "rig",
     "turns",
     "upkeep",
@@ -39,6 +40,7 @@ from perdure.testing.conformance.jobs import Jobs  # noqa: E402
 from perdure.testing.conformance.leases import Leases  # noqa: E402
 from perdure.testing.conformance.messages import Messages  # noqa: E402
 from perdure.testing.conformance.offers import Offers  # noqa: E402
+from perdure.testing.conformance.progress import Streams  # noqa: E402
 from perdure.testing.conformance.rig import Opener, Rig  # noqa: E402
 from perdure.testing.conformance.turns import Turns  # noqa: E402
 from perdure.testing.conformance.upkeep import Upkeep  # noqa: E402
@@ -46,7 +48,9 @@ from perdure.testing.conformance.upkeep import Upkeep  # noqa: E402
 __all__ = ["Opener", "StoreConformance"]
 
 
-class StoreConformance(Messages, Asks, Turns, Endings, Jobs, Claims, Flow, Leases, Offers, Upkeep):
+class StoreConformance(
+    Streams, Messages, Asks, Turns, Endings, Jobs, Claims, Flow, Leases, Offers, Upkeep
+):
     """Subclass it, and give it the fixture `open_store`, which returns an `Opener`."""
 
     @pytest.fixture
