@@ -41,7 +41,7 @@ def mock_openai(*replies):
         if (message := next(replies)) is None:
             return httpx2.Response(500, json={})
         choice = {"index": 0, "finish_reason": "stop"}
-        body = {"id": "reply", "created": 1, "model": "gpt-6.2-sol", "choices": [choice]}
+        body = {"id": "reply", "created": 1, "model": "mock", "choices": [choice]}
         if not asked.get("stream"):
             choice["message"] = {"role": "assistant", **message}
             return httpx2.Response(200, json={"object": "chat.completion", **body})
@@ -72,7 +72,7 @@ async def test_the_agent_refunds_once_and_only_when_approved(page):
         return "refunded"
 
     openai, requests = mock_openai(calls("refund", {"order": 7}), None, {"content": "Done."})
-    model = OpenAIChatModel("gpt-6.2-sol", provider=OpenAIProvider(openai_client=openai))
+    model = OpenAIChatModel("mock", provider=OpenAIProvider(openai_client=openai))
     page.Durability.from_agent(page.agent).register_model(page.agent.model, model)
     async with testing.open(page.app, deps=SimpleNamespace(refund=refund), patience=30) as rt:
         ref = await rt.spawn(page.ticket, "Refund order 7")
