@@ -10,7 +10,7 @@ from perdure.journal.time import CLOCK_STEP
 from perdure.plugins.sql import claims, leases  # noqa: F401 (they register rules)
 from perdure.plugins.sql.cache import ActorKey
 from perdure.plugins.sql.hinting import HintingTransaction
-from perdure.plugins.sql.rules import mail, progress, removal, repairs, turns  # noqa: F401
+from perdure.plugins.sql.rules import batches, mail, progress, removal, repairs, turns  # noqa: F401
 from perdure.plugins.sql.rules.registry import NEEDS, RULES, Needs
 from perdure.plugins.sql.session import Row, scalar
 from perdure.plugins.sql.transaction import Transaction

@@ -1,0 +1,63 @@
+"""What differs between blocking and async engines, and between SQLite and PostgreSQL."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Final, TypeVar
+
+import anyio
+import anyio.to_thread
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from perdure.api import UsageError
+
+T = TypeVar("T")
+
+DIALECTS: Final = ("postgresql", "sqlite")
+
+
+def insert_if_new(table: sa.Table, dialect: str) -> sa.Insert:
+    """It waits for a transaction that is inserting the same key."""
+    insert = postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+    return insert.on_conflict_do_nothing()
+
+
+@contextmanager
+def writing(connection: sa.Connection) -> Iterator[sa.RootTransaction]:
+    """A transaction that is rolled back unless it is committed. On SQLite it takes the lock."""
+    pooled = connection.connection
+    if getattr(pooled.dbapi_connection, "autocommit", False) is True:
+        raise UsageError("this engine commits each statement. Give Database one without AUTOCOMMIT")
+    transaction = connection.begin()
+    try:
+        driver = pooled.driver_connection
+        if connection.dialect.name == "sqlite" and driver and not driver.in_transaction:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        yield transaction
+    except Exception:
+        if not connection.closed and not connection.invalidated:
+            connection.rollback()
+            pooled.rollback()  # After a commit that failed, SQLAlchemy takes it to have ended.
+        raise
+    connection.rollback()
+
+
+class Runner:
+    """Calls blocking functions with a connection, without holding up the event loop."""
+
+    def __init__(self, engine: sa.Engine | AsyncEngine) -> None:
+        self._engine = engine
+        self._thread = anyio.CapacityLimiter(1)  # The application may have used up anyio's own.
+
+    async def __call__(self, function: Callable[[sa.Connection], T]) -> T:
+        engine = self._engine
+        if isinstance(engine, AsyncEngine):
+            async with engine.connect() as connection:
+                return await connection.run_sync(function)
+
+        def call() -> T:
+            with engine.connect() as connection:
+                return function(connection)
+
+        return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._thread)
