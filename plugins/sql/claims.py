@@ -11,11 +11,12 @@ from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Job
 from perdure.journal.writes import Poll, Polled, Quota
 from perdure.plugins.sql import large
 from perdure.plugins.sql.queues import RETRY_LOCKED, Claimer, Queue, Statements
+from perdure.plugins.sql.quotas import Allowance
 from perdure.plugins.sql.records import JOB_STATE_COLUMNS, Actor, JobState
 from perdure.plugins.sql.rules import cancelling, jobs
 from perdure.plugins.sql.rules.limits import holders
 from perdure.plugins.sql.rules.registry import Needs, rule
-from perdure.plugins.sql.schema import JOBS, NEW, WATCHING
+from perdure.plugins.sql.schema import HELD, JOBS, NEW, WATCHING
 from perdure.plugins.sql.session import Row, Update, scalar
 from perdure.plugins.sql.transaction import Transaction
 
@@ -119,6 +120,8 @@ class _DueActor:
 
 
 class _Actors(Claimer[_DueActor]):
+    for_ends = 0  # Any number of groups may be full. Jobs fill no more than the workers have slots.
+
     def __init__(self, tx: Transaction, poll: Poll) -> None:
         queues = [(route, pin) for route in sorted(poll.actor_routes) for pin in ("", NEW)]
         room = min(poll.actors, poll.new_actors - tx.new_actors) if poll.new_actors else poll.actors
@@ -145,6 +148,13 @@ class _Actors(Claimer[_DueActor]):
             if queue.allowance is not None:
                 actor.quota, actor.admitted_by = actor.name, f"{actor.admitted_by}{actor.name}\t"
         return ()
+
+    def _put_off(self, allowance: Allowance, groups: list[tuple[Sequence[_DueActor], int]]) -> None:
+        waiting = {work[0].group_name: work for work, _ in groups if work}
+        uids = [each.uid for group in allowance.lock_full(waiting) for each in waiting[group]]
+        self.tx.load_actors(uids)
+        for uid in uids:
+            self.tx.cache.actors[uid].pin = HELD
 
     def claim(self) -> None:
         super().claim()
@@ -193,11 +203,11 @@ class _Jobs(Claimer[JobState]):
             self._taken.append((queue.route, job))
         return elsewhere
 
-    def _put_off(self, work: Sequence[JobState], until: int) -> None:
-        for index, job in enumerate(work):
-            job.due = until + index  # It keeps their order.
-            self.tx.save_job(job)
-        self._changed = True
+    def _put_off(self, allowance: Allowance, groups: list[tuple[Sequence[JobState], int]]) -> None:
+        for work, until in groups:
+            for index, job in enumerate(work):
+                job.due = until + index  # It keeps their order.
+                self.tx.save_job(job)
 
     def finish(self, ordinary: bool, suspects: bool, has_suspect: bool) -> None:
         tx = self.tx

@@ -7,7 +7,7 @@ from typing import Final
 from perdure.journal.rows import Address, WorkerRow
 from perdure.journal.time import SECOND
 from perdure.journal.writes import KEY_LIFETIME, OK, Beat, Join, Outcome, Reset
-from perdure.plugins.sql.rules import jobs, mail
+from perdure.plugins.sql.rules import jobs, limits, mail
 from perdure.plugins.sql.rules.registry import rule
 from perdure.plugins.sql.schema import BY_STATUS, PARKED, PINNED, WORKERS
 from perdure.plugins.sql.session import Insert, Row, scalar
@@ -61,6 +61,7 @@ def join(tx: Transaction, write: Join) -> Outcome:
     tx.save()
     tx.db.execute(_RETRY_PARKED, tx.now)
     tx.cache.jobs.clear()
+    limits.release_held(tx, write.routes)
     routes = set(write.routes)
     uids = sorted(uid for uid, route in tx.db.query(_STALLED) if route in routes)
     tx.load_actors(uids)

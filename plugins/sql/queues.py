@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby, zip_longest
 from operator import itemgetter
-from typing import Any, Final, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Final, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from perdure.journal.generics import T
 from perdure.journal.time import SECOND
@@ -29,7 +29,7 @@ _SUSPECTS_READ: Final = 32
 _LANES_AT_ONCE: Final = 4  # Among several lanes, each gets this part of the room at a time.
 _PAGE: Final = 32  # The fewest groups that are read at once.
 _SHORT: Final = 64  # A group with no more work than this can be put off as a whole.
-_LONG: Final = "long"  # Marks the note on any other group that waits for its rate.
+_LONG: Final = "long"  # Marks the note on any other group that is at its limit.
 _MOST_PUT_OFF: Final = 256  # Groups of one queue, in one poll.
 _MOST_PASSED: Final = 2000  # Likewise.
 _LONGEST_PUT_OFF: Final = 300 * SECOND  # A deploy may raise the rate meanwhile.
@@ -145,6 +145,9 @@ class Claimer(ABC, Generic[W]):
     _allowances: dict[str, Allowance] = field(default_factory=dict)
     _held_back: set[tuple[str, str]] = field(default_factory=set)  # Queues, by a limit or patience.
 
+    # In place of a time, if work is also hidden while its group waits for other work to end.
+    for_ends: ClassVar[int] = 0
+
     @abstractmethod
     def _quota(self, queue: Queue) -> Quota | None: ...
 
@@ -155,9 +158,9 @@ class Claimer(ABC, Generic[W]):
     def _take(self, chosen: list[tuple[Queue, W]]) -> Iterable[tuple[Queue, W]]:
         """Claim the work. Returns any that belongs to another worker."""
 
-    def _put_off(self, work: Sequence[W], until: int) -> None:
-        """Make work that waits for its group's rate due later. Only jobs have rates."""
-        raise NotImplementedError
+    @abstractmethod
+    def _put_off(self, allowance: Allowance, groups: list[tuple[Sequence[W], int]]) -> None:
+        """Hide all the work of these groups, each of which waits until that time."""
 
     @property
     def is_full(self) -> bool:
@@ -267,18 +270,21 @@ class Claimer(ABC, Generic[W]):
                 groups.append(self._lanes_of(queue, priority, group))
                 if len(groups) == wanted:
                     break
-            elif allowance and (time := allowance.next_time(group.name)) is not None:
+            elif allowance and (time := allowance.next_time(group.name) or self.for_ends):
                 if self.poll.turns.get((queue.route, queue.pin, group.name, _LONG)) != time:
                     passed.append((group, time))
                 if len(passed) == _MOST_PUT_OFF:
                     self._leave_to_next_poll(queue)
                     break
-        if len(passed) > _PAGE:
-            self._put_off_groups(queue, priority, passed)
+        if allowance and len(passed) > _PAGE:
+            self._put_off(allowance, [*self._short_groups(queue, priority, passed)])
+            self._changed = True
         return groups
 
-    def _put_off_groups(self, queue: Queue, priority: int, ends: list[tuple[_Group, int]]) -> None:
-        """Hide groups until their rates allow a claim, or every poll would pass them all.
+    def _short_groups(
+        self, queue: Queue, priority: int, ends: list[tuple[_Group, int]]
+    ) -> Iterator[tuple[Sequence[W], int]]:
+        """The work to hide while its groups are at their limits, or every poll would pass them.
 
         A long queue would take too long to hide, so it is only noted, and not read again.
         """
@@ -286,7 +292,7 @@ class Claimer(ABC, Generic[W]):
         asked = [query(self.sql.ready, *level, g.name, -1, g.last, _SHORT + 1) for g, _ in ends]
         for (group, time), rows in zip(ends, asked, strict=True):
             if len(work := self._read(rows)) <= _SHORT:
-                self._put_off(work, min(time, self.tx.now + _LONGEST_PUT_OFF))
+                yield work, min(time, self.tx.now + _LONGEST_PUT_OFF)
             else:
                 self.poll.turns[queue.route, queue.pin, group.name, _LONG] = time
 

@@ -25,6 +25,7 @@ _GROUP_COUNTS: Final = """
     SELECT v.group_name, (
         SELECT count(*) FROM @{} WHERE quota = v.name AND group_name = v.group_name
     ) FROM [name, group_name]"""
+_HOLDERS: Final = "SELECT uid FROM @actors WHERE quota = ? AND group_name = ? {skip}"
 _GROUP_RATES: Final = """
     SELECT t.group_name, next_claim FROM [name, group_name] JOIN @group_rates AS t
     ON <<t.name = v.name AND t.group_name = v.group_name>>"""
@@ -109,6 +110,11 @@ class Allowance:
         for meter in self._meters(group):
             meter.places -= claims
             meter.next_claim += meter.spacing * claims
+
+    def lock_full(self, groups: Iterable[str]) -> list[str]:
+        """Those in which no holder can end before this commit does, and so miss what it hides."""
+        asked = {group: self._tx.db.query(_HOLDERS, self.name, group) for group in groups}
+        return [group for group, rows in asked.items() if len([*rows]) >= self._limits[2] > 0]
 
     def save(self) -> None:
         pending, name = self._tx.pending, self.name

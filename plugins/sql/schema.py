@@ -29,6 +29,7 @@ TROUBLED: Final = "status <> 'running' AND status <> 'completed'"
 IS_MESSAGE: Final = f"substr(channel, 1, {len(QUEUE)}) IN ('{QUEUE}', '{SIGNAL}')"
 
 NEW: Final = "new"  # The pin of an actor that has never been claimed, and may need admitting.
+HELD: Final = "held"  # In place of NEW. No claim looks at it until an actor of its group ends.
 
 # Work that is due has a lane: the uid of an actor that started much at once, or one of these.
 ALONE: Final = 0

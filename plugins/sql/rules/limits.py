@@ -1,5 +1,8 @@
 """Whether work may be claimed: as it is created, and by a worker that lacks its affinity key."""
 
+from collections.abc import Iterable
+from perdure.plugins.sql.schema import HELD, NEW
+from perdure.plugins.sql.session import Row
 from typing import Final
 
 from perdure.journal.writes import Schedule
@@ -8,6 +11,8 @@ from perdure.plugins.sql.transaction import Transaction
 
 _GOLDEN_RATIO: Final = 0.618034  # Its multiples spread evenly between whole numbers.
 
+_HELD: Final = f"SELECT uid FROM @actors WHERE name = ? AND pin = '{HELD}'"
+_ALL_HELD: Final = f"SELECT t.uid FROM [name] JOIN @actors AS t ON <<t.name = v.name AND pin = '{HELD}'>>"
 # Sharing a key's row keeps its worker from being dismissed, and still lets that worker use it.
 _HOLDERS: Final = """
     SELECT affinity, worker FROM @affinities
@@ -55,3 +60,21 @@ def holders(tx: Transaction, keys: set[str]) -> dict[str, str]:
         if free := [row for row in missing if row[0] not in workers]:
             tx.db.execute(_TAKE_KEYS, tx.worker_id, tx.now, rows=free)
     return workers
+
+
+def free_place(tx: Transaction, actor: Actor) -> None:
+    """The actor has ended, and another may have been waiting for its place."""
+    actor.quota = None
+    _release(tx, tx.db.query(f"{_HELD} AND group_name = ?", actor.name, actor.group_name))
+    tx.note_due(tx.now)
+
+
+def release_held(tx: Transaction, routes: Iterable[str]) -> None:
+    """For a worker that joins, as it may have higher limits."""
+    _release(tx, tx.db.query(_ALL_HELD, rows=[(route,) for route in routes]))
+
+
+def _release(tx: Transaction, rows: Iterable[Row]) -> None:
+    tx.load_actors(uids := sorted(uid for (uid,) in rows))
+    for actor in filter(None, map(tx.actor, uids)):
+        actor.pin = NEW if actor.pin == HELD else actor.pin
