@@ -1,18 +1,20 @@
 """Whether work may be claimed: as it is created, and by a worker that lacks its affinity key."""
 
 from collections.abc import Iterable
-from perdure.plugins.sql.schema import HELD, NEW
-from perdure.plugins.sql.session import Row
 from typing import Final
 
 from perdure.journal.writes import Schedule
 from perdure.plugins.sql.records import Actor
+from perdure.plugins.sql.schema import HELD, NEW
+from perdure.plugins.sql.session import Row
 from perdure.plugins.sql.transaction import Transaction
 
 _GOLDEN_RATIO: Final = 0.618034  # Its multiples spread evenly between whole numbers.
 
 _HELD: Final = f"SELECT uid FROM @actors WHERE name = ? AND pin = '{HELD}'"
-_ALL_HELD: Final = f"SELECT t.uid FROM [name] JOIN @actors AS t ON <<t.name = v.name AND pin = '{HELD}'>>"
+_ALL_HELD: Final = (
+    f"SELECT t.uid FROM [name] JOIN @actors AS t ON <<t.name = v.name AND pin = '{HELD}'>>"
+)
 # Sharing a key's row keeps its worker from being dismissed, and still lets that worker use it.
 _HOLDERS: Final = """
     SELECT affinity, worker FROM @affinities
