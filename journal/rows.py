@@ -3,7 +3,7 @@
 Times are microseconds since the epoch on the store's clock. A store never looks inside `bytes`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 from perdure.mailbox.envelope import Envelope
@@ -160,6 +160,23 @@ class Filter:
     labels: dict[str, str] | None = None
     contains: str | None = None  # In the id, in any case.
     before_uid: int | None = None  # If set, the order is the newest first, and `after` is unused.
+    backwards: bool = False  # Those that `after` or `before_uid` would leave out, the last first.
+
+    @property
+    def key(self) -> Literal["id", "uid"]:
+        """What the order goes by."""
+        return "id" if self.before_uid is None else "uid"
+
+    @property
+    def descending(self) -> bool:
+        return (self.key == "uid") != self.backwards
+
+    @property
+    def start(self) -> str | int:
+        return self.after if self.before_uid is None else self.before_uid
+
+    def starting(self, key: str | int) -> "Filter":
+        return replace(self, after=key) if isinstance(key, str) else replace(self, before_uid=key)
 
 
 @dataclass(slots=True)

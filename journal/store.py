@@ -56,6 +56,12 @@ class Store(Protocol):
 
     def actors(self, filter: Filter) -> list[ActorRow]: ...
 
+    def search(self, filter: Filter, scan: int) -> tuple[list[ActorRow], Filter | None]:
+        """`actors`, looking at about `scan` at most. Also the filter for the rest, if any."""
+
+    def count(self, filter: Filter, scan: int) -> tuple[int, Filter | None]:
+        """The same, but it only counts them, and ignores `filter.limit`."""
+
     def journal(self, uid: int, incarnation: int, first: int = 0, last: int = 2**62) -> list[Chunk]:
         """The incarnation's chunks from turn `first` to `last`; none if it was pruned."""
 

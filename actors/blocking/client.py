@@ -200,6 +200,8 @@ class SyncClient(_Handle[Client]):
         self._link.close()
 
     list = _iterating(Client.list)
+    page = _blocking(Client.page)
+    count = _blocking(Client.count)
     schedules = _iterating(Client.schedules)
     schedule = _blocking(Client.schedule)
     unschedule = _blocking(Client.unschedule)

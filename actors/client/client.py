@@ -8,7 +8,7 @@ from datetime import datetime, tzinfo
 from functools import partial
 from typing import Any, Final, Unpack
 
-from perdure.client import reading, repairs, schedules, sending
+from perdure.client import listing, reading, repairs, schedules, sending
 from perdure.client.entity import EntityRef
 from perdure.client.filters import Filters, chosen, filter_of, refuse_empty
 from perdure.client.maintenance import copy_store, find_problems
@@ -16,7 +16,7 @@ from perdure.client.opening import Opening
 from perdure.client.ref import Ref
 from perdure.client.repairs import Report
 from perdure.client.schedules import Schedule
-from perdure.client.views import Info, Worker, info_of, worker_of
+from perdure.client.views import Info, Page, Worker, info_of, worker_of
 from perdure.definitions.activity import Activity
 from perdure.definitions.actor import Actor
 from perdure.definitions.definition import Spawnable
@@ -24,8 +24,9 @@ from perdure.definitions.entity import interface_of
 from perdure.definitions.spawning import Labels, automatic_id, spawn_request
 from perdure.engine.messaging import first_message
 from perdure.journal import events, writes
+from perdure.journal.errors import UsageError
 from perdure.journal.generics import Ts, V
-from perdure.journal.limits import Limits
+from perdure.journal.limits import Limits, require_whole
 from perdure.journal.outcomes import accepted
 from perdure.journal.rows import LIVE, Filter, Stats, Status
 from perdure.journal.time import Duration, micros
@@ -144,11 +145,39 @@ class Client:
             host.limits.check_name(after, "after")
         filter = replace(await filter_of(host, **filters), after=after)
         if newest_first:
-            filter.before_uid = (await reading.row(host, after)).uid if after else 2**62
+            filter.before_uid = (await reading.row(host, after)).uid if after else listing.NEWEST
         served = await host.read(partial(reading.served_routes, host.store))
-        async for page in reading.pages(self._host, filter, limit):
+        async for page in listing.batches(self._host, filter, limit):
             for row in page:
                 yield info_of(row, served)
+
+    async def page(
+        self,
+        *,
+        after: str = "",
+        before: str = "",
+        limit: int = 50,
+        scan: int | None = None,
+        newest_first: bool = False,
+        **filters: Unpack[Filters],
+    ) -> Page:
+        """One page of `list`. `after` is another page's `next`, and `before` its `previous`.
+
+        With `scan`, it stops once it has looked at about so many actors, even if the page is short.
+        """
+        if after and before:
+            raise UsageError("a page is after one place or before one, not both")
+        require_whole(limit, "a limit")
+        if scan is not None:
+            require_whole(scan, "scan")
+        filter = replace(await filter_of(self._host, **filters), backwards=bool(before))
+        return await listing.page(self._host, filter, after or before, newest_first, limit, scan)
+
+    async def count(self, *, limit: int | None = None, **filters: Unpack[Filters]) -> int:
+        """How many actors match. It stops counting at `limit`."""
+        if limit is not None:
+            require_whole(limit, "a limit", 0)
+        return await listing.count(self._host, await filter_of(self._host, **filters), limit)
 
     async def workers(self) -> Sequence[Worker]:
         """Each live worker, the oldest first."""
@@ -202,7 +231,7 @@ class Client:
         progress: Report | None,
     ) -> int:
         total, began = 0, self._host.env.now()
-        async for page in reading.pages(self._host, filter):
+        async for page in listing.batches(self._host, filter):
             ids = [row.id for row in page if row.created <= began]
             outcomes = await self._host.committer.write_all([] if dry_run else [*map(write, ids)])
             total += len(ids) if dry_run else outcomes.count(writes.OK)
@@ -241,7 +270,7 @@ class Client:
             return await self._delete_one(id, await filter_of(self._host, **filters), dry_run)
         filter = await chosen(self._host, "delete", _ENDED, filters)
         total, counted = 0, set()  # In a dry run, a child may come with its parent and by itself.
-        async for page in reading.pages(self._host, filter):
+        async for page in listing.batches(self._host, filter):
             deletes = [writes.Delete(row.id, row.uid, dry_run) for row in page]
             for uids in await self._host.committer.write_all(deletes):
                 if isinstance(uids, list):
@@ -272,7 +301,7 @@ class Client:
             filter.ids = [(await self.ref(id).info()).id]
         before = self._host.env.now() - micros(older_than) + 1
         limit, total = 2**62 if dry_run else 1000, 0
-        async for page in reading.pages(self._host, filter):
+        async for page in listing.batches(self._host, filter):
             uids = [row.uid for row in page if row.base or row.emitted]
             while uids:
                 prunes = [writes.Prune(uid, before, limit, dry_run) for uid in uids]

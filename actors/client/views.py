@@ -74,6 +74,13 @@ class Info:
 
 
 @dataclass(frozen=True, slots=True)
+class Page:
+    actors: list[Info]
+    previous: str | None  # The `before` of the page before this one, if there may be one.
+    next: str | None  # The `after` of the page after this one, if there may be one.
+
+
+@dataclass(frozen=True, slots=True)
 class Worker:
     id: str
     host: str

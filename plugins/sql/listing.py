@@ -1,4 +1,4 @@
-"""Finding a page of the actors that a filter selects, by walking one index in the page's order."""
+"""Finding the actors that a filter selects, by walking one index in the filter's order."""
 
 import sys
 from collections.abc import Iterable
@@ -29,13 +29,91 @@ _ALL: Final = _Index("actors", "true", "true")
 
 
 def actors(db: Session, filter: Filter) -> list[ActorRow]:
+    return _read(db, filter, _walks(db, filter), None, filter.limit)
+
+
+def search(db: Session, filter: Filter, scan: int) -> tuple[list[ActorRow], Filter | None]:
+    walks = _walks(db, filter)
+    stop = _stop(db, filter, walks, scan)
+    rows = _read(db, filter, walks, stop, filter.limit + 1)
+    if rows[filter.limit :]:
+        stop = getattr(rows[filter.limit if filter.backwards else filter.limit - 1], filter.key)
+    return rows[: filter.limit], None if stop is None else filter.starting(stop)
+
+
+def count(db: Session, filter: Filter, scan: int) -> tuple[int, Filter | None]:
+    walks = _walks(db, filter)
+    stop = _stop(db, filter, walks, scan)
+    counts = [walk.count(db, stop) for walk in walks]
+    return sum(row[0] for rows in counts for row in rows), (
+        None if stop is None else filter.starting(stop)
+    )
+
+
+class _Walk:
+    """The statements that go through one index, for the actors of one status or of any."""
+
+    def __init__(self, db: Session, filter: Filter, status: str | None) -> None:
+        self._filter = filter
+        self._tests, self._params = _tests(filter, status)
+        by_ids = filter.ids is not None
+        self._index, self.is_short = (_ALL, True) if by_ids else _narrowest(db, filter, status)
+        self._walked = "t" if self._index.table == "actors" else "d"
+        self._where, self._key = self._index.by_id, f"{self._walked}.{filter.key}"
+        if filter.key == "uid" and self.is_short:  # Read them all, and sort them.
+            self._key += " + 0"
+        elif filter.key == "uid":
+            self._where = self._index.by_uid or "true"
+        elif by_ids:
+            self._key = "v.id"
+        self._order = f"ORDER BY {self._key} {'DESC' if filter.descending else 'ASC'}"
+
+    def stop(self, db: Session, scan: int) -> Iterable[Row]:
+        """The key that is `scan` entries on, if the index has so many."""
+        bounds, limits = _bounds(self._filter, self._key, None)
+        sql = f"""SELECT {self._key} FROM @{self._index.table} AS {self._walked}
+            WHERE {self._where} AND {bounds} {self._order} LIMIT 1 OFFSET ?"""
+        return db.query(sql, *self._index.params, *limits, scan - (not self._filter.backwards))
+
+    def rows(self, db: Session, stop: str | int | None, limit: int) -> Iterable[Row]:
+        return self._select(db, f"SELECT {ACTOR_COLUMNS} FROM {{}}", stop, limit)
+
+    def count(self, db: Session, stop: str | int | None) -> Iterable[Row]:
+        return self._select(db, "SELECT count(*) FROM (SELECT 1 FROM {}) AS page", stop, 2**31 - 1)
+
+    def _select(self, db: Session, form: str, stop: str | int | None, limit: int) -> Iterable[Row]:
+        bounds, limits = _bounds(self._filter, self._key, stop)
+        where = f"WHERE {self._where} AND {bounds} AND {self._tests}"
+        params = *self._index.params, *limits, *self._params
+        if (ids := self._filter.ids) is not None:
+            sql = form.format(f"[id] JOIN @actors AS t ON <<t.id = v.id>> {where}")
+            return db.query(sql, *params, rows=[(id,) for id in set(ids)])
+        source = "@actors AS t"
+        if self._index.table == "labels":
+            source = "@labels AS d JOIN @actors AS t ON <<t.uid = d.uid>>"
+        return db.query(form.format(f"{source} {where} {self._order} LIMIT ?"), *params, limit)
+
+
+def _walks(db: Session, filter: Filter) -> list[_Walk]:
     statuses = [None] if filter.statuses is None else sorted(set(filter.statuses))
-    parts = [_select(db, filter, status) for status in statuses]
+    return [_Walk(db, filter, status) for status in statuses]
+
+
+def _stop(db: Session, filter: Filter, walks: list[_Walk], scan: int) -> str | int | None:
+    """The key at which to stop, so that no walk is longer than `scan`. None is the end."""
+    answers = [walk.stop(db, scan) for walk in walks if not walk.is_short]
+    stops = [key for rows in answers for (key,) in rows]
+    return (max if filter.descending else min)(stops, default=None)
+
+
+def _read(
+    db: Session, filter: Filter, walks: list[_Walk], stop: str | int | None, limit: int
+) -> list[ActorRow]:
+    parts = [walk.rows(db, stop, limit) for walk in walks]
     rows = [read_actor(row).public() for part in parts for row in part]
-    newest = filter.before_uid is not None
     # The order of code points is that of their UTF-8.
-    rows.sort(key=attrgetter("uid" if newest else "id"), reverse=newest)
-    del rows[filter.limit :]
+    rows.sort(key=attrgetter(filter.key), reverse=filter.descending)
+    del rows[limit:]
     if parents := {(row.parent.uid,) for row in rows if row.parent}:
         ids: dict[int, str] = dict(db.query(_IDS, rows=parents))
         for row in rows:
@@ -43,38 +121,9 @@ def actors(db: Session, filter: Filter) -> list[ActorRow]:
     return rows
 
 
-def _select(db: Session, filter: Filter, status: str | None) -> Iterable[Row]:
-    tests, params = _tests(filter, status)
-    newest = filter.before_uid is not None
-    bounds, limits = _bounds(filter)
-    if filter.ids is not None:
-        sql = f"""SELECT {ACTOR_COLUMNS} FROM [id] JOIN @actors AS t ON <<t.id = v.id>>
-            WHERE {bounds.replace("d.id", "v.id").replace("d.uid", "t.uid + 0")} AND {tests}"""
-        return db.query(sql, *limits, *params, rows=[(id,) for id in set(filter.ids)])
-    index, is_small = _narrowest(db, filter, status)
-    walk = index.by_uid if newest else index.by_id
-    if walk is None or (is_small and newest):  # Read them all, and sort them.
-        walk, order = index.by_id, "d.uid + 0 DESC"
-        bounds = bounds.replace("d.uid", "d.uid + 0")
-    else:
-        order = "d.uid DESC" if newest else "d.id"
-        bounds = bounds.replace("d.id", "d.id || ''") if newest else bounds
-    if index.table == "actors":
-        source, bounds, order = (
-            "@actors AS t",
-            bounds.replace("d.", "t."),
-            order.replace("d.", "t."),
-        )
-    else:
-        source = "@labels AS d JOIN @actors AS t ON <<t.uid = d.uid>>"
-    sql = f"""SELECT {ACTOR_COLUMNS} FROM {source} WHERE {walk} AND {bounds} AND {tests}
-        ORDER BY {order} LIMIT ?"""
-    return db.query(sql, *index.params, *limits, *params, filter.limit)
-
-
 def _narrowest(db: Session, filter: Filter, status: str | None) -> tuple[_Index, bool]:
     """The index with the fewest of the actors, and whether those are known to be few."""
-    newest, by_label = filter.before_uid is not None, "label = ? AND label_value = ?"
+    newest, by_label = filter.key == "uid", "label = ? AND label_value = ?"
     indexes = [_Index("labels", by_label, by_label, pair) for pair in (filter.labels or {}).items()]
     if filter.parent is not None:
         by_uid = "parent_uid = ? AND parent_uid > 0"
@@ -94,22 +143,28 @@ def _narrowest(db: Session, filter: Filter, status: str | None) -> tuple[_Index,
     return next((each for each in indexes if each.by_uid or not newest), _ALL), False
 
 
-def _bounds(filter: Filter) -> tuple[str, list[Any]]:
-    prefix, after = filter.prefix or "", "" if filter.before_uid is not None else filter.after
-    return _all_of(
-        {
-            # One lower bound, because a planner given two may seek to the lesser.
-            "d.id >= ?" if prefix > after else "d.id > ?": max(prefix, after),
-            "d.id < ?": _successor(prefix),
-            "d.uid < ?": filter.before_uid,
-        }
+def _bounds(filter: Filter, key: str, stop: Any) -> tuple[str, list[Any]]:
+    """At most one on each side, because a planner given two may seek to the looser."""
+    start: Any = filter.start
+    after, until = (stop, start) if filter.backwards else (start, stop)
+    if filter.key == "uid":
+        return _all_of({f"{key} < ?": after, f"{key} >= ?": until})
+    prefix, after = filter.prefix or "", after or ""
+    low = {f"{key} >= ?": prefix} if prefix > after else {f"{key} > ?": after}
+    end = _successor(prefix)
+    high = (
+        {f"{key} < ?": end} if until is None or (end and end <= until) else {f"{key} <= ?": until}
     )
+    return _all_of(low | high)
 
 
 def _tests(filter: Filter, status: str | None) -> tuple[str, list[Any]]:
     """ "+ 0" and "|| ''" keep a planner from the indexes that were not chosen."""
+    prefix = filter.prefix if filter.key == "uid" else None  # In order of id, it is in the bounds.
     where, params = _all_of(
         {
+            "t.id || '' >= ?": prefix,
+            "t.id || '' < ?": _successor(prefix or ""),
             "name = ?": filter.name,
             "version = ?": filter.version,
             "updated < ?": filter.updated_before,

@@ -55,6 +55,12 @@ class Reads:
     def actors(self, filter: r.Filter) -> list[r.ActorRow]:
         return self._read(lambda db: listing.actors(db, filter))
 
+    def search(self, filter: r.Filter, scan: int) -> tuple[list[r.ActorRow], r.Filter | None]:
+        return self._read(lambda db: listing.search(db, filter, scan))
+
+    def count(self, filter: r.Filter, scan: int) -> tuple[int, r.Filter | None]:
+        return self._read(lambda db: listing.count(db, filter, scan))
+
     def journal(
         self, uid: int, incarnation: int, first: int = 0, last: int = 2**62
     ) -> list[r.Chunk]:
