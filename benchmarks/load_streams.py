@@ -1,5 +1,6 @@
 """Streams and steps: the time from `emit` to a reader, idle readers, memory, and steps a second."""
 
+import logging
 import statistics
 import sys
 import time
@@ -115,7 +116,7 @@ async def read_on(stream: Any, first: int) -> int:
 async def long_stream(trial: Trial) -> Figures:
     """The worker's growth while a reader in it has stopped at the first item, and then reads on."""
     async with app.open(trial.store) as rt:
-        warm = await rt.spawn(flood, trial.scaled(50_000))  # It fills the store's own caches.
+        warm = await rt.spawn(flood, trial.scaled(250_000))  # It fills the store's own caches.
         await warm.result()
         await read_on(warm.stream("out"), 0)
         before, watch = peak_mb(), Stopwatch()
@@ -179,4 +180,5 @@ CASES = [
 ]
 
 if __name__ == "__main__":
+    logging.getLogger("perdure").setLevel(logging.ERROR)  # `stepper` is retried on purpose.
     sys.exit(suite.main(__doc__, CASES))

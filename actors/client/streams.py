@@ -110,7 +110,12 @@ async def _next_page(host: Host, seen: ActorRow, name: str, after: int) -> Strea
     """Wait for news. Of the readers that are at one place, one reads for all."""
 
     async def wait() -> StreamPage:
-        await host.waiters.stream_changed(seen, name)
-        return await _read(host, seen.id, name, after)
+        actor = seen
+        while True:
+            await host.waiters.stream_changed(actor, name)
+            page = await _read(host, seen.id, name, after)
+            if page.rows or _is_over(page) or page.actor.uid != seen.uid:
+                return page
+            actor = page.actor
 
     return await host.waiters.shared((seen.uid, name, after), wait)

@@ -227,10 +227,10 @@ class Waiters:
 
     def _wake_followers(self, topics: Set[int]) -> None:
         for key in _keys_of(topics, self._followed):
-            if key[1] == _CHANGE:
-                self._tell(key, _UNSEEN)
+            if key in self._readers and len(self._readers[key].waiting) > 1:
+                self.check(*key)  # One read tells which of the streams have changed.
             else:
-                self.check(*key)
+                self._tell(key, _UNSEEN)
 
     def _tell(self, key: Key, found: object) -> None:
         for waiter in self._waiting.get(key, ()):

@@ -185,6 +185,22 @@ async def test_a_change_is_read_once_and_only_for_the_stream_that_it_concerns(ri
     assert not (waiters or waiters._shared or waiters._readers or waiters._followed)
 
 
+@once
+async def test_readers_sleep_through_the_other_streams_of_a_busy_actor(rig, app):
+    reads = Reads()
+    async with rig.open(app, [reads]) as rt, anyio.create_task_group() as group:
+        ref, shared = await rt.spawn("scribe"), rt._host.waiters._shared
+        for _ in range(5):
+            group.start_soon(Reader().follow, ref)
+        await until(lambda: readers_waiting(rt) == 5)
+        [asleep] = map(list, shared.values())
+        await tell(ref, "emit other x")
+        await until(lambda: len(reads.streams) > 5)
+        await ref.info()
+        assert [*map(list, shared.values())] == [asleep]
+        await tell(ref, "end")
+
+
 @both_backends
 async def test_readers_at_one_place_outlast_those_who_came_before(rig, app):
     async def read(scope):
