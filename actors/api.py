@@ -21,6 +21,7 @@ from perdure.client.views import Backlog as Backlog
 from perdure.client.views import DeadLetter as DeadLetter
 from perdure.client.views import Info as Info
 from perdure.client.views import Message as Message
+from perdure.client.views import Page as Page
 from perdure.client.views import PendingActivity as PendingActivity
 from perdure.client.views import Step as Step
 from perdure.client.views import Stream as Stream

@@ -22,6 +22,7 @@ from perdure.runtime.rotation import Rotation
 log = logging.getLogger("perdure")
 
 _ROUND: Final = 6000  # Microseconds of stepping before a commit gives the host's loop a turn.
+_BACKLOG: Final = 4  # Rounds of ready actors, beyond which they take turns.
 _SLICE: Final = 500  # The least that an actor gets of a round.
 _DEFER: Final = 20_000  # The longest that a turn is deferred.
 _MANY: Final = 200  # Rows that make a write large.
@@ -51,7 +52,7 @@ class ActorCache:
     surplus: list[Resident] = field(default_factory=list)  # To be left to other workers.
     current: Resident | None = None
     _rotation: Rotation = field(init=False)
-    _behind: bool = False  # The last round left some actors ready.
+    _behind: bool = False  # There is a backlog of ready actors.
     _replaying: list[Resident] = field(default_factory=list)  # Those that were large as claimed.
 
     def __post_init__(self) -> None:
@@ -98,7 +99,9 @@ class ActorCache:
         finally:
             with lease.stepping:
                 lease.step = None
-        self._behind, deferred = bool(ready), self.deferred
+        # A short backlog is soon cleared in any order.
+        self._behind = len(ready) > (0 if rotation else _BACKLOG * len(stepped))
+        deferred = self.deferred
         if rotation is not None and not ready:
             rotation.clear()
         for actor in stepped:

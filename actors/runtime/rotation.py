@@ -1,4 +1,4 @@
-"""The order in which a worker runs its actors while more are ready than one round can take."""
+"""The order in which a worker runs its actors while many more are ready than one round can take."""
 
 from collections import OrderedDict
 from collections.abc import Container

@@ -57,7 +57,8 @@ def shared_sql(statement: session.Statement) -> str:
         case session.Insert(table=table):
             # Commits that spawn the same ids then wait for each other, and cannot deadlock.
             order = "ORDER BY id" if table is ACTORS else ""
-            source = f"SELECT * FROM [{', '.join(table.columns)}] {order}"
+            literals = statement.literals("CAST('' AS bytea)")
+            source = f"SELECT *{literals} FROM [{', '.join(statement.columns)}] {order}"
             return f"INSERT INTO @{statement.into} {source} {statement.on_conflict}"
         case session.Update(table=table, columns=columns):
             names = tuple(f"new_{c}" if c in table.key else c for c in columns)

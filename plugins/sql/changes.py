@@ -4,14 +4,16 @@ from typing import Final
 
 from perdure.mailbox.envelope import SIGNAL
 from perdure.plugins.sql import schema
-from perdure.plugins.sql.records import COLD, HOT, JOB_STATE, STAMP
+from perdure.plugins.sql.records import COMMON, HOT, JOB_STATE, RARE, STAMP, USUAL
 from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE
 from perdure.plugins.sql.session import Delete, Insert, Script, Update
 
 ADD_ACTOR: Final = Insert(schema.ACTORS)
+ADD_USUAL_ACTOR: Final = Insert(schema.ACTORS, fixed=USUAL)
 SAVE_HOT: Final = Update(schema.ACTORS, HOT)
-SAVE_STAMP: Final = Update(schema.ACTORS, COLD[:STAMP] + HOT)
-SAVE_ACTOR: Final = Update(schema.ACTORS, COLD + HOT)
+SAVE_STAMP: Final = Update(schema.ACTORS, STAMP + HOT)
+SAVE_COMMON: Final = Update(schema.ACTORS, COMMON + HOT)
+SAVE_ACTOR: Final = Update(schema.ACTORS, RARE + COMMON + HOT)
 ADD_CHUNK: Final = Insert(schema.JOURNAL)
 ADD_LOST: Final = Insert(schema.LOST)
 

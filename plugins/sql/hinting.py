@@ -6,7 +6,7 @@ from perdure.journal.hints import ANY_WORKER, Changes, topic, topics_of
 from perdure.plugins.sql import changes, records
 from perdure.plugins.sql.transaction import Transaction
 
-_SAVES: Final = {changes.SAVE_HOT, changes.SAVE_STAMP, changes.SAVE_ACTOR}
+_SAVES: Final = {changes.SAVE_HOT, changes.SAVE_STAMP, changes.SAVE_COMMON, changes.SAVE_ACTOR}
 
 
 class HintingTransaction(Transaction):

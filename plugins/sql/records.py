@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 from operator import attrgetter
-from typing import Final
+from typing import Any, Final
 
 from perdure.journal.rows import ActorRow, Address, Job
 from perdure.plugins.sql.schema import ACTORS, JOBS
@@ -38,10 +38,15 @@ class Actor(ActorRow):
     parent_op: int | None = None
     # What the database has, to tell what a commit changed.
     stored_hot: Row = ()
-    stored_cold: Row = ()
+    stored_common: Row = ()
+    stored_rare: Row = ()
 
     def public(self) -> ActorRow:
         return ActorRow(*_public(self))
+
+    def note_stored(self) -> None:
+        self.stored_hot, self.stored_common = hot_row(self), common_row(self)
+        self.stored_rare = rare_row(self)
 
 
 # No index covers a hot column, and most commits change no other.
@@ -49,30 +54,32 @@ HOT: Final = (
     *("turn", "base", "last", "unread", "dead", "wake", "clock", "updated", "waiting"),
     *("jobs", "children", "asks", "kv_changes", "arguments_back"),
 )
-COLD: Final = (
-    *("route", "version", "status", "incarnation", "oldest", "owner", "crashes", "due", "start"),
-    *("custom_status", "result", "cancelling", "watching", "declined", "handed", "blocked_on"),
-    *(
-        "pin",
-        "lane",
-        "quota",
-        "admitted_by",
-        "deadline",
-        "size",
-        "large",
-        "emitted",
-        "holds",
-        "labels",
-    ),
+# Starting changes only STAMP, and leaves most indexes alone. Claims and endings change COMMON.
+STAMP: Final = ("route", "version")
+COMMON: Final = (*STAMP, "status", "owner", "due", "result", "pin", "lane")
+RARE: Final = (
+    *("incarnation", "oldest", "crashes", "start", "custom_status", "cancelling", "watching"),
+    *("declined", "handed", "blocked_on", "quota", "admitted_by", "deadline", "size", "large"),
+    *("emitted", "holds", "labels"),
 )
-STAMP: Final = 2  # Starting changes only the first so many, and leaves most indexes alone.
 hot_row: Final = attrgetter(*HOT, "uid")
-cold_row: Final = attrgetter(*COLD)
+common_row: Final = attrgetter(*COMMON)
+rare_row: Final = attrgetter(*RARE)
 whole_row: Final = attrgetter(*ACTORS.columns)
 _public: Final = attrgetter(*(f.name for f in fields(ActorRow)))
 
+# What most actors still have when they are first stored.
+_NEW: Final = Actor(0, "", "", "")
+USUAL: Final[dict[str, Any]] = {
+    column: getattr(_NEW, column)
+    for column in (*RARE, "version", "status", "result", "turn", "base", "dead", "waiting", "jobs")
+} | {"children": 0, "kv_changes": 0, "arguments_back": 0, "group_name": "", "priority": 0}
+USUAL_ROW: Final = (*USUAL.values(),)
+usual_row: Final = attrgetter(*USUAL)
+own_row: Final = attrgetter(*(column for column in ACTORS.columns if column not in USUAL))
+
 ACTOR_COLUMNS: Final = ", ".join(
-    f"t.{f.name}" if f.name in ACTORS.columns else "NULL" for f in fields(Actor)[:-2]
+    f"t.{f.name}" if f.name in ACTORS.columns else "NULL" for f in fields(Actor)[:-3]
 )
 
 

@@ -18,7 +18,7 @@ a plan drawn from their statistics cannot be trusted.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Final, Protocol, TypeAlias
@@ -42,14 +42,24 @@ class Statement:
 
 @dataclass(frozen=True, eq=False)
 class Insert(Statement):
-    """Each row has all the table's columns."""
+    """Each row has all the table's columns but the `fixed` ones, which cost nothing to send."""
 
     table: Table
     replace: bool = False
+    fixed: Mapping[str, int | str | bytes | None] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(column for column in self.table.columns if column not in self.fixed)
 
     @property
     def into(self) -> str:
-        return f"{self.table.name} ({', '.join(self.table.columns)})"
+        return f"{self.table.name} ({', '.join((*self.columns, *self.fixed))})"
+
+    def literals(self, no_bytes: str) -> str:
+        """What follows a row's own values. The only fixed bytes are empty, spelled `no_bytes`."""
+        spelled: dict[object, str] = {None: "NULL", b"": no_bytes}
+        return "".join(f", {spelled.get(value) or repr(value)}" for value in self.fixed.values())
 
     @property
     def on_conflict(self) -> str:

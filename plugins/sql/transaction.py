@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from operator import attrgetter
 from typing import Any, Final, cast
 
+from perdure.journal.codec import SEALED
 from perdure.journal.large import FRAMED, LARGE
 from perdure.journal.notices import Advice, Claimed, News, Notice
 from perdure.journal.rows import FALLBACK, LIVE, SUSPECT_AT, Address, Chunk, KvEntry
@@ -51,6 +52,7 @@ _CHANNELS: Final = """
         SELECT last FROM @mail WHERE uid = c.uid AND channel = c.channel ORDER BY last DESC LIMIT 1
     ) FROM c WHERE channel IS NOT NULL"""
 
+_STAMP: Final = len(records.STAMP)
 _rank: Final = attrgetter("rank")
 
 
@@ -130,12 +132,12 @@ class Transaction:
         """Bring the database up to date, but for changes to the rows of existing actors."""
         pending = self.pending
         if self.created:
+            # One statement for all, as two could lock their ids in different orders.
+            usual = all(records.usual_row(actor) == records.USUAL_ROW for actor in self.created)
+            rows = pending[changes.ADD_USUAL_ACTOR if usual else changes.ADD_ACTOR]
             for actor in self.created:
-                pending[changes.ADD_ACTOR][actor.uid] = records.whole_row(actor)
-                actor.stored_hot, actor.stored_cold = (
-                    records.hot_row(actor),
-                    records.cold_row(actor),
-                )
+                rows[actor.uid] = (records.own_row if usual else records.whole_row)(actor)
+                actor.note_stored()
             self.created.clear()
         if self.new_values is not None:
             self.new_values.store(self.db)
@@ -158,15 +160,18 @@ class Transaction:
                 actor.lane = actor.parent_uid or ALONE
             if not actor.stored_hot:
                 continue
-            hot, cold = records.hot_row(actor), records.cold_row(actor)
-            if cold == actor.stored_cold:
+            hot, common = records.hot_row(actor), records.common_row(actor)
+            if (rare := records.rare_row(actor)) != actor.stored_rare:
+                self.pending[changes.SAVE_ACTOR][actor.uid] = rare + common + hot
+                actor.stored_rare = rare
+            elif common == actor.stored_common:
                 if hot != actor.stored_hot:
                     self.pending[changes.SAVE_HOT][actor.uid] = hot
-            elif cold[records.STAMP :] == actor.stored_cold[records.STAMP :]:
-                self.pending[changes.SAVE_STAMP][actor.uid] = cold[: records.STAMP] + hot
+            elif common[_STAMP:] == actor.stored_common[_STAMP:]:
+                self.pending[changes.SAVE_STAMP][actor.uid] = common[:_STAMP] + hot
             else:
-                self.pending[changes.SAVE_ACTOR][actor.uid] = cold + hot
-            actor.stored_hot, actor.stored_cold = hot, cold
+                self.pending[changes.SAVE_COMMON][actor.uid] = common + hot
+            actor.stored_hot, actor.stored_common = hot, common
         self.flush()
 
     def _is_ready(self, work: records.Actor | records.JobState) -> bool:
@@ -206,7 +211,7 @@ class Transaction:
         for row in rows:
             if row[0] not in cache:
                 read = cache[row[0]] = cache[row[1]] = records.read_actor(row)
-                read.stored_hot, read.stored_cold = records.hot_row(read), records.cold_row(read)
+                read.note_stored()
         behind = []
         for key in keys:
             if key in found:
@@ -300,7 +305,8 @@ class Transaction:
     def add_chunk(self, actor: records.Actor, body: bytes) -> None:
         actor.turn += 1
         actor.updated = self.now
-        body = self.stored_body(actor, body, actor.turn)
+        if len(body) >= LARGE or body[:1] == SEALED:  # Spares most chunks the call.
+            body = self.stored_body(actor, body, actor.turn)
         row = (actor.uid, actor.incarnation, actor.turn, self.now, body)
         self.pending[changes.ADD_CHUNK][actor.uid, actor.turn] = row
 

@@ -89,8 +89,7 @@ def _native(statement: session.Statement, count: int, values: list[Any]) -> list
 def _awkward_columns(statement: session.Statement) -> list[tuple[int, bool]]:
     if not isinstance(statement, session.Insert | session.Update):
         return []
-    table = statement.table
-    columns = statement.columns if isinstance(statement, session.Update) else table.columns
+    table, columns = statement.table, statement.columns
     marked = [(index, kind_of(column) == "bytes") for index, column in enumerate(columns)]
     return [(index, blob) for index, blob in marked if blob or columns[index] in table.nullable]
 
@@ -104,8 +103,8 @@ def plain(sql: str) -> str:
     return re.sub(r"@|\{\w+\}", "", sql).replace("<<", "(").replace(">>", ")")
 
 
-def _values(width: int, count: int) -> str:
-    return "VALUES " + ",".join([f"({','.join('?' * width)})"] * count)
+def _values(width: int, count: int, literals: str = "") -> str:
+    return "VALUES " + ",".join([f"({','.join('?' * width)}{literals})"] * count)
 
 
 @lru_cache(STATEMENT_CACHE)
@@ -127,8 +126,8 @@ def _render(statement: session.Statement, count: int) -> str:
         ]
 
     match statement:
-        case session.Insert(table=table):
-            values = _values(len(table.columns), count)
+        case session.Insert():
+            values = _values(len(statement.columns), count, statement.literals("X''"))
             # A failure rolls back the whole transaction anyway. Saying so spares SQLite from
             # journaling each page that a statement of many rows changes.
             return f"INSERT OR FAIL INTO {statement.into} {values} {statement.on_conflict}"

@@ -91,6 +91,7 @@ STEPS: Final[tuple[Step, ...]] = (
     f"CREATE INDEX actors_suspect ON @actors (route, pin, due, uid) WHERE {_UNOWNED} >= 2",
     "CREATE INDEX actors_quota ON @actors (quota, group_name) WHERE quota IS NOT NULL",
     "CREATE INDEX jobs_quota ON @jobs (quota, group_name) WHERE quota IS NOT NULL",
+    "CREATE INDEX jobs_retrying ON @jobs (route, uid, incarnation, op) WHERE attempt > 1",
     "CREATE INDEX actors_held ON @actors (name, group_name) WHERE pin = 'held'",
     "CREATE INDEX actors_deadline ON @actors (deadline) WHERE deadline > 0",
     "CREATE INDEX group_rates_time ON @group_rates (name, next_claim)",
