@@ -22,14 +22,22 @@ class RuntimeClosed(PerdureError):
 
 
 class CannotRetry(PerdureError):
-    """A retry or rewind could not be right, so nothing was changed. The message says why.
+    """A retry or rewind could not be right, so nothing was changed. `reason` says why.
 
-    `rewind_to` is where a rewind with `force` could go instead, as an actor's id and a number.
+    `rewind_to` is where a rewind could go instead, as an actor's id and a number. `needs_force`
+    means that `force=True` would overrule this refusal.
     """
 
-    def __init__(self, message: str, rewind_to: tuple[str, int] | None = None) -> None:
-        super().__init__(message)
-        self.rewind_to = rewind_to
+    def __init__(
+        self,
+        reason: str,
+        rewind_to: tuple[str, int] | None = None,
+        *,
+        remedy: str = "",
+        needs_force: bool = False,
+    ) -> None:
+        super().__init__(f"{reason}. {remedy}" if remedy else reason)
+        self.reason, self.rewind_to, self.needs_force = reason, rewind_to, needs_force
 
 
 class StreamPruned(PerdureError):

@@ -80,7 +80,7 @@ CUTS: Final = (RETRIED, REWOUND)
 
 # An incarnation closes with exactly one of these, unless an operator reopens it.
 COMPLETED: Final = "completed"
-FAILED: Final = "failed"
+FAILED: Final = "failed"  # detail: which input of the run caused it, from 1
 CANCELLED: Final = "cancelled"
 TERMINATED: Final = "terminated"
 CONTINUED: Final = "continued"  # position: the mailbox's last; detail: the unread count

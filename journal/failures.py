@@ -21,6 +21,8 @@ MAX_MESSAGE: Final = 16_384  # Characters.
 MAX_TRACEBACK: Final = 65_536
 MAX_STATE: Final = 1_048_576  # Bytes, for all of an exception's arguments and attributes.
 _TEXT: Final = "_perdure_text"
+ORIGIN: Final = "_perdure_origin"  # The attribute in which the engine notes an input's number.
+INTERRUPTED: Final = "Interrupted"  # The type of an error that ends an at-most-once activity.
 _OF_A_GROUP: Final = ("message", "exceptions")
 
 # An exception's arguments have no annotations, so these classes are noted beside the value.
@@ -207,7 +209,7 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
                 # A built-in's slot reads as None while unset, and prints differently once set.
                 if value is not ... and (value is not None or cls.__module__ != "builtins"):
                     yield name, value
-    yield from (item for item in vars(error).items() if item[0] != _TEXT)
+    yield from (item for item in vars(error).items() if item[0] not in (_TEXT, ORIGIN))
 
 
 def _candidates(module: str, name: str, declared: Declared) -> list[type[BaseException]]:

@@ -58,11 +58,12 @@ class Returned:
 class Reissue:
     """An operation that was open at the point, and has no result that stands.
 
-    Unless it has `failed`, it is left alone if it is still under way or its result is unread.
+    Unless it has `failed`, it is left alone if it is still under way or its result is unread, and
+    a send or spawn that went through is only given its result.
     """
 
     op: int
-    effect: Effect | None  # None for a call whose child is reopened too.
+    effect: Effect | None  # None for a call whose child will end anew.
     failed: bool
 
 
@@ -87,6 +88,7 @@ class Reopen:
     later_items: Sequence[tuple[str, int]]  # So many of its own newest in each stream, likewise.
     later_closed: Sequence[str]
     timeout: int
+    running_children: Sequence[int] = ()  # If one of these has ended, the actor has moved on.
 
 
 class Obstacle(NamedTuple):

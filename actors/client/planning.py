@@ -19,7 +19,7 @@ from perdure.journal import writes as w
 from perdure.journal.details import Cut, batch_of, burial_of, opening_of, target_of
 from perdure.journal.errors import CannotRetry, CorruptJournal
 from perdure.journal.events import Event, pack
-from perdure.journal.failures import read_error
+from perdure.journal.failures import INTERRUPTED, read_error
 from perdure.journal.outcomes import ENDINGS
 from perdure.journal.repairs import Obstacle, Reissue, Reopen, Repair, Returned
 from perdure.journal.rows import LIVE, ActorRow, Address, Filter, KvEntry
@@ -28,8 +28,7 @@ from perdure.journal.wording import describe
 from perdure.mailbox.envelope import ENDING, QUEUE, RESULTS, SIGNAL, Envelope
 
 _MOST_NAMED: Final = 3
-_AT_ONCE: Final = (events.SEND, events.SPAWN, events.CANCEL)  # Applied with their turn.
-_STOPPING: Final = "is still stopping. Try again once it has"
+_STOPPING: Final = "which is still stopping", "Try again once it has"
 
 
 class MovedOn(Exception):
@@ -65,8 +64,8 @@ class Plan:
 
     def retry(self, row: ActorRow) -> None:
         if row.status != "failed":
-            remedy = ". Use resume, skip or rewind" if row.status == "stalled" else ""
-            raise CannotRetry(f"actor {row.id!r} is {row.status}, not failed{remedy}")
+            remedy = "Use resume, skip or rewind" if row.status == "stalled" else ""
+            raise CannotRetry(f"actor {row.id!r} is {row.status}, not failed", remedy=remedy)
         timeline = timeline_of(self.store, row)
         self._reopen(timeline, timeline.point_of_failure(), retrying=True)
         self._reopen_parents(row)
@@ -86,9 +85,9 @@ class Plan:
         timeline = self.timelines[obstacle.uid]
         what = describe(timeline.run[timeline.issued[obstacle.op]]._replace(payload=b""))
         if obstacle.lasting:
-            lost = "which may have been handled, and whose reply is lost. To ask again, use force"
-            return timeline.refusal(f"gave up its {what}, {lost}")
-        return timeline.refusal(f"has its {what}, which {_STOPPING}")
+            lost = f"has no reply to its {what}, which may have been handled"
+            return timeline.refusal(lost, "To ask again, use force", needs_force=True)
+        return timeline.refusal(f"cancelled its {what}, {_STOPPING[0]}", _STOPPING[1])
 
     def _reopen_parents(self, child: ActorRow) -> None:
         while child.status not in LIVE and (call := child.parent) and child.parent_id:
@@ -109,12 +108,15 @@ class Plan:
     def _require_nothing_since(self, timeline: Timeline, point: int) -> None:
         if work := [*map(str, timeline.work_since(point))]:
             more = f" and {len(work) - _MOST_NAMED:,} more" if work[_MOST_NAMED:] else ""
-            raise timeline.refusal(
-                f"has started work since it went wrong, such as a compensation: "
-                f"{', '.join(work[:_MOST_NAMED])}{more}. To go back all the same, rewind it to "
-                f"{timeline.first + point:,} with force",
-                point,
-            )
+            named = ", ".join(work[:_MOST_NAMED]) + more
+            reason = f"has started work since it went wrong, such as a compensation: {named}"
+        elif timeline.has_served_since(point):
+            reason = "has answered an ask since it went wrong, and would forget that"
+        else:
+            return
+        earlier = timeline.point_before_step(point)
+        remedy = f"To go back all the same, rewind it to {timeline.first + earlier:,} with force"
+        raise timeline.refusal(reason, remedy, earlier)
 
     def _reopen(self, timeline: Timeline, point: int, retrying: bool) -> None:
         point, row = timeline.resumable(point), timeline.row
@@ -148,19 +150,17 @@ class Plan:
             return self._settle_call(actor, command, result, failed, retrying)
         if result is not None and not (failed or cancelled):
             return actor.return_result(result)
-        if result is None and kind in _AT_ONCE and "held" not in target_of(command):
-            return actor.settled.append((op, w.OK, b""))
-        errored = result and failed and kind == events.ACTIVITY and result.name == w.ERROR
-        if (
-            result
-            and errored
-            and read_error(result.payload).type == "Interrupted"
-            and not self.force
-        ):
-            raise timeline.refusal(
-                f"had its activity {command.name!r} interrupted, and it may have had its effect. "
-                "To run it again all the same, use force"
-            )
+        if result is not None and failed:
+            interrupted = kind == events.ACTIVITY and _error_type(result) == INTERRUPTED
+            if interrupted and not self.force:
+                raise timeline.refusal(
+                    f"had its activity {command.name!r} interrupted, perhaps after its effect",
+                    "To run it again all the same, use force",
+                    needs_force=True,
+                )
+            # An ask whose reader ended, or was found in a deadlock, may have been partly handled.
+            unanswered = result.name == w.ENDED or _error_type(result) == "Deadlock"
+            failed = not (kind == events.ASK and unanswered)
         actor.reissued.append(Reissue(op, actor.effect_of(timeline.issued[op]), failed))
 
     def _settle_call(
@@ -180,8 +180,9 @@ class Plan:
         elif child.status in LIVE:
             if result is not None:  # An operator has rewound it already.
                 actor.reissued.append(Reissue(call.op, None, True))
+                actor.running_children.append(child.uid)
             elif given_up:
-                raise timeline.refusal(f"called {id!r}, which {_STOPPING}")
+                raise timeline.refusal(f"cancelled {id!r}, {_STOPPING[0]}", _STOPPING[1])
         elif child.status == "completed" or not (failed or (given_up and result is None)):
             actor.settled.append((call.op, ENDINGS[child.status], child.result))
         else:
@@ -204,6 +205,7 @@ class _Reopening:
     results: set[int] = field(default_factory=set)  # The operations whose results return.
     settled: list[tuple[int, w.Outcome, bytes]] = field(default_factory=list)
     reissued: list[Reissue] = field(default_factory=list)
+    running_children: list[int] = field(default_factory=list)
 
     def return_result(self, result: Event) -> None:
         self.results.add(result.op)
@@ -211,9 +213,8 @@ class _Reopening:
     def effect_of(self, index: int) -> w.Effect:
         timeline = self.timeline
         effects = Effects(timeline.row.id, timeline.opening)
-        cause = next(i for i in range(index, -1, -1) if timeline.run[i].kind in events.INPUTS)
-        effects.follow(timeline.run[cause : cause + 1])
-        return effects.of([timeline.run[index]._replace(at=timeline.run[cause].at)])[0][0]
+        effects.follow(timeline.last_read_before(index))
+        return effects.of([timeline.run[index]._replace(at=timeline.time_of(index))])[0][0]
 
     def write(self, kind: str, now: int) -> Reopen:
         timeline, point = self.timeline, self.point
@@ -240,10 +241,11 @@ class _Reopening:
             [*self._stops(), *kept],
             _kv_changes(timeline.opening, before),
             self._status() if any(event.kind == events.STATUS for event in since) else None,
-            [event.op for event in since if event.kind == events.ACTIVITY] if row.emitted else [],
+            [event.op for event in since if event.kind == events.ACTIVITY],
             [*items.items()],
             [event.name for event in since if event.kind == events.CLOSE_STREAM],
             opening_of(timeline.opening).get("timeout", 0),
+            self.running_children,
         )
 
     def _returned(self, rejected: set[int]) -> Iterator[Returned]:
@@ -299,6 +301,10 @@ class _Reopening:
         timeline = self.timeline
         earlier = [*timeline.history[: timeline.first], *timeline.run[: self.point]]
         return next((e.payload for e in reversed(earlier) if e.kind == events.STATUS), b"")
+
+
+def _error_type(result: Event) -> str:
+    return read_error(result.payload).type if result.name == w.ERROR else ""
 
 
 def _arrival(returned: Returned) -> tuple[int, int]:

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import zip_longest
 from typing import Final, NamedTuple, TypeAlias
 
 from perdure.client import reading
 from perdure.client.planning import MovedOn, Plan, timeline_of
 from perdure.client.timeline import Redo
 from perdure.journal.errors import ActorNotFound, CannotRetry, CorruptJournal
-from perdure.journal.failures import read_origin
+from perdure.journal.failures import read_culprit, read_origin
 from perdure.journal.repairs import Hasten, Obstacle
 from perdure.journal.rows import ActorRow, Filter
 from perdure.journal.writes import OK
@@ -18,36 +19,42 @@ from perdure.runtime.host import Host
 
 # Called for each actor that a bulk call has dealt with: its id, and why it was left, if it was.
 Report: TypeAlias = Callable[[str, Exception | None], object]
+Fill: TypeAlias = Callable[[Plan, ActorRow], None]
 
 log = logging.getLogger("perdure")
 
 _MOST_TRIES: Final = 50
 _AT_ONCE: Final = 50  # Repairs to a commit.
+_MOST_JOBS: Final = 10_000  # Of one actor, to look through for one that waits to be retried.
+_REFUSALS: Final = (CannotRetry, CorruptJournal, ActorNotFound)
 
 
-async def _planned(
-    host: Host, id: str, fill: Callable[[Plan, ActorRow], None], **how: bool
-) -> Plan:
+class Consent(NamedTuple):
+    force: bool
+    fresh_steps: bool = False
+
+
+async def _planned(host: Host, id: str, fill: Fill, how: Consent) -> Plan:
     def make() -> Plan:
         while True:
             with suppress(MovedOn):
-                plan = Plan(host.store, host.env.now(), **how)  # type: ignore[arg-type]
+                plan = Plan(host.store, host.env.now(), *how)
                 fill(plan, reading.find(host.store, id))
                 return plan
 
     return await host.read(make)
 
 
-async def _apply(host: Host, id: str, fill: Callable[[Plan, ActorRow], None], **how: bool) -> Plan:
+async def _apply(host: Host, id: str, fill: Fill, how: Consent) -> Plan:
     """A plan holds only while its actors take no turn, so it may have to be made again."""
     for _ in range(_MOST_TRIES):
-        plan = await _planned(host, id, fill, **how)
+        plan = await _planned(host, id, fill, how)
         outcome = await host.committer.write(plan.write()) if plan.reopened else OK
         if isinstance(outcome, Obstacle):
             raise plan.refusal(outcome)
         if outcome is OK:
             return plan
-    raise CannotRetry(f"actor {id!r} kept moving on. Terminate it first, and then rewind it")
+    raise CannotRetry(f"actor {id!r} kept moving on", remedy="Terminate it, and then rewind it")
 
 
 async def retry(host: Host, id: str, fresh_steps: bool, force: bool) -> bool:
@@ -55,65 +62,69 @@ async def retry(host: Host, id: str, fresh_steps: bool, force: bool) -> bool:
         if row.status != "running":
             plan.retry(row)
 
-    plan = await _apply(host, id, fill, force=force, fresh_steps=fresh_steps)
+    plan = await _apply(host, id, fill, Consent(force, fresh_steps))
     return bool(plan.reopened) or await host.committer.write(Hasten(id))
 
 
 async def rewind(host: Host, id: str, to: int, force: bool, dry_run: bool) -> list[Redo]:
     def fill(plan: Plan, row: ActorRow) -> None:
         plan.rewind(row, to)
-        if plan.work and not (force or dry_run):
+        if plan.work and not plan.force:
             listed = ", ".join(map(str, plan.work[:5])) + (", and more" if plan.work[5:] else "")
-            problem = f"actor {id!r} would do this work again, under new keys: {listed}"
-            raise CannotRetry(f"{problem}. If that is what you want, use force", (id, to))
+            reason = f"actor {id!r} would do this work again, under new keys: {listed}"
+            remedy = "If that is what you want, use force"
+            raise CannotRetry(reason, (id, to), remedy=remedy, needs_force=True)
 
-    return (await (_planned if dry_run else _apply)(host, id, fill, force=force)).work
+    return (await (_planned if dry_run else _apply)(host, id, fill, Consent(force or dry_run))).work
 
 
 async def retry_all(
-    host: Host, filter: Filter, dry_run: bool, report: Report | None, **how: bool
+    host: Host, filter: Filter, dry_run: bool, report: Report | None, force: bool, fresh_steps: bool
 ) -> int:
     """Counts those that it reopens or hastens, by themselves or with a parent or child."""
-    tell, began, count = report or _log_refusal, host.env.now(), 0
+    tell, how, count = report or _log_refusal, Consent(force, fresh_steps), 0
     # A repair may reopen actors of later pages, which must still count, and be retried only once.
     listed = [(r.id, r.uid, r.status) async for page in reading.pages(host, filter) for r in page]
     done: set[int] = set()
 
-    def plan_batch(ids: list[str]) -> dict[str, Plan | Exception | None]:
-        plans: dict[str, Plan | Exception | None] = dict.fromkeys(ids)
-        taken = set(done)
-        for row in host.store.actors(Filter(ids=ids, statuses=("failed",))):
-            if row.uid not in taken and row.updated <= began:
-                plan = plans[row.id] = Plan(host.store, host.env.now(), **how)  # type: ignore[arg-type]
-                try:
-                    plan.retry(row)
+    def plan_batch(ids: list[str]) -> list[Plan]:
+        plans, taken = [], set[int]()
+        for row in host.store.actors(Filter(ids=ids, statuses=("failed",))) if ids else ():
+            if row.uid not in taken:
+                with suppress(MovedOn, *_REFUSALS):
+                    (plan := Plan(host.store, host.env.now(), *how)).retry(row)
+                    plans.append(plan)
                     taken.update(plan.timelines)
-                except (CannotRetry, CorruptJournal, ActorNotFound, MovedOn) as error:
-                    plans[row.id] = error
         return plans
 
     for start in range(0, len(listed), _AT_ONCE):
         batch = listed[start : start + _AT_ONCE]
-        plans = await host.read(partial(plan_batch, [id for id, *_ in batch]))
-        ready = {id: plan for id, plan in plans.items() if isinstance(plan, Plan)}
-        writes = [] if dry_run else [plan.write() for plan in ready.values()]
-        outcomes = dict(zip(ready, await host.committer.write_all(writes), strict=False))
-        for id, plan in ready.items():
-            if outcomes.get(id, OK) is OK:
+        failed = [id for id, uid, status in batch if status == "failed" and uid not in done]
+        plans = await host.read(partial(plan_batch, failed))
+        writes = [] if dry_run else [plan.write() for plan in plans]
+        for plan, outcome in zip_longest(plans, await host.committer.write_all(writes)):
+            if dry_run or outcome is OK:
                 done.update(plan.timelines)
         for id, uid, status in batch:
-            problem = plans[id] if isinstance(plans[id], Exception) else None
+            problem = None
             if status == "running":
-                count += dry_run or await host.committer.write(Hasten(id))
-            elif uid not in done and not dry_run and isinstance(plans[id], Plan | MovedOn):
+                count += await _is_backing_off(host, uid) and (
+                    dry_run or await host.committer.write(Hasten(id))
+                )
+            elif uid not in done:  # By itself it either succeeds or gives the reason.
                 try:
-                    done.update((await _apply(host, id, Plan.retry, **how)).timelines)
-                    problem = None
-                except (CannotRetry, CorruptJournal, ActorNotFound) as error:
+                    plan = await (_planned if dry_run else _apply)(host, id, Plan.retry, how)
+                    done.update(plan.timelines)
+                except _REFUSALS as error:
                     problem = error
-            count += uid in done and status != "running"
-            tell(id, problem if isinstance(problem, Exception) and uid not in done else None)
+            count += uid in done and status == "failed"
+            tell(id, problem)
     return count
+
+
+async def _is_backing_off(host: Host, uid: int) -> bool:
+    jobs, now = await host.read(partial(host.store.jobs, uid, _MOST_JOBS)), host.env.now()
+    return any(job.attempt > 1 and job.owner is None and (job.due or 0) > now for job in jobs)
 
 
 def _log_refusal(id: str, error: Exception | None) -> None:
@@ -127,6 +138,7 @@ class Advice(NamedTuple):
     refusal: CannotRetry | None = None  # Why a failed actor cannot be retried.
     rewind_to: tuple[str, int] | None = None
     work: tuple[Redo, ...] = ()  # That the rewind would do again.
+    can_skip: bool = False  # One message has stalled it.
 
 
 async def advise(host: Host, id: str) -> Advice:
@@ -141,12 +153,13 @@ async def advise(host: Host, id: str) -> Advice:
             timeline = timeline_of(host.store, row)
             point = timeline.point_of_input(origin)
             to = None if point is None else (id, timeline.first + point)
+        plain = Advice(refusal, can_skip=row.status == "stalled" and bool(read_culprit(row.result)))
         if to is None:
-            return Advice(refusal)
+            return plain
         try:
             (plan := Plan(host.store, 0, force=True)).rewind(reading.find(host.store, to[0]), to[1])
         except CannotRetry:
-            return Advice(refusal)
+            return plain
         return Advice(refusal, to, tuple(plan.work))
 
     while True:

@@ -1,19 +1,20 @@
 """An actor's journal as a repair sees it: what stands, and where it went wrong. It does no I/O."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, count
 from typing import Final
 
 from perdure.definitions.spawning import automatic_id
 from perdure.engine.incarnation import derive
 from perdure.engine.recording import latest_run
 from perdure.journal import events
-from perdure.journal.details import opening_of, start_of, target_of
+from perdure.journal.details import number_of, opening_of, start_of, target_of
 from perdure.journal.errors import CannotRetry
 from perdure.journal.events import Event
-from perdure.journal.failures import ErrorInfo, read_error
-from perdure.journal.outcomes import read_outcome
+from perdure.journal.failures import read_error
 from perdure.journal.repairs import standing
 from perdure.journal.rows import LIVE, ActorRow
 from perdure.journal.wording import TO_ACTORS, other_actor
@@ -67,9 +68,20 @@ class Timeline:
     def results(self) -> dict[int, int]:
         return {e.op: index for index, e in enumerate(self.run) if e.kind == events.RESULT}
 
-    def refusal(self, reason: str, point: int | None = None) -> CannotRetry:
+    @cached_property
+    def inputs(self) -> list[int]:
+        return [index for index, event in enumerate(self.run) if event.kind in events.INPUTS]
+
+    @cached_property
+    def _reads(self) -> list[int]:
+        return [index for index in self.inputs if self.run[index].kind in _FROM_OUTSIDE]
+
+    def refusal(
+        self, reason: str, remedy: str = "", point: int | None = None, needs_force: bool = False
+    ) -> CannotRetry:
         instead = None if point is None else (self.row.id, self.first + point)
-        return CannotRetry(f"actor {self.row.id!r} {reason}", instead)
+        reason = f"actor {self.row.id!r} {reason}"
+        return CannotRetry(reason, instead, remedy=remedy, needs_force=needs_force)
 
     # Points
 
@@ -87,7 +99,7 @@ class Timeline:
         if not self._is_between_inputs(point):
             earlier = next(p for p in range(point, -1, -1) if self._is_between_inputs(p))
             raise self.refusal(
-                f"was in the middle of a turn at event {to:,}, and cannot go on from there. "
+                f"was in the middle of a turn at event {to:,}, and cannot go on from there",
                 f"That turn began after event {self.first + earlier:,}",
                 earlier,
             )
@@ -102,48 +114,67 @@ class Timeline:
 
     def point_of_input(self, number: int) -> int | None:
         """The point just before the run's input of this number, from 1."""
-        inputs = [index for index, event in enumerate(self.run) if event.kind in events.INPUTS]
-        return inputs[number - 1] if number <= len(inputs) else None
+        return self.inputs[number - 1] if number <= len(self.inputs) else None
+
+    def _input_of(self, index: int) -> int:
+        """The index of the input that caused an event."""
+        return self.inputs[bisect_right(self.inputs, index) - 1]
+
+    def time_of(self, index: int) -> int:
+        return self.run[self._input_of(index)].at
+
+    def last_read_before(self, index: int) -> list[Event]:
+        """The latest message or signal, if there is one."""
+        number = bisect_left(self._reads, index)
+        return [self.run[self._reads[number - 1]]] if number else []
 
     def resumable(self, point: int) -> int:
         """A run that started with a cancel waiting does nothing until then, so it starts again."""
-        inputs = [i for i, event in enumerate(self.run[:point]) if event.kind in events.INPUTS]
-        waits = len(inputs) == 1 and "cancelled" in start_of(self.run[inputs[0]])
-        return inputs[0] if waits else point
+        only_started = bisect_left(self.inputs, point) == 1
+        waits = only_started and "cancelled" in start_of(self.run[self.inputs[0]])
+        return self.inputs[0] if waits else point
+
+    def point_before_step(self, point: int) -> int:
+        """Where a rewind must go for the error or timeout at `point` not to happen again."""
+        event = self.run[point]
+        if event.kind != events.FIRED and not self.is_error(event):
+            return point
+        starts = (e.op == event.op and e.kind in (*WORK, events.TIMER) for e in self.run)
+        return self._input_of(next(compress(count(), starts)))
 
     def point_of_cancel(self) -> int | None:
         stops = (events.CANCEL_REQUESTED, events.TERMINATED)
         return next((index for index, e in enumerate(self.run) if e.kind in stops), None)
 
     def point_of_failure(self) -> int:
-        """Just before the input that failed the actor.
-
-        The journal does not say which that is. It is the latest error, timeout or message, unless
-        the actor's own error quotes an earlier one.
-        """
-        if self.run[-1].name == events.POISONED:
+        """Just before the input that failed the actor."""
+        ending = self.run[-1]
+        if ending.name == events.POISONED:
             return len(self.run) - 1
-        inputs = [index for index in reversed(range(len(self.run))) if self._decides(index)]
-        failure, message = read_error(self.row.result), None
-        for index in inputs:
-            if self._is_setback(index, last=index == inputs[0], failure=failure):
-                if message is None or self._is_quoted(self.run[index], failure):
-                    return self._with_fellow_errors(index)
-            elif self.run[index].kind in _FROM_OUTSIDE and message is None:
-                message = index
-        return inputs[0]
+        point = self.inputs[number_of(ending) - 1] if ending.detail else self._likely_cause()
+        while self._was_stopped(point):  # The cause is whatever made the code cancel that work.
+            point = self._input_of(self.dropped[self.run[point].op])
+        return point if self.run[point].kind in _FROM_OUTSIDE else self._with_fellow_errors(point)
 
-    def _decides(self, index: int) -> bool:
-        """Whether it is an input, other than the end of an operation that was being cancelled."""
+    def _likely_cause(self) -> int:
+        """Format 1 did not record it. It is the latest that the error quotes, or else the last."""
+        failure = read_error(self.row.result)
+        text = f"{failure.type}: {failure.message}\n{failure.traceback}"
+        for index in reversed(self.inputs):
+            event = self.run[index]
+            if event.kind == events.FIRED and self.run[index + 1].kind == events.DROPPED:
+                if "TimeoutError: timed out after" in text:
+                    return index
+            elif self.is_error(event) and not self._was_stopped(index):
+                quoted = read_error(event.payload).message if event.name == ERROR else ""
+                if quoted in text:
+                    return index
+        return self.inputs[-1]
+
+    def _was_stopped(self, index: int) -> bool:
+        """Whether the event is the end of an operation that was being cancelled."""
         event = self.run[index]
-        cancelled = event.kind == events.RESULT and self.dropped.get(event.op, index) < index
-        return event.kind in events.INPUTS and not cancelled
-
-    def _is_setback(self, index: int, last: bool, failure: ErrorInfo) -> bool:
-        if self.run[index].kind != events.FIRED:
-            return self.is_error(self.run[index])
-        cut_short = self.run[index + 1].kind in (events.DROPPED, events.WON)
-        return last or (cut_short and "TimeoutError" in failure.type + failure.traceback)
+        return event.kind == events.RESULT and self.dropped.get(event.op, index) < index
 
     def is_error(self, event: Event) -> bool:
         if event.kind != events.RESULT or event.name in (OK, DUPLICATE):
@@ -154,34 +185,33 @@ class Timeline:
         )
         return not fine and command.kind != events.CANCEL
 
-    def _is_quoted(self, event: Event, failure: ErrorInfo) -> bool:
-        if event.kind == events.FIRED or read_outcome(event.name, b"")[0] != ERROR:
-            return failure.type == "TimeoutError" and event.kind == events.FIRED
-        error = read_error(event.payload)
-        return (
-            f"{error.type}: {error.message}"
-            in f"{failure.type}: {failure.message}{failure.traceback}"
-        )
-
     def _with_fellow_errors(self, point: int) -> int:
         """Earlier errors are retried too, as far back as nothing has been started or read."""
         for index in reversed(range(point)):
             event = self.run[index]
             if event.kind in (*WORK, *_FROM_OUTSIDE, events.REPLY):
                 break
-            if self.is_error(event) and self._decides(index):
+            if self.is_error(event) and not self._was_stopped(index):
                 point = index
         return point
 
     # What follows a point
 
     def work_since(self, point: int) -> Iterator[Redo]:
-        now = self.opening.at
-        for index, event in enumerate(self.run):
-            now = event.at or now
-            if index >= point and event.kind in WORK and event.kind != events.AWAIT:
+        for index in range(point, len(self.run)):
+            event, issued = self.run[index], index
+            if event.kind == events.RELEASED and self.issued[event.op] < point:
+                issued = self.issued[event.op]  # An entity's method held it until after the point.
+                event = self.run[issued]
+            if event.kind in WORK and event.kind != events.AWAIT:
                 place = self.row.id, self.first + index + 1, event.kind, event.name
-                yield Redo(*place, other_actor(event), self._collision(event, now))
+                yield Redo(*place, other_actor(event), self._collision(event, self.time_of(issued)))
+
+    def has_served_since(self, point: int) -> bool:
+        """Whether it has read and answered an ask, which would not be read again."""
+        since = self.run[point:]
+        read = {event.position for event in since if event.kind == events.MESSAGE}
+        return any(e.kind == events.REPLY and e.name == OK and e.position in read for e in since)
 
     def _collision(self, event: Event, now: int) -> str | None:
         if event.kind not in (events.CALL, events.SPAWN):

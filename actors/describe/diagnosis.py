@@ -98,11 +98,11 @@ def _failure(info: Info, advice: Advice | None) -> Diagnosis:
         retry = Command("To go on from the step that failed", "retry", [info.id])
         remedy = "Mend the cause, and retry it. What has succeeded is not repeated."
         return Diagnosis("It has failed.", remedy, [retry, delete])
-    reason = str(advice.refusal).partition(". To ")[0]
-    cause = f"It has failed, and cannot be retried as it is: {reason}."
+    cause = f"It has failed, and cannot be retried as it is: {advice.refusal.reason}."
     if advice.rewind_to is not None:
-        return Diagnosis(cause, _repeats(advice), [_rewind(advice.rewind_to, advice), delete])
-    if str(advice.refusal).endswith("use force"):
+        remedy = f"{_repeats(advice)} If earlier steps have been undone, go back before those."
+        return Diagnosis(cause, remedy, [_rewind(advice.rewind_to, advice), delete])
+    if advice.refusal.needs_force:
         force = Command("To do that work again", "retry", [info.id], "--force")
         return Diagnosis(cause, "Find out first whether it was done.", [force, delete])
     return Diagnosis(cause, "Look at the actors that it names.", [delete])
@@ -122,7 +122,7 @@ def _repeats(advice: Advice) -> str:
 
 
 def _stall(info: Info, advice: Advice | None) -> Iterator[Diagnosis]:
-    plain = _plain_stall(info)
+    plain = _plain_stall(info, can_skip=advice is not None and advice.can_skip)
     if advice is None or advice.rewind_to is None:
         yield plain
         return
@@ -135,20 +135,21 @@ def _stall(info: Info, advice: Advice | None) -> Iterator[Diagnosis]:
         yield Diagnosis(
             f"Its code raises an error at event {advice.rewind_to[1] + 1:,}, and its journal has "
             "gone on past that, as it does when a `finally` or `except` awaits.",
-            "If a deploy brought the bug, go back to the old code. Otherwise no deploy alone will "
-            f"heal it: start a worker with the bug fixed, and rewind it. {_repeats(advice)}",
+            "If a deploy brought the bug, go back to the old code. Otherwise start a worker with "
+            "the bug fixed. Unless that code does just what the journal has from there on, it "
+            f"stalls too, until you rewind it. {_repeats(advice)}",
             [rewind, plain.commands[-1]],
         )
 
 
-def _plain_stall(info: Info) -> Diagnosis:
+def _plain_stall(info: Info, can_skip: bool) -> Diagnosis:
     error = info.error.type if info.error else ""
     bad_arguments = info.version is None and error in ("PayloadError", "UsageError")
     commands = [
         Command("To try again with the workers that are running", "resume", [info.id]),
         Command("To give it up, without running its clean-up", "terminate", [info.id]),
     ]
-    if info.unread and error not in _STALLS and not bad_arguments:
+    if can_skip and error not in _STALLS:
         commands.insert(1, Command("If one message is at fault, to pass it", "skip", [info.id]))
     return (_UNSTARTED if bad_arguments else _STALLS.get(error, _BUG))._replace(commands=commands)
 
@@ -232,7 +233,12 @@ def _late_signals(facts: Facts) -> Iterator[Diagnosis]:
 
 def _dead_letters(facts: Facts) -> Iterator[Diagnosis]:
     info = facts.info
-    if info.dead_letters:
+    refusal = facts.advice and facts.advice.refusal
+    repairable = not refusal or refusal.needs_force or refusal.rewind_to
+    if info.dead_letters and info.status == "failed" and repairable:
+        cause = f"It has {count(info.dead_letters, 'dead letter')}."
+        yield Diagnosis(cause, "A repair returns the messages that it had not read, in order.")
+    elif info.dead_letters:
         redrive = Command("To move dead letters back into its mailbox", "redrive", [info.id])
         if info.status not in ("running", "stalled"):
             redrive = Command(

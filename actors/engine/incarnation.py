@@ -83,10 +83,12 @@ class Incarnation:
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "method",
         "rules_version", "flush_kv", "has_fresh_waits", "dependencies", "watching", "advice",
         "last_arguments", "issued", "paused", "shared", "has_slow_reads", "closed", "label_keys",
+        "cause",
     )  # fmt: skip
 
     root: Fiber[Any]
     current: Fiber[Any]
+    cause: int  # Once it has failed, the input that led to that.
 
     def __init__(
         self,
@@ -442,6 +444,7 @@ class Incarnation:
             self.halt(mistakes.diagnose(error))
         else:
             self.ending = (events.FAILED, encode_error(error))
+            self.cause = mistakes.cause_of(error, self.inputs)
         self.ready.append((self._cancel_tasks, None, None))
 
     def _cancel_tasks(self, value: None = None, error: None = None) -> None:
@@ -460,7 +463,7 @@ class Incarnation:
             payload = payload if self.last_arguments is None else self.last_arguments()
             for position, ticket in self.requests.items():
                 self.refuse_ask(ticket, position, "it started afresh without answering")
-        self.record(kind, payload=payload)
+        self.record(kind, 0, "", self.cause if kind == events.FAILED else None, payload)
         self.closing = new_event((kind, 0, "", 0, 0, 0, None, payload))
         self.dead = True
         self.waits.mailbox.on_mail = None

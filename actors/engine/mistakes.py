@@ -6,9 +6,9 @@ from types import FrameType
 from typing import Any, cast
 
 from perdure.definitions.places import EVENT_LOOPS, at, package_of, where
-from perdure.journal.errors import Fail, PayloadError, UsageError, WorkError
+from perdure.journal.errors import Cancelled, Fail, PayloadError, UsageError, WorkError
+from perdure.journal.failures import ORIGIN
 
-_ORIGIN = "_perdure_origin"
 _REMEDIES = {
     "await ctx.sleep(...)": ("sleep", "sleep_until", "sleep_forever", "checkpoint"),
     "await ctx.gather(...)": ("gather", "TaskGroup", "create_task_group", "open_nursery"),
@@ -56,12 +56,30 @@ def is_failure(error: BaseException, declared: tuple[type[Exception], ...]) -> b
 
 
 def note_origin(error: BaseException, input: int) -> None:
-    """The error is being handled at this input, so if it is a bug the journal goes on past it."""
-    error.__dict__.setdefault(_ORIGIN, input)
+    """The error existed at this input of the run, though it may come out at a later one."""
+    error.__dict__.setdefault(ORIGIN, input)
 
 
 def origin_of(error: BaseException) -> int | None:
-    return cast(int | None, error.__dict__.get(_ORIGIN))
+    return cast(int | None, error.__dict__.get(ORIGIN))
+
+
+def cause_of(failure: BaseException, input: int) -> int:
+    """The input that led to a failure which came out at `input`.
+
+    The search ends at other work's error or a cancel, so a fallback that fails is itself the cause.
+    """
+    seen, errors = set(), [failure]
+    while errors:
+        if id(error := errors.pop()) in seen:
+            continue
+        seen.add(id(error))
+        input = min(input, origin_of(error) or input)
+        if isinstance(error, BaseExceptionGroup):
+            errors += error.exceptions
+        elif not (isinstance(error, WorkError | Cancelled) or "_perdure_outcome" in vars(error)):
+            errors += filter(None, [error.__cause__ or error.__context__])
+    return input
 
 
 def suspended(coroutine: Any) -> Iterator[tuple[FrameType, int]]:

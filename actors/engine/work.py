@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perdure.definitions.activity import Activity
 from perdure.definitions.spawning import automatic_id
+from perdure.engine.mistakes import note_origin
 from perdure.engine.op import Effect, Operation, T_co
 from perdure.journal import events, large, writes
 from perdure.journal.details import Detail, Target, opening_of
@@ -139,6 +140,8 @@ class Work(Effect[T_co]):
         try:
             error = self._error(outcome, body)
             value = self._value(outcome, body) if error is None else None
+            if error is not None:
+                note_origin(error, self.engine.inputs)
         except PayloadError as misfit:
             if self._kind == events.ACTIVITY:
                 raise JournalMismatch(f"it does not fit the expected type: {misfit}") from None

@@ -239,6 +239,21 @@ def load_request(tx: Transaction, actor: Actor, ticket: str) -> tuple[list[str],
     return None
 
 
+def note_refusal(tx: Transaction, address: Address, outcome: w.Answer) -> None:
+    """Remember that a send, ask or spawn did nothing, for a repair if its result is never read.
+
+    The note is an answered request of the sender's own, and expires as those do.
+    """
+    name = w.REFUSED if isinstance(outcome, w.Refusal) else outcome
+    request = (address.uid, address.ticket)
+    tx.pending[changes.DROP_REQUEST].pop(request, None)
+    tx.pending[changes.PUT_REQUEST][request] = (*request, tx.now, name, b"", "", 0)
+
+
+def was_refused(tx: Transaction, actor: Actor, address: Address) -> bool:
+    return any(row[1] is not None for row in _request(tx, actor, address.ticket))
+
+
 def drop_request(tx: Transaction, request: tuple[int, str]) -> None:
     tx.open_requests.pop(request, None)
     tx.pending[changes.DROP_REQUEST][request] = request

@@ -1,7 +1,9 @@
 """Reopening actors at an earlier point, all or none."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Final
 
 from perdure.journal import writes as w
@@ -10,28 +12,41 @@ from perdure.journal.rows import LIVE, Address
 from perdure.mailbox.envelope import RESULTS, WITHDRAWALS, Envelope, counts_as_unread
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import Actor
-from perdure.plugins.sql.rules import endings, jobs, kv, mail, streams, turns
+from perdure.plugins.sql.rules import endings, jobs, kv, mail, streams, turns, withdrawing
 from perdure.plugins.sql.rules.registry import Needs, actor_by_id, rule
 from perdure.plugins.sql.schema import CHANGES, MAIL, NEW
 from perdure.plugins.sql.session import Row, scalar
 from perdure.plugins.sql.transaction import Transaction
 
-_RESULTS: Final = f"SELECT ticket, outcome, last FROM @mail WHERE uid = ? AND channel = '{RESULTS}'"
-_DROP_RESULT: Final = f"DELETE FROM @mail WHERE uid = ? AND channel = '{RESULTS}' AND last = ?"
-_WITHDRAWN: Final = "SELECT 1 FROM @dead_letters WHERE uid = ? AND ticket = ? AND redrivable = 0"
+_RESULTS: Final = f"SELECT ticket, outcome FROM @mail WHERE uid = ? AND channel = '{RESULTS}'"
+_DROP_RESULTS: Final = f"DELETE FROM @mail WHERE uid = ? AND channel = '{RESULTS}' AND ticket = ?"
+_WITHDRAWALS: Final = f"FROM @mail WHERE uid = ? AND channel = '{WITHDRAWALS}'"
+_DEAD_ASK: Final = "SELECT last FROM @dead_letters WHERE uid = ? AND ticket = ?"
 _DEAD: Final = "FROM @dead_letters WHERE uid = ? AND last = ?"
 _BY_ENDING: Final = """FROM @dead_letters
     WHERE uid = ? AND ticket = '' AND reason IN <<SELECT v.reason FROM [reason]>>"""
 _UNBURY: Final = f"""
     INSERT INTO @mail ({", ".join(MAIL.columns)})
     SELECT uid, channel, last + ?, count, time, '', '', body {_BY_ENDING}"""
+_MOVE_REQUESTS: Final = """
+    UPDATE @requests SET position = position + ? WHERE uid = ? AND position > ?"""
 _OWN_ITEMS: Final = """
     SELECT last, count, name FROM @stream_items WHERE uid = ? AND name = ? AND retracted = 0
     AND writer || retracts = '' ORDER BY name DESC, last DESC LIMIT ?"""
 
 
+class _Fate(Enum):
+    """What has become of an operation that needs a result."""
+
+    AGAIN = auto()  # It can be issued again.
+    PENDING = auto()  # Its result is unread, or will come.
+    DONE = auto()  # It took effect with its turn.
+    STOPPING = auto()
+    UNKNOWN = auto()  # An ask that may have been handled.
+
+
 def _needs(needs: Needs, write: Repair) -> None:
-    needs.actors += (each.uid for each in write.actors)
+    needs.actors += (uid for each in write.actors for uid in (each.uid, *each.running_children))
 
 
 @rule(Repair, _needs)
@@ -40,60 +55,77 @@ def repair(tx: Transaction, write: Repair) -> w.Outcome | Obstacle:
     for reopen in write.actors:
         if (actor := tx.actor(reopen.uid)) is None or actor.turn != reopen.after:
             return w.FENCED
-        unread, wanted = _unread_results(tx, actor), []
-        for each in reopen.reissued:
-            verdict = _must_reissue(tx, actor, each, unread.get(each.op), write.force)
-            if isinstance(verdict, Obstacle):
-                return verdict
-            wanted += [each] * verdict
-        stale = [unread[each.op][1] for each in wanted if each.op in unread]
-        planned.append((actor, reopen, wanted, stale))
+        if not all((c := tx.actor(uid)) and c.status in LIVE for uid in reopen.running_children):
+            return w.FENCED
+        unread = _unread_results(tx, actor)
+        fates = [(each, _fate(tx, actor, each, unread, write.force)) for each in reopen.reissued]
+        for each, fate in fates:
+            if fate in (_Fate.STOPPING, _Fate.UNKNOWN):
+                return Obstacle(actor.uid, each.op, fate is _Fate.UNKNOWN)
+        planned.append((actor, reopen, fates, unread))
     poll, tx.poll = tx.poll, None  # Nothing is claimed as it is created, so that it queues fairly.
-    for actor, reopen, wanted, stale in planned:
-        for position in stale:
-            tx.db.execute(_DROP_RESULT, actor.uid, position)
+    for actor, reopen, fates, unread in planned:
+        for each, fate in fates:
+            if fate is _Fate.AGAIN and (ticket := _address(actor, each.op).ticket) in unread:
+                tx.db.execute(_DROP_RESULTS, actor.uid, ticket)
         _reopen(tx, actor, reopen)
-        for each in wanted:
-            _reissue(tx, actor, each, write)
+    for actor, _, fates, _ in planned:  # Last, as one of these actors may ask another.
+        for each, fate in fates:
+            if fate is _Fate.AGAIN:
+                _reissue(tx, actor, each, write)
+            elif fate is _Fate.DONE:
+                mail.post_result(tx, _address(actor, each.op), w.OK)
     tx.poll = poll
     tx.give([actor for actor, *_ in planned if actor.handed and actor.owner == tx.worker])
     return w.OK
 
 
-def _unread_results(tx: Transaction, actor: Actor) -> dict[int, tuple[str, int]]:
-    """The outcome and position of each, by operation."""
+def _address(actor: Actor, op: int) -> Address:
+    return Address(actor.uid, actor.incarnation, op)
+
+
+def _unread_results(tx: Transaction, actor: Actor) -> dict[str, str]:
+    """The outcome of each, by ticket."""
     tx.flush()
     rows = tx.db.query(_RESULTS, actor.uid) if actor.status in LIVE and actor.last else ()
-    found = ((mail.address_of(ticket), outcome, last) for ticket, outcome, last in rows)
-    return {address.op: (outcome, last) for address, outcome, last in found if address}
+    return {row[0]: row[1] for row in rows}
 
 
-def _must_reissue(
-    tx: Transaction, actor: Actor, each: Reissue, unread: tuple[str, int] | None, force: bool
-) -> bool | Obstacle:
-    address, effect = Address(actor.uid, actor.incarnation, each.op), each.effect
-    if each.failed or effect is None:
-        return True
-    if unread is not None and not (isinstance(effect, w.Schedule) and unread[0] == w.CANCELLED):
-        return False
-    if isinstance(effect, w.Schedule) and (job := tx.job(address)) is not None:
-        return Obstacle(actor.uid, each.op, False) if job.stopped else False
-    if not isinstance(effect, w.Post) or effect.send.key is not None:
-        return True
-    if (target := tx.actor(effect.send.id)) is None:
-        return True
-    if (request := mail.load_request(tx, target, address.ticket)) is not None:
-        leaving = mail.stored(tx, target, effect.send.channel, -request[1]) is not None
-        return Obstacle(actor.uid, each.op, False) if leaving else False
-    never_read = scalar(tx.db.query(_WITHDRAWN, target.uid, address.ticket))
-    return True if never_read or force else Obstacle(actor.uid, each.op, True)
+def _fate(
+    tx: Transaction, actor: Actor, each: Reissue, unread: dict[str, str], force: bool
+) -> _Fate:
+    address, effect = _address(actor, each.op), each.effect
+    if each.failed:
+        return _Fate.AGAIN
+    if (outcome := unread.get(address.ticket)) is not None:
+        stopped = isinstance(effect, w.Schedule) and outcome == w.CANCELLED
+        return _Fate.AGAIN if stopped else _Fate.PENDING
+    match effect:
+        case w.Schedule() if (job := tx.job(address)) is not None:
+            return _Fate.STOPPING if job.stopped else _Fate.PENDING
+        case w.Post() | w.Launch() if mail.was_refused(tx, actor, address):
+            return _Fate.AGAIN
+        case w.Post(ask=False) | w.Launch() | w.CancelOther():
+            return _Fate.DONE
+        case w.Post(send=send) if send.key is None and (target := tx.actor(send.id)) is not None:
+            if (request := mail.load_request(tx, target, address.ticket)) is not None:
+                leaving = mail.stored(tx, target, send.channel, -request[1]) is not None
+                return _Fate.STOPPING if leaving else _Fate.PENDING
+            if not (force or scalar(tx.db.query(_DEAD_ASK, target.uid, address.ticket))):
+                return _Fate.UNKNOWN
+    return _Fate.AGAIN
 
 
 def _reissue(tx: Transaction, actor: Actor, each: Reissue, write: Repair) -> None:
-    address = Address(actor.uid, actor.incarnation, each.op)
-    if each.effect is not None:
-        turns.apply_effects(tx, actor, [each.effect], closing=False)
-    if isinstance(each.effect, w.Schedule) and (job := tx.job(address)) is not None:
+    address, effect = _address(actor, each.op), each.effect
+    if isinstance(effect, w.Post | w.Launch):  # What became of the last issue no longer counts.
+        mail.drop_request(tx, (actor.uid, address.ticket))
+    if isinstance(effect, w.Post) and (target := tx.actor(effect.send.id)) and target.dead:
+        tx.flush()
+        _unbury(tx, target, scalar(tx.db.query(_DEAD_ASK, target.uid, address.ticket)) or 0)
+    if effect is not None:
+        turns.apply_effects(tx, actor, [effect], closing=False)
+    if isinstance(effect, w.Schedule) and (job := tx.job(address)) is not None:
         job.claim, job.lane = actor.turn << 16, actor.uid  # No earlier claim had such a token.
         job.progress, job.begun = min(actor.holds, 1), int(not (each.failed or write.force))
         tx.save_job(job)
@@ -103,6 +135,11 @@ def _reissue(tx: Transaction, actor: Actor, each: Reissue, write: Repair) -> Non
 
 def _reopen(tx: Transaction, actor: Actor, write: Reopen) -> None:
     ended = actor.status not in LIVE
+    if not ended:  # Its owner's unstored reads are about to be discarded, so these asks are unread.
+        tx.flush()
+        for (body,) in list(tx.db.query(f"SELECT body {_WITHDRAWALS} ORDER BY last", actor.uid)):
+            withdrawing.complete(tx, actor, w.Withdrawal(*json.loads(body)))
+        tx.db.execute(f"DELETE {_WITHDRAWALS}", actor.uid)
     tx.add_chunk(actor, write.chunk)
     actor.status, actor.result, actor.crashes, actor.waiting = "running", b"", 0, b""
     actor.declined = actor.blocked_on = ""
@@ -111,7 +148,7 @@ def _reopen(tx: Transaction, actor: Actor, write: Reopen) -> None:
         _revive(tx, actor, write.timeout)
     _restore_mailbox(tx, actor, write, ended)
     for op, outcome, body in write.settled:
-        mail.post_result(tx, Address(actor.uid, actor.incarnation, op), outcome, body)
+        mail.post_result(tx, _address(actor, op), outcome, body)
     if actor.kv_changes:
         tx.db.execute(f"DELETE FROM @kv WHERE uid = ? AND layer = {CHANGES}", actor.uid)
         kv.change(tx, actor, write.changes)
@@ -138,20 +175,23 @@ def _restore_mailbox(tx: Transaction, actor: Actor, write: Reopen, ended: bool) 
     for position in write.unburied:
         _unbury(tx, actor, position)
     envelopes = [*_returning(tx, actor, write)]
-    shift = actor.last + sum(envelope.count for envelope in envelopes)
-    if ended and actor.dead:
-        reasons = [(endings.UNREAD,), (endings.NEVER_AWAITED,)]
-        total = f"SELECT CAST(coalesce(sum(count), 0) AS bigint) {_BY_ENDING}"
-        count = scalar(db.query(total, uid, rows=reasons))
+    reasons = [(endings.UNREAD,), (endings.NEVER_AWAITED,)]
+    waiting = "SELECT min(last - count), CAST(sum(count) AS bigint)"
+    [(before, count)] = (
+        db.query(f"{waiting} {_BY_ENDING}", uid, rows=reasons)
+        if ended
+        else db.query(f"{waiting} FROM @mail WHERE uid = ?", uid)
+    )
+    # What waits moves only as far as it must, or positions would double at each repair.
+    shift = sum(envelope.count for envelope in envelopes) + (actor.last - before if count else 0)
+    if count and ended:
         db.execute(_UNBURY, shift, uid, rows=reasons)
         db.execute(f"DELETE {_BY_ENDING}", uid, rows=reasons)
         actor.dead, actor.unread = actor.dead - count, count
-    elif not ended:
-        db.execute("DELETE FROM @mail WHERE uid = ? AND channel = ?", uid, WITHDRAWALS)
+    elif count:
         db.execute("UPDATE @mail SET last = last + ? WHERE uid = ?", shift, uid)
-        moved = "UPDATE @requests SET position = abs(position) + ? WHERE uid = ? AND position <> 0"
-        db.execute(moved, shift, uid)
-        actor.cancelling += shift if 0 < actor.cancelling <= actor.last else 0
+        db.execute(_MOVE_REQUESTS, shift, uid, before)
+        actor.cancelling += shift if before < actor.cancelling <= actor.last else 0
     newest, clock = actor.last + shift, actor.clock
     for envelope in envelopes:
         envelope.last, envelope.time = actor.last + envelope.count, min(envelope.time, tx.now)
@@ -188,7 +228,7 @@ def _retract_later_items(tx: Transaction, actor: Actor, write: Reopen) -> None:
         tx.db.execute("UPDATE @streams SET closed = 0 WHERE uid = ? AND name = ?", actor.uid, name)
         tx.closed_streams[actor.uid, name] = False
     for op in write.later_jobs:
-        streams.retract_job(tx, actor, Address(actor.uid, actor.incarnation, op))
+        streams.retract_job(tx, actor, _address(actor, op))
     for name, count in write.later_items:
         tx.flush()
         rows: list[Row] = []

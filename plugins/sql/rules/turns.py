@@ -180,9 +180,14 @@ def _operate(tx: Transaction, actor: Actor, address: Address, effect: w.Effect) 
     match effect:
         case w.Post(send=send, ask=ask):
             outcome = clients.send(tx, send, address.ticket if ask else "")
-            return None if ask and outcome in (w.OK, w.DUPLICATE) else outcome
+            if outcome in (w.OK, w.DUPLICATE):
+                return None if ask else outcome
+            mail.note_refusal(tx, address, outcome)
+            return outcome
         case w.Launch(spawn=spawn, child=child):
             outcome = clients.spawn(tx, spawn, actor, address if child else None)
+            if not (child or outcome == w.OK or (outcome == w.EXISTS and spawn.exist_ok)):
+                mail.note_refusal(tx, address, outcome)
             if not child or outcome != w.OK:
                 return outcome
             actor.children += 1
