@@ -28,7 +28,7 @@ from perdure.journal.wording import describe
 from perdure.mailbox.envelope import ENDING, QUEUE, RESULTS, SIGNAL, Envelope
 
 _MOST_NAMED: Final = 3
-_STOPPING: Final = "which is still stopping", "Try again once it has"
+_WAIT: Final = "Try again once it has stopped"
 
 
 class MovedOn(Exception):
@@ -87,7 +87,7 @@ class Plan:
         if obstacle.lasting:
             lost = f"has no reply to its {what}, which may have been handled"
             return timeline.refusal(lost, "To ask again, use force", needs_force=True)
-        return timeline.refusal(f"cancelled its {what}, {_STOPPING[0]}", _STOPPING[1])
+        return timeline.refusal(f"cancelled its {what}, which is still stopping", _WAIT)
 
     def _reopen_parents(self, child: ActorRow) -> None:
         while child.status not in LIVE and (call := child.parent) and child.parent_id:
@@ -182,7 +182,7 @@ class Plan:
                 actor.reissued.append(Reissue(call.op, None, True))
                 actor.running_children.append(child.uid)
             elif given_up:
-                raise timeline.refusal(f"cancelled {id!r}, {_STOPPING[0]}", _STOPPING[1])
+                raise timeline.refusal(f"cancelled {id!r}, which is still stopping", _WAIT)
         elif child.status == "completed" or not (failed or (given_up and result is None)):
             actor.settled.append((call.op, ENDINGS[child.status], child.result))
         else:

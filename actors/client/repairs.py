@@ -7,10 +7,10 @@ from functools import partial
 from itertools import zip_longest
 from typing import Final, NamedTuple, TypeAlias
 
-from perdure.client import reading
+from perdure.client import listing, reading
 from perdure.client.planning import MovedOn, Plan, timeline_of
 from perdure.client.timeline import Redo
-from perdure.journal.errors import ActorNotFound, CannotRetry, CorruptJournal
+from perdure.journal.errors import ActorNotFound, CannotRetry, CorruptJournal, PayloadError
 from perdure.journal.failures import read_culprit, read_origin
 from perdure.journal.repairs import Hasten, Obstacle
 from perdure.journal.rows import ActorRow, Filter
@@ -26,7 +26,7 @@ log = logging.getLogger("perdure")
 _MOST_TRIES: Final = 50
 _AT_ONCE: Final = 50  # Repairs to a commit.
 _MOST_JOBS: Final = 10_000  # Of one actor, to look through for one that waits to be retried.
-_REFUSALS: Final = (CannotRetry, CorruptJournal, ActorNotFound)
+_REFUSALS: Final = (CannotRetry, CorruptJournal, PayloadError, ActorNotFound)
 
 
 class Consent(NamedTuple):
@@ -84,7 +84,7 @@ async def retry_all(
     """Counts those that it reopens or hastens, by themselves or with a parent or child."""
     tell, how, count = report or _log_refusal, Consent(force, fresh_steps), 0
     # A repair may reopen actors of later pages, which must still count, and be retried only once.
-    listed = [(r.id, r.uid, r.status) async for page in reading.pages(host, filter) for r in page]
+    listed = [(r.id, r.uid, r.status) async for page in listing.batches(host, filter) for r in page]
     done: set[int] = set()
 
     def plan_batch(ids: list[str]) -> list[Plan]:
@@ -139,6 +139,7 @@ class Advice(NamedTuple):
     rewind_to: tuple[str, int] | None = None
     work: tuple[Redo, ...] = ()  # That the rewind would do again.
     can_skip: bool = False  # One message has stalled it.
+    unreadable: bool = False  # Its journal or its error, by this client.
 
 
 async def advise(host: Host, id: str) -> Advice:
@@ -163,5 +164,9 @@ async def advise(host: Host, id: str) -> Advice:
         return Advice(refusal, to, tuple(plan.work))
 
     while True:
-        with suppress(MovedOn):
+        try:
             return await host.read(find)
+        except MovedOn:
+            continue
+        except (CorruptJournal, PayloadError):
+            return Advice(unreadable=True)

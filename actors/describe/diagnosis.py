@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 
 from perdure.describe.commands import Command
 from perdure.describe.text import count, headline, label, relative
-from perdure.journal.errors import ActorNotFound, CorruptJournal, PayloadError
+from perdure.journal.errors import ActorNotFound
 from perdure.mailbox.waits import LATE
 
 if TYPE_CHECKING:
@@ -82,7 +82,9 @@ def summary(info: Info) -> str:
 def diagnose(facts: Facts) -> list[Diagnosis]:
     info = facts.info
     found: list[Diagnosis] = []
-    if info.status == "stalled":
+    if facts.advice is not None and facts.advice.unreadable:
+        found.append(_STALLS["CorruptJournal"])
+    elif info.status == "stalled":
         found += _stall(info, facts.advice)
     elif info.status == "running":
         found += (*_missing_workers(info), *_limits(info), *_blocked(facts), *_activities(facts))
@@ -122,7 +124,7 @@ def _repeats(advice: Advice) -> str:
 
 
 def _stall(info: Info, advice: Advice | None) -> Iterator[Diagnosis]:
-    plain = _plain_stall(info, can_skip=advice is not None and advice.can_skip)
+    plain = _plain_stall(info, can_skip=advice.can_skip if advice else info.unread > 0)
     if advice is None or advice.rewind_to is None:
         yield plain
         return
@@ -250,7 +252,10 @@ def _dead_letters(facts: Facts) -> Iterator[Diagnosis]:
         yield Diagnosis(cause, "Each one records the reason.", commands)
 
 
-async def examine(client: Client, info: Info, most_activities: int) -> Facts:
+async def examine(
+    client: Client, info: Info, most_activities: int, *, advising: bool = True
+) -> Facts:
+    """`advising` reads the whole journal of a failed or stalled actor, to find its repair."""
     from perdure.client.client import host_of  # Here, so that `perdure --help` stays quick.
     from perdure.client.repairs import advise
 
@@ -259,9 +264,8 @@ async def examine(client: Client, info: Info, most_activities: int) -> Facts:
     backlog, activities = await ref.backlog(), await ref.activities(most_activities)
     letters = await ref.dead_letters(_MOST_LETTERS) if info.dead_letters else ()
     advice = None
-    if info.status in ("failed", "stalled"):
-        with suppress(CorruptJournal, PayloadError):  # The stall says that it cannot be read.
-            advice = await advise(host_of(client), info.id)
+    if advising and info.status in ("failed", "stalled"):
+        advice = await advise(host_of(client), info.id)
     return Facts(info, datetime.now(UTC), backlog, activities, [*blockers.items()], letters, advice)
 
 

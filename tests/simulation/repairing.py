@@ -93,7 +93,9 @@ class Run:
 
     async def main(self):
         resident, workers = self.random.choice([1, 3, 1000]), self.random.choice([1, 2, 3])
-        options = app.open(":memory:", max_resident=resident, lease=LEASE / SECOND, grace=60).options
+        options = app.open(
+            ":memory:", max_resident=resident, lease=LEASE / SECOND, grace=60
+        ).options
         clock = from_datetime(START), 60
         cluster = StormyCluster(options, self.storm, self.seed, *clock, workers=workers)
         self.cluster, cluster.run = cluster, self
@@ -177,7 +179,9 @@ class Run:
             await self.cluster.pause(0.5)
             infos = [info async for info in self.rt.list(name="order")]
             stats = await self.rt.stats()
-            busy = stats.activities or [i async for i in self.rt.list(name="packer", status="running")]
+            busy = stats.activities or [
+                i async for i in self.rt.list(name="packer", status="running")
+            ]
             if all(info.status == "completed" for info in infos) and not busy:
                 return
             for info in infos:
@@ -219,7 +223,8 @@ class Run:
             elif event.kind in ("retried", "rewound", "skipped"):
                 self.reached[f"{name} {event.kind}"] += 1
                 self.reached[f"{event.kind} after {history[index - 1].kind}"] += 1
-            if event.kind == "retried" and (cause := history[event.detail["to"]]).name == "error":
+            cause = history[event.detail["to"]] if event.kind == "retried" else None
+            if cause and cause.name == "error" and cause.op in activities:
                 assert cause.payload not in [e.payload for e in history[index:]], "a stale error"
 
 

@@ -9,7 +9,7 @@ from perdure.journal.writes import ENDED, NOT_FOUND
 from perdure.mailbox.envelope import ENDING, RESULTS
 from perdure.plugins.sql import changes, large
 from perdure.plugins.sql.records import Actor
-from perdure.plugins.sql.rules import cancelling, jobs, kv, mail
+from perdure.plugins.sql.rules import cancelling, jobs, kv, limits, mail
 from perdure.plugins.sql.schema import HOLDS_STEPS
 from perdure.plugins.sql.transaction import Transaction
 
@@ -40,8 +40,7 @@ def end(tx: Transaction, actor: Actor, status: Status, result: bytes) -> None:
         return
     actor.wake, actor.waiting, actor.watching, actor.deadline = None, b"", 0, 0
     if actor.quota is not None:
-        actor.quota = None
-        tx.note_due(tx.now)  # Another actor may have been waiting for its place.
+        limits.free_place(tx, actor)
     _stop_jobs(tx, actor)
     if status == "completed":  # Otherwise a retry may use them.
         drop_steps(tx, actor)
