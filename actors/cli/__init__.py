@@ -5,7 +5,7 @@ So that `--help` is quick, these modules import the runtime, anyio and rich only
 
 import click
 
-from perdure.cli import demo, looking, serving, show, steering, tailing, upkeep
+from perdure.cli import demo, looking, repairing, scheduling, serving, show, steering, tailing, upkeep
 from perdure.cli.program import Program
 
 
@@ -21,8 +21,11 @@ def main() -> None:
 for _command in (
     *(demo.demo, serving.worker, serving.ui),
     *(looking.list_actors, show.show, looking.history, tailing.tail, looking.stats),
+    looking.workers,
     *(steering.spawn, steering.send, steering.signal, steering.ask, steering.result),
-    *(steering.cancel, steering.terminate, steering.resume, steering.skip, steering.redrive),
+    *(repairing.cancel, steering.terminate, repairing.resume, steering.skip, steering.redrive),
+    *(repairing.retry, repairing.rewind),
+    *(scheduling.schedules, scheduling.pause, scheduling.resume, scheduling.run),
     *(upkeep.replay, upkeep.check, upkeep.migrate, upkeep.copy, upkeep.prune, upkeep.delete),
 ):
     main.add_command(_command)

@@ -10,8 +10,9 @@ import re
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from datetime import datetime
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -103,10 +104,34 @@ def _age(word: str) -> float:
     return seconds
 
 
-def _prefix(word: str) -> str:
+def _part(word: str) -> str:
     if not word:
-        raise ValueError("an empty prefix would match every actor; leave the option out for that")
+        raise ValueError("empty text would match every actor; leave the option out for that")
     return word
+
+
+def _label(word: str) -> tuple[str, str]:
+    key, _, value = word.partition("=")
+    if not (key and value):
+        raise ValueError(f"{word!r} is not KEY=VALUE, such as customer=42")
+    return key, value
+
+
+def _labels(
+    ctx: click.Context, param: click.Parameter, pairs: Sequence[tuple[str, str]]
+) -> dict[str, str] | None:
+    labels = dict(pairs)
+    for key, value in pairs:
+        if labels[key] != value:
+            raise click.BadParameter(f"an actor has one value for {key!r}, so give only one")
+    return labels or None
+
+
+def _moment(word: str) -> datetime:
+    moment = datetime.fromisoformat(word)
+    if moment.tzinfo is None:
+        raise ValueError(f"{word!r} needs its offset from UTC, as in 2027-01-31T02:00Z")
+    return moment
 
 
 def _limit(word: str) -> tuple[str, int]:
@@ -150,10 +175,21 @@ LOCATION: Final = Parsed("store", _location)
 JSON: Final = Parsed("json", _json)
 DURATION: Final = Parsed("duration", _duration)
 AGE: Final = Parsed("age", _age)
-PREFIX: Final = Parsed("text", _prefix)
+PART: Final = Parsed("text", _part)
+MOMENT: Final = Parsed("time", _moment)
 LIMIT: Final = Parsed("name=number", _limit)
 IMPORTED: Final = Parsed("module:name", _imported)
 APP: Final = Parsed("module:app", _app)
+
+
+def label_option(help: str) -> Callable[[F], F]:
+    kind, help = Parsed("key=value", _label), f"{help} May be repeated."
+    return click.option("--label", "labels", type=kind, multiple=True, callback=_labels, help=help)
+
+
+def require_id_or_filters(id: str | None, filters: dict[str, Any], example: str) -> None:
+    if (id is None) == all(value is None for value in filters.values()):
+        raise click.UsageError(f"give either an ID, or filters such as {example}")
 
 
 def filter_options(*statuses: str) -> Callable[[F], F]:
@@ -168,7 +204,10 @@ def filter_options(*statuses: str) -> Callable[[F], F]:
             callback=lambda ctx, param, chosen: chosen or None,
             help="Only this status. May be repeated.",
         ),
-        click.option("--prefix", type=PREFIX, help="Only ids that start with this."),
+        click.option("--prefix", type=PART, help="Only ids that start with this."),
+        click.option("--contains", type=PART, help="Only ids that hold this, in any case."),
+        label_option("Only actors with this label."),
+        click.option("--parent", metavar="ID", help="Only the children that this actor called."),
     )
 
     def decorate(function: F) -> F:

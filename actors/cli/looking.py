@@ -1,9 +1,9 @@
-"""Commands that list actors, events and totals."""
+"""Commands that list actors, events, workers and totals."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import click
 
@@ -13,7 +13,13 @@ from perdure.cli.arguments import AGE, STATUSES, filter_options
 from perdure.cli.program import Store, store_command
 from perdure.describe.text import clip, clock, dumps, headline, label, relative
 
-_Numbered: TypeAlias = "tuple[int, int, perdure.Event]"  # The incarnation, and the place in it.
+
+class _Numbered(NamedTuple):
+    incarnation: int
+    number: int
+    event: perdure.Event
+    abandoned: bool
+
 
 width_option = click.option(
     "--full",
@@ -27,6 +33,7 @@ width_option = click.option(
 @store_command("list")
 @filter_options(*STATUSES)
 @click.option("--older-than", type=AGE, help="Only actors that have been idle this long.")
+@click.option("--newest-first", is_flag=True, help="In order of creation, the newest first.")
 @click.option("--after", metavar="ID", default="", help="Start after this id.")
 @click.option("--limit", type=click.IntRange(0), help="At most this many.")
 @width_option
@@ -57,7 +64,10 @@ async def list_actors(store: Store, as_json: bool, width: int | None, **filters:
 async def history(
     store: Store, id: str, incarnation: int | None, every: bool, width: int | None, as_json: bool
 ) -> None:
-    """Print an actor's journal, event by event."""
+    """Print an actor's journal, event by event.
+
+    Each is numbered as INCARNATION.EVENT, which perdure rewind takes.
+    """
     if every and incarnation is not None:
         raise click.UsageError("give --all or --incarnation, not both")
 
@@ -83,31 +93,55 @@ async def _oldest_kept(ref: perdure.Ref[Any], newest: int) -> int:
 
 
 async def _events(ref: perdure.Ref[Any], incarnations: range) -> AsyncIterator[_Numbered]:
+    from perdure.describe.history import abandoned_in
+
     for incarnation in incarnations:
         if not (events := await ref.history(incarnation, with_kv=False)):
             output.warn(f"Incarnation {incarnation} has been pruned.")
+        abandoned = abandoned_in(events)
         for number, event in enumerate(events, 1):
-            yield incarnation, number, event
+            yield _Numbered(incarnation, number, event, number in abandoned)
 
 
 def _event_row(
-    incarnation: int, number: int, event: perdure.Event, width: int | None
+    incarnation: int, number: int, event: perdure.Event, abandoned: bool, width: int | None
 ) -> list[output.Cell]:
     from perdure.journal.wording import other_actor, particulars
 
     other = other_actor(event)
     value = dumps(event.value) if event.payload else ""
     parts = [value, other and label(other), particulars(event)]
+    kind = output.Styled(f"{event.kind} (abandoned)", "dim") if abandoned else event.kind
     return [
-        *(f"{incarnation}.{number}", clock(event.time, "milliseconds"), event.kind),
+        *(f"{incarnation}.{number}", clock(event.time, "milliseconds"), kind),
         *(str(event.op or ""), label(event.name), clip("  ".join(filter(None, parts)), width)),
     ]
 
 
-def _event_json(incarnation: int, number: int, event: perdure.Event) -> dict[str, Any]:
+def _event_json(incarnation: int, number: int, event: perdure.Event, abandoned: bool) -> dict[str, Any]:
     fields = ["kind", "op", "name", "time", "position", "detail"]
     fields += ["value"] if event.payload else []
-    return {"incarnation": incarnation, "number": number} | {f: getattr(event, f) for f in fields}
+    place = {"incarnation": incarnation, "number": number, "abandoned": abandoned}
+    return place | {field: getattr(event, field) for field in fields}
+
+
+@store_command()
+@width_option
+async def workers(store: Store, width: int | None, as_json: bool) -> None:
+    """List the live workers, the oldest first."""
+    async with store.connect(read_only=True) as client:
+        live = await client.workers()
+    if as_json:
+        return output.print_json(live)
+
+    def row(each: perdure.Worker) -> list[output.Cell]:
+        return [
+            *(label(each.id), label(each.host), str(each.process), relative(each.started)),
+            *(f"{each.load:,}", ", ".join(map(label, each.tags))),
+            clip(", ".join(map(label, each.code)), width),
+        ]
+
+    output.print_table([output.headings("ID HOST PROCESS STARTED LOAD TAGS CODE"), *map(row, live)])
 
 
 @store_command()

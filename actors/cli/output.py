@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import starmap
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -60,6 +60,13 @@ def warn(text: str) -> None:
     click.echo(escape(text), err=True)
 
 
+def confirm(question: str, otherwise: str) -> None:
+    with suppress(click.Abort):
+        if click.confirm(question, err=True):
+            return
+    raise click.ClickException(f"{otherwise}. Answer y, or pass --yes")
+
+
 def print_json(value: Any) -> None:
     print(dumps(value))
 
@@ -90,9 +97,13 @@ def print_table(
     print_lines([indent, *starmap(padded, enumerate(row[:-1])), *row[-1:]] for row in table)
 
 
-async def stream_table(headings: str, rows: AsyncIterable[Sequence[Cell]]) -> None:
+def headings(words: str) -> list[Cell]:
+    return [Styled(word, "bold") for word in words.split()]
+
+
+async def stream_table(columns: str, rows: AsyncIterable[Sequence[Cell]]) -> None:
     """Print a table a batch at a time, so that any number of rows fit in memory."""
-    batch: list[Sequence[Cell]] = [[Styled(heading, "bold") for heading in headings.split()]]
+    batch: list[Sequence[Cell]] = [headings(columns)]
     widths: dict[int, int] = {}
     async for row in rows:
         batch.append(row)

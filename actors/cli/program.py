@@ -115,6 +115,7 @@ def run(function: Callable[[], Awaitable[T]], backend: str = "asyncio") -> T:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")
 plugin_option = click.option(
     "--plugin", type=IMPORTED, multiple=True, help="Use a plugin that has no entry point."
 )

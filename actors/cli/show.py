@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import fields
 from datetime import datetime
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
@@ -17,6 +17,9 @@ from perdure.cli.program import Store, store_command
 from perdure.describe.diagnosis import Diagnosis, diagnose, examine
 from perdure.describe.entities import Alarm, Start, last_start
 from perdure.describe.text import clip, clock, dumps, headline, label, relative
+
+if TYPE_CHECKING:
+    from perdure.describe.history import Repair
 
 T = TypeVar("T")
 
@@ -38,6 +41,8 @@ class _Details(NamedTuple):
     dead: list[perdure.DeadLetter]
     activities: Sequence[perdure.PendingActivity]
     kv: dict[str, Any] | None
+    streams: Sequence[perdure.Stream]
+    repairs: Sequence[Repair]
     advice: list[_Advice]
 
 
@@ -49,18 +54,21 @@ class _Details(NamedTuple):
     default=10,
     show_default=True,
     metavar="N",
-    help="How many messages, dead letters, activities, alarms and keys to list.",
+    help="How many messages, dead letters, activities, alarms, keys, streams and repairs to list.",
 )
 @width_option
 async def show(store: Store, id: str, limit: int, width: int | None, as_json: bool) -> None:
     """Explain one actor: what it waits for, and what to do."""
+    from perdure.describe.history import repairs_in
+
     async with store.connect(read_only=True) as client:
         ref = client.ref(id)
         info = await ref.info()
         facts = await examine(client, info, limit)
+        history = await _readable(ref.history(with_kv=False)) or []
 
         async def start() -> Start:
-            return last_start(info, await ref.history(with_kv=False))
+            return last_start(info, history) if history else Start()
 
         details = _Details(
             *(await _readable(start()) or Start()),
@@ -70,11 +78,13 @@ async def show(store: Store, id: str, limit: int, width: int | None, as_json: bo
             dead=await ref.dead_letters(limit),
             activities=facts.activities,
             kv=await _readable(ref.kv()),
+            streams=await ref.streams(limit + 1),
+            repairs=repairs_in(history),
             advice=[*_advice(diagnose(facts), store.location)],
         )
     if as_json:
         own = {field.name: getattr(info, field.name) for field in fields(info)}
-        print_json(own | details._asdict())
+        print_json(own | details._replace(streams=details.streams[:limit])._asdict())
     else:
         _print(info, details, limit, width)
 
@@ -102,6 +112,14 @@ def _print(info: perdure.Info, details: _Details, limit: int, width: int | None)
         ("created", _when(info.created)),
         ("updated", _when(info.updated)),
     ]
+    labels = "  ".join(f"{label(key)}={label(text)}" for key, text in info.labels.items())
+    placing = {
+        "labels": labels,
+        "parent": label(info.parent or ""),
+        "group": label(info.group or ""),
+        "priority": str(info.priority or ""),
+    }
+    facts += ((name, shown) for name, shown in placing.items() if shown)
     values = {
         "arguments": details.arguments or None,
         "custom status": info.custom_status,
@@ -114,6 +132,16 @@ def _print(info: perdure.Info, details: _Details, limit: int, width: int | None)
     _section("Alarms", alarms[:limit], len(alarms))
     _section("Waiting for", [_wait(wait) for wait in info.waiting_for])
     _section("Activities", [_activity(activity, width) for activity in details.activities])
+    steps = [
+        (label(each.name), clip(label(step.key), width), _when(step.time))
+        for each in details.activities
+        for step in each.steps
+    ]
+    _section("Newest finished steps", steps)
+    streams = [_stream(each) for each in details.streams]
+    more: list[list[Cell]] = [["… --limit lists more"]] if streams[limit:] else []
+    _section("Streams", streams[:limit] + more)
+    _section("Repairs", [*map(_repair, details.repairs[-limit:])], len(details.repairs))
     _section("Unread", [(b.kind, label(b.name), f"{b.unread:,}") for b in details.backlog])
     _section("Oldest unread", [message(each) for each in details.messages], info.unread)
     letters = [[*message(each), clip(each.reason, width)] for each in details.dead]
@@ -151,6 +179,15 @@ def _activity(activity: perdure.PendingActivity, width: int | None) -> list[Cell
     state, error = "running" if activity.running else due, activity.last_error
     last = clip(f"last error {headline(error)}", width) if error else ""
     return [label(activity.name), f"attempt {activity.attempt}", state, last]
+
+
+def _stream(stream: perdure.Stream) -> list[Cell]:
+    return [label(stream.name), f"at offset {stream.offset}", "closed" if stream.closed else ""]
+
+
+def _repair(repair: Repair) -> list[Cell]:
+    point = "" if repair.to is None else f"from after event {repair.to}"
+    return [f"event {repair.event}", repair.kind, _when(repair.time), point]
 
 
 def _advice(diagnoses: list[Diagnosis], store: str) -> Iterator[_Advice]:

@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
-from perdure.cli.arguments import DURATION, JSON
+from perdure.cli.arguments import DURATION, JSON, label_option
 from perdure.cli.output import print_json, report, warn
 from perdure.cli.program import Store, store_command
 from perdure.describe.text import count, label
 
 _id = click.argument("id")
 _key = click.option("--key", help="Ignore a repeat of this key within 7 days.")
-_reason = click.option("--reason", default="", help="Why, for the actor's record.")
+reason_option = click.option("--reason", default="", help="Why, for the actor's record.")
 _timeout = click.option("--timeout", type=DURATION, help="Give up after this long.")
 
 
@@ -27,6 +27,11 @@ _timeout = click.option("--timeout", type=DURATION, help="Give up after this lon
     "--send", type=(str, JSON), metavar="QUEUE JSON", help="Send this in the same transaction."
 )
 @click.option("--delay", type=DURATION, help="Start it after this long.")
+@click.option("--key", help="With --send, ignore a repeat of this key within 7 days.")
+@label_option("A label to find it by.")
+@click.option("--group", help="Its group for limits and fair turns, such as a tenant.")
+@click.option("--priority", type=int, help="The higher goes first.")
+@click.option("--timeout", type=DURATION, help="Cancel it this long after it starts.")
 async def spawn(
     store: Store, name: str, arguments: tuple[Any, ...], as_json: bool, **options: Any
 ) -> None:
@@ -125,36 +130,21 @@ async def _print_within(timeout: float | None, answer: Awaitable[Any], late: str
 
 @store_command()
 @_id
-@_reason
-async def cancel(store: Store, **options: Any) -> None:
-    """Ask an actor to stop, and let it clean up."""
-    await _steer(store, "cancel", "has been asked to stop", "had already ended", **options)
-
-
-@store_command()
-@_id
-@_reason
+@reason_option
 async def terminate(store: Store, **options: Any) -> None:
     """End an actor at once, running none of its code."""
-    await _steer(store, "terminate", "has been terminated", "had already ended", **options)
-
-
-@store_command()
-@_id
-async def resume(store: Store, **options: Any) -> None:
-    """Have a stalled actor try again."""
-    await _steer(store, "resume", "will try again", "is not stalled", **options)
+    await steer(store, "terminate", "has been terminated", "had already ended", **options)
 
 
 @store_command()
 @_id
 async def skip(store: Store, **options: Any) -> None:
     """Make a dead letter of the message that stalls an actor."""
-    await _steer(store, "skip", "will go on without that message", "is not stalled", **options)
+    await steer(store, "skip", "will go on without that message", "is not stalled", **options)
 
 
-async def _steer(
-    store: Store, method: str, yes: str, no: str, id: str, as_json: bool, **arguments: str
+async def steer(
+    store: Store, method: str, yes: str, no: str, id: str, as_json: bool, **arguments: Any
 ) -> None:
     async with store.connect() as client:
         changed = await getattr(client.ref(id), method)(**arguments)

@@ -14,16 +14,15 @@ from typing import Any, Final
 import click
 
 import perdure
-from perdure.cli.arguments import AGE, APP, LOCATION, STATUSES, filter_options
-from perdure.cli.output import print_json, print_lines, progress, report, working
-from perdure.cli.program import Store, run, store_command
+from perdure.cli.arguments import AGE, APP, LOCATION, STATUSES, filter_options, require_id_or_filters
+from perdure.cli.output import confirm, print_json, print_lines, progress, report, working
+from perdure.cli.program import Store, run, store_command, yes_option
 from perdure.describe.text import count, label
 
 _LIVE, _ENDED = STATUSES[:2], STATUSES[2:]
 _MOST_READS: Final = 5
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Only count what would be removed.")
-_yes = click.option("--yes", is_flag=True, help="Do not ask first.")
 
 
 @store_command()
@@ -154,7 +153,7 @@ async def copy(store: Store, target: str, as_json: bool) -> None:
 @filter_options(*STATUSES)
 @click.option("--older-than", type=AGE, help="Only history that is at least this old.")
 @_dry_run
-@_yes
+@yes_option
 def prune(store: Store, **options: Any) -> None:
     """Remove history that replay no longer needs.
 
@@ -169,16 +168,15 @@ def prune(store: Store, **options: Any) -> None:
 @filter_options(*_ENDED)
 @click.option("--older-than", type=AGE, help="Only actors that ended this long ago.")
 @_dry_run
-@_yes
-def delete(store: Store, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
+@yes_option
+def delete(store: Store, id: str | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
     """Remove ended actors, and free their ids.
 
     The children that they called go with them. An actor that has not ended is never removed.
     """
-    if (filters["id"] is None) == all(filters[name] is None for name in filters.keys() - {"id"}):
-        raise click.UsageError("give either an ID, or filters such as --older-than 30d")
+    require_id_or_filters(id, filters, "--older-than 30d")
     what = "actor", "with any history, KV and dead letters"
-    _remove(store, perdure.Client.delete, *what, dry_run, yes, as_json, **filters)
+    _remove(store, perdure.Client.delete, *what, dry_run, yes, as_json, id=id, **filters)
 
 
 def _remove(
@@ -206,15 +204,9 @@ def _remove(
     else:
         counted = time.time()
         if number := run(partial(attempt, True, age)):
-            _confirm(f"Remove {count(number, noun)} {detail}? This cannot be undone.")
+            question = f"Remove {count(number, noun)} {detail}? This cannot be undone."
+            confirm(question, "nothing was removed")
             # Spare whatever passed the age while the question was open: it was not counted.
             number = run(partial(attempt, False, age + time.time() - counted))
     sentence = f"{'Would remove' if dry_run else 'Removed'} {count(number, noun)}."
     report(as_json, sentence, count=number, dry_run=dry_run)
-
-
-def _confirm(question: str) -> None:
-    with suppress(click.Abort):
-        if click.confirm(question, err=True):
-            return
-    raise click.ClickException("nothing was removed. Answer y, or pass --yes")

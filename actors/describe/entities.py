@@ -33,7 +33,11 @@ class Start(NamedTuple):
 
 
 def last_start(info: Info, history: list[Event]) -> Start:
-    arguments = next(e for e in reversed(history) if e.kind in _WITH_STATE).value
+    from perdure.describe.history import abandoned_in  # Here, so that `--help` stays quick.
+
+    abandoned = abandoned_in(history)
+    standing = [event for number, event in enumerate(history, 1) if number not in abandoned]
+    arguments = next(e for e in reversed(standing) if e.kind in _WITH_STATE).value
     # The store does not mark entities, so one is known by its id and by the queue that it reads.
     inputs = [(event.kind, event.name) for event in history]
     inputs += ((wait.kind, wait.name) for wait in info.waiting_for)

@@ -11,6 +11,7 @@ from perdure.plugins.sql.schema import BY_STATUS, HOLDS_ITEMS, TROUBLED
 from perdure.plugins.sql.session import Row, Session, scalar
 
 _FEW: Final = 3000  # So many can be read whole and sorted.
+_FINAL_SIGMA: Final = "\N{GREEK SMALL LETTER FINAL SIGMA}"  # Its capital has two small forms.
 _HAS_LABEL: Final = """
     (SELECT 1 FROM @labels WHERE label = ? AND label_value = ? AND uid = t.uid) = 1"""
 _IDS: Final = "SELECT t.uid, t.id FROM [uid] JOIN @actors AS t ON <<t.uid = v.uid>>"
@@ -45,9 +46,8 @@ def count(db: Session, filter: Filter, scan: int) -> tuple[int, Filter | None]:
     walks = _walks(db, filter)
     stop = _stop(db, filter, walks, scan)
     counts = [walk.count(db, stop) for walk in walks]
-    return sum(row[0] for rows in counts for row in rows), (
-        None if stop is None else filter.starting(stop)
-    )
+    total = sum(number for rows in counts for (number,) in rows)
+    return total, None if stop is None else filter.starting(stop)
 
 
 class _Walk:
@@ -136,9 +136,10 @@ def _narrowest(db: Session, filter: Filter, status: str | None) -> tuple[_Index,
     if len(indexes) < 2 and not (newest and indexes and indexes[0].by_uid is None):
         return (*indexes, _ALL)[0], False
     sql = "SELECT count(*) FROM (SELECT 1 FROM @{} WHERE {} LIMIT ?) AS page"
-    counts = [db.query(sql.format(*index[:2]), *index.params, _FEW) for index in indexes]
+    few = _FEW if indexes[1:] else 10 * _FEW  # With no other index, the table would be walked.
+    counts = [db.query(sql.format(*index[:2]), *index.params, few) for index in indexes]
     fewest, first = min((scalar(rows), place) for place, rows in enumerate(counts))
-    if fewest < _FEW:
+    if fewest < few:
         return indexes[first], True
     return next((each for each in indexes if each.by_uid or not newest), _ALL), False
 
@@ -181,17 +182,19 @@ def _tests(filter: Filter, status: str | None) -> tuple[str, list[Any]]:
         # Both databases lower only ASCII here, so the other letters of the text are replaced.
         lowered, text = "lower(t.id)", "".join(map(_lower, filter.contains))
         for letter in sorted({letter for letter in text if not letter.isascii()}):
-            for capital in sorted({letter.upper(), letter.title(), *filter.contains} - {letter}):
-                if len(capital) == 1 and _lower(capital) == letter:
+            others = {letter.upper(), letter.title(), _FINAL_SIGMA, *filter.contains} - {letter}
+            for other in sorted(others):
+                if len(other) == 1 and _lower(other) == letter:
                     lowered = f"replace({lowered}, ?, ?)"
-                    params += capital, letter
+                    params += other, letter
         where += f" AND {lowered} LIKE ? ESCAPE '!'"
         params.append(f"%{text.replace('!', '!!').replace('%', '!%').replace('_', '!_')}%")
     return where, params
 
 
 def _lower(letter: str) -> str:
-    return letter.lower() if len(letter.lower()) == 1 else letter
+    lowered = (letter.upper() if letter == _FINAL_SIGMA else letter).lower()
+    return lowered if len(lowered) == 1 else letter
 
 
 def _all_of(tests: dict[str, Any]) -> tuple[str, list[Any]]:

@@ -18,7 +18,8 @@ NEEDING_A_STORE = [
     *(["replay", "cli.shop:app"], ["send", "a", "q", "1"], ["ask", "a", "q", "1"]),
     *(["signal", "a", "s"], ["show", "a"], ["history", "a"], ["result", "a"], ["cancel", "a"]),
     *(["terminate", "a"], ["resume", "a"], ["redrive", "a"], ["delete", "a"], ["migrate"]),
-    ["skip", "a"],
+    *(["skip", "a"], ["tail", "a", "s"], ["retry", "a"], ["rewind", "a", "1"], ["workers"]),
+    *(["schedules"], ["pause-schedule", "a"], ["resume-schedule", "a"], ["run-schedule", "a"]),
 ]
 
 
