@@ -91,7 +91,11 @@ def _copy_samples(db: Session, n: int) -> None:
         '{"customer":"',
         "}",
     )
-    for label, value, every in (("customer", customer, 1), ("plan", "'pro'", 7), ("region", "'eu'", 4)):
+    for label, value, every in (
+        ("customer", customer, 1),
+        ("plan", "'pro'", 7),
+        ("region", "'eu'", 4),
+    ):
         db.execute(
             f"""{numbers} INSERT INTO @labels (label, label_value, uid, id)
             SELECT '{label}', {value}, {_SPARE} + i, {id} FROM numbers WHERE i % {every} = 0

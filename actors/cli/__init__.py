@@ -5,7 +5,17 @@ So that `--help` is quick, these modules import the runtime, anyio and rich only
 
 import click
 
-from perdure.cli import demo, looking, repairing, scheduling, serving, show, steering, tailing, upkeep
+from perdure.cli import (
+    demo,
+    looking,
+    repairing,
+    scheduling,
+    serving,
+    show,
+    steering,
+    tailing,
+    upkeep,
+)
 from perdure.cli.program import Program
 
 

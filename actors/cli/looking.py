@@ -118,7 +118,9 @@ def _event_row(
     ]
 
 
-def _event_json(incarnation: int, number: int, event: perdure.Event, abandoned: bool) -> dict[str, Any]:
+def _event_json(
+    incarnation: int, number: int, event: perdure.Event, abandoned: bool
+) -> dict[str, Any]:
     fields = ["kind", "op", "name", "time", "position", "detail"]
     fields += ["value"] if event.payload else []
     place = {"incarnation": incarnation, "number": number, "abandoned": abandoned}

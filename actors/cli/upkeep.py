@@ -14,7 +14,14 @@ from typing import Any, Final
 import click
 
 import perdure
-from perdure.cli.arguments import AGE, APP, LOCATION, STATUSES, filter_options, require_id_or_filters
+from perdure.cli.arguments import (
+    AGE,
+    APP,
+    LOCATION,
+    STATUSES,
+    filter_options,
+    require_id_or_filters,
+)
 from perdure.cli.output import confirm, print_json, print_lines, progress, report, working
 from perdure.cli.program import Store, run, store_command, yes_option
 from perdure.describe.text import count, label
@@ -169,7 +176,9 @@ def prune(store: Store, **options: Any) -> None:
 @click.option("--older-than", type=AGE, help="Only actors that ended this long ago.")
 @_dry_run
 @yes_option
-def delete(store: Store, id: str | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
+def delete(
+    store: Store, id: str | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any
+) -> None:
     """Remove ended actors, and free their ids.
 
     The children that they called go with them. An actor that has not ended is never removed.

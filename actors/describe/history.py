@@ -21,7 +21,9 @@ def repairs_in(history: Sequence[Event]) -> list[Repair]:
     for index, event in enumerate(history):
         if event.kind in events.CUTS:
             cut = cut_of(event)  # Counted back from the event, as a prune changes the numbers.
-            found.append(Repair(index + 1, event.kind, event.time, index - cut["until"] + cut["keep"]))
+            found.append(
+                Repair(index + 1, event.kind, event.time, index - cut["until"] + cut["keep"])
+            )
         elif event.kind == events.SKIPPED:
             found.append(Repair(index + 1, event.kind, event.time, None))
     return found

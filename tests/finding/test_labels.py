@@ -72,7 +72,9 @@ async def test_changed_and_removed_labels_stay_so_through_continue_as_new(rt):
     info = await ref.info()
     assert (info.incarnation, info.labels) == (2, {"kept": "1", "changed": "2"})
     assert await found(rt, labels=info.labels) == ["a", "b"]
-    assert await found(rt, labels={"changed": "1"}) == await found(rt, labels={"removed": "1"}) == []
+    assert (
+        await found(rt, labels={"changed": "1"}) == await found(rt, labels={"removed": "1"}) == []
+    )
 
 
 async def test_an_id_that_is_deleted_and_used_again_has_no_old_labels(rt):
