@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
+from perdure.journal.generics import T
 from perdure.journal.hints import Changes
 from perdure.journal.notices import Answered, Receipt
 from perdure.journal.progress import Growth, StepRow, StreamPage, StreamRow
@@ -20,6 +21,7 @@ from perdure.journal.rows import (
     Stats,
     WorkerRow,
 )
+from perdure.journal.survey import Question
 from perdure.journal.writes import Answer, Write
 from perdure.mailbox.envelope import Envelope
 
@@ -106,6 +108,9 @@ class Store(Protocol):
         """The workers that are alive."""
 
     def stats(self) -> Stats: ...
+
+    def survey(self, question: Question[T]) -> T:
+        """One of the reads in `survey.py`. Only the inspector needs them."""
 
     def check(self) -> list[str]:
         """A sentence for each broken invariant."""

@@ -14,7 +14,7 @@ _FEW: Final = 3000  # So many can be read whole and sorted.
 _FINAL_SIGMA: Final = "\N{GREEK SMALL LETTER FINAL SIGMA}"  # Its capital has two small forms.
 _HAS_LABEL: Final = """
     (SELECT 1 FROM @labels WHERE label = ? AND label_value = ? AND uid = t.uid) = 1"""
-_IDS: Final = "SELECT t.uid, t.id FROM [uid] JOIN @actors AS t ON <<t.uid = v.uid>>"
+_BY_UID: Final = "SELECT {} FROM [uid] JOIN @actors AS t ON <<t.uid = v.uid>>"
 
 
 class _Index(NamedTuple):
@@ -60,7 +60,8 @@ class _Walk:
         self._index, self.is_short = (_ALL, True) if by_ids else _narrowest(db, filter, status)
         self._walked = "t" if self._index.table == "actors" else "d"
         self._where, self._key = self._index.by_id, f"{self._walked}.{filter.key}"
-        if filter.key == "uid" and self.is_short:  # Read them all, and sort them.
+        self._is_sorted = filter.key == "uid" and self.is_short  # Read them all, and sort them.
+        if self._is_sorted:
             self._key += " + 0"
         elif filter.key == "uid":
             self._where = self._index.by_uid or "true"
@@ -76,6 +77,9 @@ class _Walk:
         return db.query(sql, *self._index.params, *limits, scan - (not self._filter.backwards))
 
     def rows(self, db: Session, stop: str | int | None, limit: int) -> Iterable[Row]:
+        if self._is_sorted and self._filter.ids is None:  # Whole rows are slow to sort.
+            uids = [*self._select(db, "SELECT t.uid FROM {}", stop, limit)]
+            return db.query(_BY_UID.format(ACTOR_COLUMNS), rows=uids) if uids else ()
         return self._select(db, f"SELECT {ACTOR_COLUMNS} FROM {{}}", stop, limit)
 
     def count(self, db: Session, stop: str | int | None) -> Iterable[Row]:
@@ -115,7 +119,7 @@ def _read(
     rows.sort(key=attrgetter(filter.key), reverse=filter.descending)
     del rows[limit:]
     if parents := {(row.parent.uid,) for row in rows if row.parent}:
-        ids: dict[int, str] = dict(db.query(_IDS, rows=parents))
+        ids: dict[int, str] = dict(db.query(_BY_UID.format("t.uid, t.id"), rows=parents))
         for row in rows:
             row.parent_id = ids.get(row.parent.uid) if row.parent else None
     return rows

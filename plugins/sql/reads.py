@@ -9,6 +9,7 @@ from perdure.journal.generics import T
 from perdure.journal.notices import Answered
 from perdure.journal.progress import Growth, StepRow, StreamPage, StreamRow
 from perdure.journal.store import Table
+from perdure.journal.survey import Question
 from perdure.mailbox.envelope import Envelope
 from perdure.plugins.sql import audit, large, listing, progress_reads, quotas, transfer
 from perdure.plugins.sql.database import Database
@@ -16,6 +17,7 @@ from perdure.plugins.sql.records import JOB_COLUMNS, read_job
 from perdure.plugins.sql.rules.mail import ENVELOPE_COLUMNS
 from perdure.plugins.sql.schema import BASE, BY_STATUS, CHANGES, IS_MESSAGE
 from perdure.plugins.sql.session import Row, Session, scalar
+from perdure.plugins.sql.survey import answer
 from perdure.plugins.sql.workers import live_workers
 
 B = TypeVar("B", r.Chunk, Envelope)
@@ -148,6 +150,10 @@ class Reads:
             activities=scalar(db.query("SELECT count(*) FROM @jobs")),
             workers=len(live_workers(db, self.database.presence, db.now())),
         )
+
+    def survey(self, question: Question[T]) -> T:
+        found: T = self._read(lambda db: answer(question, db))
+        return found
 
     def check(self) -> list[str]:
         self.database.require_open()

@@ -1,7 +1,5 @@
 """Orders with a typo, and other actors that need repairs, before and after the fix."""
 
-from dataclasses import dataclass
-
 import perdure
 from perdure import Context
 
@@ -70,14 +68,5 @@ def build(ledger, fixed=False):
     @app.actor
     async def divider(ctx: Context) -> float:
         return 6 / await ctx.receive("numbers", int)
-
-    @app.entity
-    @dataclass
-    class Tally:
-        total: int = 0
-
-        def add(self, ctx: Context, amount: int) -> int:
-            self.total += amount
-            return self.total
 
     return app

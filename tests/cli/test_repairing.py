@@ -1,8 +1,8 @@
 """retry and rewind, repairs in bulk, and the commands that `show` suggests."""
 
-import json
 import shlex
 from collections import Counter
+from types import SimpleNamespace
 
 import anyio
 import click
@@ -13,6 +13,8 @@ from cli.test_looking import AWKWARD, ids
 from postgres_server import wait_until
 
 import perdure
+from perdure import Event
+from perdure.describe.entities import last_start
 
 
 @pytest.fixture
@@ -31,7 +33,7 @@ def fixed(ledger):
 
 
 def go_wrong(store, ledger, actors):
-    """Run the code with the bugs until each actor, given as id: (name, *args), can go no further."""
+    """Run the code with the bugs until each actor, given as id: (name, *args), is stuck."""
 
     async def is_stuck(ref):
         pending = await ref.activities()
@@ -57,12 +59,9 @@ def go_wrong(store, ledger, actors):
 
 
 def suggested(store, id, name):
-    [command] = [
-        each["command"]
-        for each in data("show", "--", store, id)["advice"]
-        if (each["command"] or "").startswith(f"perdure {name} ")
-    ]
-    return shlex.split(command)[1:]
+    advice = data("show", "--", store, id)["advice"]
+    commands = (shlex.split(each["command"])[1:] for each in advice if each["command"])
+    return next((words for words in commands if words[0] == name), None) or pytest.fail(str(advice))
 
 
 def test_200_orders_failed_by_a_typo_finish_after_one_command(store_url, ledger, fixed, serving):
@@ -161,20 +160,24 @@ def test_a_doubtful_command_is_refused(filled, words, complaint):
 
 
 def test_the_suggested_commands_run_as_printed(store, ledger, fixed, serving):
-    text("spawn", store, "divider", "--id", "divider", "--send", "numbers", "0")
+    for id in ("divider", "zero"):
+        text("spawn", store, "divider", "--id", id, "--send", "numbers", "0")
     text("send", store, "divider", "numbers", "3")
     actors = {"-an order": ("order",), "saga": ("saga",), "tidy": ("tidy",), "spare": ("order",)}
     go_wrong(store, ledger, actors | {"divider": ("divider",), "packer": ("packer", "box")})
-    remedies = {"-an order": "retry", "saga": "rewind", "tidy": "rewind"}
-    remedies |= {"divider": "skip", "packer": "retry"}
-    commands = {id: suggested(store, id, name) for id, name in remedies.items()}
+    remedies = {"-an order": "retry", "saga": "rewind", "tidy": "rewind", "divider": "skip"}
+    with serving(orders.build(ledger), store):
+        hasten = suggested(store, "packer", "retry")
+        for id in ("tidy", "divider", "zero"):  # A worker that starts has them try again.
+            assert "stalled" in error("result", store, id)
+    commands = {id: suggested(store, id, name) for id, name in remedies.items()} | {"packer": hasten}
     assert "Removed 1 actor" in text(*suggested(store, "spare", "delete"), input="y\n")
-    assert "will try again" in text(*suggested(store, "tidy", "resume"))
+    assert "will try again" in text(*suggested(store, "zero", "resume"))
     text(*commands.pop("divider"))
     with serving(fixed, store):
         for command in commands.values():
             text(*command)
-        results = [data("result", "--", store, id) for id in remedies]
+        results = [data("result", "--", store, id) for id in [*remedies, "packer"]]
     assert results == [["home", "-an order first", "-an order second"], "home", "paid", 2, "box"]
     assert set(Counter(each for each in ledger if each[0] != "refund").values()) == {1}
 
@@ -212,17 +215,12 @@ def test_a_rewind_lists_the_work_and_history_marks_what_it_abandons(store, ledge
     assert f"Repairs event {len(after)} rewound" in " ".join(text("show", store, "saga").split())
 
 
-def test_show_gives_an_entitys_state_as_a_rewind_left_it(store, fixed, serving):
-    def add(amount):
-        text("ask", store, "Tally:t", "calls", json.dumps({"method": "add", "args": [amount]}))
-
-    text("spawn", store, "Tally", "--id", "Tally:t")
-    with serving(fixed, store):
-        add(1)
-        to = len(data("history", store, "Tally:t"))
-        add(10)
-    text("rewind", store, "Tally:t", to)
-    assert data("show", store, "Tally:t")["state"] == {"total": 1}
+def test_show_leaves_out_a_saved_state_that_a_rewind_has_abandoned():
+    cut = {"to": 2, "keep": 1, "until": 2, "ops": 0, "started": True}
+    states = [Event(kind, payload=b"%d" % n) for n, kind in enumerate(["created", "saved", "saved"])]
+    history = [*states, Event("rewound", detail=cut)]
+    info = SimpleNamespace(id="a", name="a", waiting_for=[])
+    assert last_start(info, history).arguments == states[1].value != states[2].value
 
 
 def test_spawn_places_an_actor_and_show_says_where(store, ledger, serving):

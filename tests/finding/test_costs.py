@@ -52,6 +52,9 @@ def test_every_statement_uses_an_index(request, store_url, monkeypatch):
         if spy.is_postgres:
             server, schema = request.getfixturevalue("postgres_server"), schema_of(store_url)
             server.sql(f"VACUUM ANALYZE {schema}.actors, {schema}.labels")
+        else:  # Its own rollback would replace the `run` that the spy has wrapped.
+            reader = store.database.reader
+            monkeypatch.setattr(reader, "rollback", reader.connection.rollback)
         for filter in searches():
             store.search(filter, 20), store.count(filter, 20)
         rig.a.commit(w.Terminate("actor 7", b"end", b""), w.Delete("actor 7"))
