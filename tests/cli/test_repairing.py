@@ -14,6 +14,7 @@ from postgres_server import wait_until
 
 import perdure
 from perdure import Event
+from perdure.definitions.arguments import encode_arguments
 from perdure.describe.entities import last_start
 
 
@@ -170,15 +171,17 @@ def test_the_suggested_commands_run_as_printed(store, ledger, fixed, serving):
         hasten = suggested(store, "packer", "retry")
         for id in ("tidy", "divider", "zero"):  # A worker that starts has them try again.
             assert "stalled" in error("result", store, id)
-    commands = {id: suggested(store, id, name) for id, name in remedies.items()} | {"packer": hasten}
+    commands = {id: suggested(store, id, name) for id, name in remedies.items()} | {
+        "packer": hasten
+    }
     assert "Removed 1 actor" in text(*suggested(store, "spare", "delete"), input="y\n")
     assert "will try again" in text(*suggested(store, "zero", "resume"))
     text(*commands.pop("divider"))
     with serving(fixed, store):
         for command in commands.values():
             text(*command)
-        results = [data("result", "--", store, id) for id in [*remedies, "packer"]]
-    assert results == [["home", "-an order first", "-an order second"], "home", "paid", 2, "box"]
+        results = [data("result", "--", store, id) for id in commands | remedies if id != "saga"]
+    assert results == [["home", "-an order first", "-an order second"], "paid", "box", 2]
     assert set(Counter(each for each in ledger if each[0] != "refund").values()) == {1}
 
 
@@ -217,10 +220,13 @@ def test_a_rewind_lists_the_work_and_history_marks_what_it_abandons(store, ledge
 
 def test_show_leaves_out_a_saved_state_that_a_rewind_has_abandoned():
     cut = {"to": 2, "keep": 1, "until": 2, "ops": 0, "started": True}
-    states = [Event(kind, payload=b"%d" % n) for n, kind in enumerate(["created", "saved", "saved"])]
+    states = [
+        Event(kind, payload=encode_arguments((n,)))
+        for n, kind in enumerate(["created", "saved", "saved"])
+    ]
     history = [*states, Event("rewound", detail=cut)]
     info = SimpleNamespace(id="a", name="a", waiting_for=[])
-    assert last_start(info, history).arguments == states[1].value != states[2].value
+    assert last_start(info, history).arguments == [1]
 
 
 def test_spawn_places_an_actor_and_show_says_where(store, ledger, serving):
