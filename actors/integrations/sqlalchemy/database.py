@@ -22,7 +22,7 @@ from perdure.integrations.sqlalchemy.cleaning import clean
 from perdure.integrations.sqlalchemy.engines import DIALECTS, Runner
 from perdure.integrations.sqlalchemy.relay import Relay
 from perdure.integrations.sqlalchemy.tables import OUTBOX, WAITING, OutboxRow
-from perdure.integrations.sqlalchemy.transactions import Transaction
+from perdure.integrations.sqlalchemy.transactions import Transaction, refuse_early_commit
 
 log = logging.getLogger("perdure")
 
@@ -84,6 +84,7 @@ class Database:
         self._payloads = Payloads(plugins, limits)
         self._sync_engine = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
         sa.event.listen(self._sync_engine, "handle_error", tables.explain_missing_table)
+        sa.event.listen(self._sync_engine, "commit", refuse_early_commit)
 
     @overload
     def transaction(

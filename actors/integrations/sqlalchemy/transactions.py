@@ -12,7 +12,6 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
@@ -50,6 +49,7 @@ _ENDED_EARLY: Final = (
 
 # The keys under which each attempt has a transaction that is running or has committed.
 _USED: Final[WeakKeyDictionary[ActivityContext[Any], set[str]]] = WeakKeyDictionary()
+_UNFINISHED: Final[set[sa.Connection]] = set()  # Those on which a function is running.
 
 
 @dataclass(frozen=True)
@@ -149,13 +149,14 @@ class _Run:
                     "created": int(now),
                     "due": math.ceil(now + self._transaction.keep),
                 }
-                if db.execute(_claim(db.dialect.name), row).first() is None:
+                if not db.execute(_claim(db.dialect.name), row).rowcount:
                     self._stored = db.execute(_FIND, {"this": self._key}).scalar_one()
                 elif self._failure is not None:
                     self._given_up = True
                 else:
                     self._write(db, transaction, *call(db))
         finally:
+            _UNFINISHED.discard(db)
             self._lost = db.invalidated
 
     def _write(
@@ -165,7 +166,7 @@ class _Run:
         session: Session,
         function: Callable[[], Any],
     ) -> None:
-        sa.event.listen(db, "commit", self._refuse_early_commit)
+        _UNFINISHED.add(db)
         with session:
             session.connection()
             value = function()
@@ -176,14 +177,10 @@ class _Run:
             db.execute(_STORE, {"this": self._key, "result": result})
             if self._is_cancelled():
                 raise InterruptedError("the attempt was cancelled, so its writes are rolled back")
+            _UNFINISHED.discard(db)
             self._may_commit = True
             session.commit()
             self._stored = result
-
-    def _refuse_early_commit(self, db: sa.Connection) -> None:
-        if not self._may_commit:
-            db.connection.rollback()
-            raise UsageError(_ENDED_EARLY)
 
     def _is_cancelled(self) -> bool:
         return self._attempt is not None and self._attempt.cancelled
@@ -217,9 +214,16 @@ class _Run:
         raise self._failure
 
 
-@cache
+def refuse_early_commit(db: sa.Connection) -> None:
+    """For an engine's `commit` event."""
+    if db in _UNFINISHED:
+        db.connection.rollback()
+        raise UsageError(_ENDED_EARLY)
+
+
+@functools.cache
 def _claim(dialect: str) -> sa.Executable:
-    return insert_if_new(RESULTS, dialect).returning(RESULTS.c.key)
+    return insert_if_new(RESULTS, dialect).execution_options(preserve_rowcount=True)
 
 
 def _is_conflict(error: Exception) -> bool:
