@@ -278,10 +278,15 @@ class Ref(Generic[R_co]):
         """The actor's activities that are running or waiting to, with their last errors."""
         store = self._host.store
 
-        def pending(job: Job) -> PendingActivity:
+        def pending(job: Job, workers: set[str]) -> PendingActivity:
+            job.owner = job.owner if job.owner in workers else None  # Its worker may have died.
             return views.pending_of(job, store.step_keys(job.address, 20) if job.progress else [])
 
-        return await self._read(lambda row: [*map(pending, store.jobs(row.uid, limit))])
+        def read(row: ActorRow) -> list[PendingActivity]:
+            jobs, workers = store.jobs(row.uid, limit), {each.id for each in store.workers()}
+            return [pending(job, workers) for job in jobs]
+
+        return await self._read(read)
 
     async def streams(self, limit: int = 100, *, after: str = "") -> list[Stream]:
         """The actor's streams, in order of name."""

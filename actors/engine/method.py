@@ -13,6 +13,7 @@ from perdure.engine.alarms import Alarms
 from perdure.engine.checks import check_delivery
 from perdure.engine.kv import KV
 from perdure.engine.reads import Listener
+from perdure.engine.streams import record_item
 from perdure.journal import events
 from perdure.journal.details import Target
 from perdure.journal.errors import PerdureError
@@ -58,7 +59,7 @@ class MethodKV(KV):
 
 
 class Method:
-    __slots__ = ("alarms", "held", "saved", "failed", "_engine", "_kv", "encode_state", "_tally")
+    __slots__ = ("alarms", "held", "items", "closing", "saved", "failed", "_engine", "_kv", "encode_state", "_tally")
 
     encode_state: Callable[[], bytes]
 
@@ -66,6 +67,8 @@ class Method:
         self.alarms = alarms
         # By operation: the name, target and payload of its command, and its place in the tally.
         self.held: dict[int, tuple[str, Target, bytes, Held, Prior]] = {}
+        self.items: list[tuple[str, bytes]] = []  # For streams. An empty one closes its stream.
+        self.closing: tuple[str, ...] = ()  # The streams that `items` closes.
         self.saved = b""  # The state that it has committed on the way, if any.
         self.failed = False  # It has been rolled back, and its tasks are cleaning up.
         self._engine = engine
@@ -101,10 +104,12 @@ class Method:
         self._kv.commit()
         for op, (name, target, payload, _, _) in self.held.items():
             engine.record(events.RELEASED, op, name, target, payload)
+        for item in self.items:
+            record_item(engine, *item)
         self.drop_held()
 
     def drop_held(self) -> None:
-        self.held, self._tally = {}, None
+        self.held, self.items, self.closing, self._tally = {}, [], (), None
 
     def save(self) -> PerdureError | None:
         """Commit what the method has so far, or return the reason why that cannot be done."""

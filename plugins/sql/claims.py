@@ -120,7 +120,7 @@ class _DueActor:
 
 
 class _Actors(Claimer[_DueActor]):
-    for_ends = 0  # Any number of groups may be full. Jobs fill no more than the workers have slots.
+    for_ends = 1  # Any number of groups may be full. Jobs fill no more than the workers have slots.
 
     def __init__(self, tx: Transaction, poll: Poll) -> None:
         queues = [(route, pin) for route in sorted(poll.actor_routes) for pin in ("", NEW)]

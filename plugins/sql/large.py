@@ -100,6 +100,12 @@ def size_of(body: bytes) -> int:
     return len(body) + (sum(size for _, size in _listed(body)[0]) if body[:1] == SEALED else 0)
 
 
+def apart(body: bytes) -> tuple[bytes, list[int]]:
+    """A stored body less its listing, and the length of each value that it refers to."""
+    listed, start = _listed(body)
+    return body[start:], [size for _, size in listed]
+
+
 def fill_in(db: Session, rows: Iterable[tuple[int, Chunk | Job | Envelope]]) -> None:
     """Give each row, which comes with its actor's uid, the values that it refers to."""
     referring = [(uid, row, *_listed(row.body)) for uid, row in rows if row.body[:1] == SEALED]

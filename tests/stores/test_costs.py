@@ -43,6 +43,7 @@ class Spy:
             monkeypatch.setattr(PostgresSession, "_send", spy)
         else:
             for db in (store.database.writer, store.database.reader):
+                monkeypatch.setattr(db, "rollback", db.connection.rollback)  # Or it resets `run`.
                 db.run = lambda sql, params=(), run=db.run: self.record(run, sql, params)
 
     def record(self, run, sql, params):

@@ -26,6 +26,7 @@ _PARTS = (
     "messages",
     "offers",
     "progress",
+    "repairs",
     "rig",
     "turns",
     "upkeep",
@@ -41,6 +42,7 @@ from perdure.testing.conformance.leases import Leases  # noqa: E402
 from perdure.testing.conformance.messages import Messages  # noqa: E402
 from perdure.testing.conformance.offers import Offers  # noqa: E402
 from perdure.testing.conformance.progress import Streams  # noqa: E402
+from perdure.testing.conformance.repairs import Repairs  # noqa: E402
 from perdure.testing.conformance.rig import Opener, Rig  # noqa: E402
 from perdure.testing.conformance.turns import Turns  # noqa: E402
 from perdure.testing.conformance.upkeep import Upkeep  # noqa: E402
@@ -49,7 +51,7 @@ __all__ = ["Opener", "StoreConformance"]
 
 
 class StoreConformance(
-    Streams, Messages, Asks, Turns, Endings, Jobs, Claims, Flow, Leases, Offers, Upkeep
+    Messages, Asks, Turns, Endings, Jobs, Claims, Flow, Streams, Repairs, Leases, Offers, Upkeep
 ):
     """Subclass it, and give it the fixture `open_store`, which returns an `Opener`."""
 
