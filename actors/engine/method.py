@@ -59,7 +59,18 @@ class MethodKV(KV):
 
 
 class Method:
-    __slots__ = ("alarms", "held", "items", "closing", "saved", "failed", "_engine", "_kv", "encode_state", "_tally")
+    __slots__ = (
+        "alarms",
+        "held",
+        "items",
+        "closing",
+        "saved",
+        "failed",
+        "_engine",
+        "_kv",
+        "encode_state",
+        "_tally",
+    )
 
     encode_state: Callable[[], bytes]
 
