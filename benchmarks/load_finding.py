@@ -20,6 +20,7 @@ import perdure
 from perdure import Client
 
 PAGE = 50
+STATUSES = "cancelled", "failed", "running", "completed"
 EU, PARENT = {"labels": {"region": "eu"}}, {"parent": order_id(1)}
 SEARCHES: dict[str, dict[str, Any]] = {
     "all": {},
@@ -27,9 +28,9 @@ SEARCHES: dict[str, dict[str, Any]] = {
     "common label": EU,
     "two labels": {"labels": {"region": "eu", "plan": "pro"}},
     "parent": PARENT,
-    **{status: {"status": status} for status in ("cancelled", "failed", "running", "completed")},
-    **{f"label, {each}": EU | {"status": each} for each in ("cancelled", "failed", "completed")},
-    **{f"parent, {each}": PARENT | {"status": each} for each in ("cancelled", "completed")},
+    **{each: {"status": each} for each in STATUSES},
+    **{f"label, {each}": EU | {"status": each} for each in STATUSES},
+    **{f"parent, {each}": PARENT | {"status": each} for each in STATUSES},
 }
 
 

@@ -10,10 +10,13 @@ from perdure.plugins.sql.records import ACTOR_COLUMNS, read_actor
 from perdure.plugins.sql.schema import BY_STATUS, HOLDS_ITEMS, TROUBLED
 from perdure.plugins.sql.session import Row, Session, scalar
 
-_FEW: Final = 3000  # So many can be read whole and sorted.
+_FEW: Final = 3000  # So many are quickly read whole and sorted.
+_MANY: Final = 30_000  # Indexes are counted this far, to choose between them.
 _FINAL_SIGMA: Final = "\N{GREEK SMALL LETTER FINAL SIGMA}"  # Its capital has two small forms.
 _HAS_LABEL: Final = """
     (SELECT 1 FROM @labels WHERE label = ? AND label_value = ? AND uid = t.uid) = 1"""
+_EVERY: Final = 2**31 - 1  # A limit that only keeps a planner to the order of a subquery.
+_BY_PREFIX: Final = "id >= ? AND id < ?"
 _BY_UID: Final = "SELECT {} FROM [uid] JOIN @actors AS t ON <<t.uid = v.uid>>"
 
 
@@ -67,7 +70,8 @@ class _Walk:
             self._where = self._index.by_uid or "true"
         elif by_ids:
             self._key = "v.id"
-        self._order = f"ORDER BY {self._key} {'DESC' if filter.descending else 'ASC'}"
+        self._direction = "DESC" if filter.descending else "ASC"
+        self._order = f"ORDER BY {self._key} {self._direction}"
 
     def stop(self, db: Session, scan: int) -> Iterable[Row]:
         """The key that is `scan` entries on, if the index has so many."""
@@ -83,7 +87,7 @@ class _Walk:
         return self._select(db, f"SELECT {ACTOR_COLUMNS} FROM {{}}", stop, limit)
 
     def count(self, db: Session, stop: str | int | None) -> Iterable[Row]:
-        return self._select(db, "SELECT count(*) FROM (SELECT 1 FROM {}) AS page", stop, 2**31 - 1)
+        return self._select(db, "SELECT count(*) FROM (SELECT 1 FROM {}) AS page", stop, _EVERY)
 
     def _select(self, db: Session, form: str, stop: str | int | None, limit: int) -> Iterable[Row]:
         bounds, limits = _bounds(self._filter, self._key, stop)
@@ -92,6 +96,12 @@ class _Walk:
         if (ids := self._filter.ids) is not None:
             sql = form.format(f"[id] JOIN @actors AS t ON <<t.id = v.id>> {where}")
             return db.query(sql, *params, rows=[(id,) for id in set(ids)])
+        if self._is_sorted:  # Sort first, so that the tests can stop once the page is full.
+            sql = f"""(SELECT {self._key} AS uid FROM @{self._index.table} AS {self._walked}
+                WHERE {self._where} AND {bounds} {self._order} LIMIT {_EVERY}) AS v
+                JOIN @actors AS t ON <<t.uid = v.uid>> WHERE {self._tests}
+                ORDER BY v.uid {self._direction} LIMIT ?"""
+            return db.query(form.format(sql), *params, limit)
         source = "@actors AS t"
         if self._index.table == "labels":
             source = "@labels AS d JOIN @actors AS t ON <<t.uid = d.uid>>"
@@ -126,7 +136,7 @@ def _read(
 
 
 def _narrowest(db: Session, filter: Filter, status: str | None) -> tuple[_Index, bool]:
-    """The index with the fewest of the actors, and whether those are known to be few."""
+    """The index with the fewest of the actors, and whether to read all of it at once."""
     newest, by_label = filter.key == "uid", "label = ? AND label_value = ?"
     indexes = [_Index("labels", by_label, by_label, pair) for pair in (filter.labels or {}).items()]
     if filter.parent is not None:
@@ -136,15 +146,17 @@ def _narrowest(db: Session, filter: Filter, status: str | None) -> tuple[_Index,
         troubled = None if status in ("running", "completed") else f"status = ? AND {TROUBLED}"
         indexes.append(_Index("actors", f"status = ? AND {BY_STATUS}", troubled, (status,)))
     if filter.prefix and (newest or indexes) and (end := _successor(filter.prefix)):
-        indexes.append(_Index("actors", "id >= ? AND id < ?", None, (filter.prefix, end)))
+        indexes.append(_Index("actors", _BY_PREFIX, None, (filter.prefix, end)))
     if len(indexes) < 2 and not (newest and indexes and indexes[0].by_uid is None):
         return (*indexes, _ALL)[0], False
     sql = "SELECT count(*) FROM (SELECT 1 FROM @{} WHERE {} LIMIT ?) AS page"
-    few = _FEW if indexes[1:] else 10 * _FEW  # With no other index, the table would be walked.
-    counts = [db.query(sql.format(*index[:2]), *index.params, few) for index in indexes]
+    counts = [db.query(sql.format(*index[:2]), *index.params, _MANY) for index in indexes]
     fewest, first = min((scalar(rows), place) for place, rows in enumerate(counts))
-    if fewest < few:
-        return indexes[first], True
+    if fewest < _MANY:
+        index = indexes[first]
+        if fewest < _FEW or (newest and index.by_uid is None):
+            return index, True
+        return _ALL if index.by_id == _BY_PREFIX else index, False  # The bounds have the prefix.
     return next((each for each in indexes if each.by_uid or not newest), _ALL), False
 
 

@@ -30,6 +30,7 @@ FILTERS = [
 @pytest.fixture(autouse=True)
 def _small_is_few(monkeypatch):
     monkeypatch.setattr(listing, "_FEW", 5)
+    monkeypatch.setattr(listing, "_MANY", 50)
 
 
 def grow(rig, numbers):

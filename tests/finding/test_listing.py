@@ -83,11 +83,12 @@ def ids_of(infos):
     return [info.id for info in infos]
 
 
-@pytest.mark.parametrize("few", [1, 20])
+@pytest.mark.parametrize("few", [1, 6])
 async def test_every_way_of_listing_agrees_with_a_plain_list(store_url, monkeypatch, few):
     pick = random.Random(few)
     known = populate(store_url, pick)
     monkeypatch.setattr(sql, "_FEW", few)
+    monkeypatch.setattr(sql, "_MANY", 5 * few)
     monkeypatch.setattr(listing, "_SCAN", 13)
     monkeypatch.setattr(listing, "_ROWS", 7)
     found = 0
