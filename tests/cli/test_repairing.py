@@ -180,8 +180,8 @@ def test_the_suggested_commands_run_as_printed(store, ledger, fixed, serving):
     with serving(fixed, store):
         for command in commands.values():
             text(*command)
-        results = [data("result", "--", store, id) for id in commands | remedies if id != "saga"]
-    assert results == [["home", "-an order first", "-an order second"], "paid", "box", 2]
+        results = [data("result", "--", store, id) for id in commands | remedies]
+    assert results == [["home", "-an order first", "-an order second"], "home", "paid", "box", 2]
     assert set(Counter(each for each in ledger if each[0] != "refund").values()) == {1}
 
 
@@ -198,7 +198,7 @@ def test_a_rewind_lists_the_work_and_history_marks_what_it_abandons(store, ledge
     go_wrong(store, ledger, {"saga": ("saga",)})
     look = shlex.split(error("retry", store, "saga").rpartition(": perdure ")[2])
     before = data("history", store, "saga")
-    [refund] = (event["number"] for event in before if event["name"] == "refund")
+    ship, refund = (event["number"] for event in before if event["name"] in ("ship", "refund"))
     to = int(look[3])
     assert f"saga event {refund} activity 'refund'" in " ".join(text(*look).split())
     unforced = invoke("rewind", store, "saga", to)
@@ -208,7 +208,7 @@ def test_a_rewind_lists_the_work_and_history_marks_what_it_abandons(store, ledge
 
     shown = text("history", store, "saga").splitlines()[to].split()[0]
     rewound = data("rewind", store, "saga", shown, "--force")
-    assert (rewound["to"], [each["event"] for each in rewound["work"]]) == (to, [refund])
+    assert (rewound["to"], [each["event"] for each in rewound["work"]]) == (to, [ship, refund])
     after = data("history", store, "saga")
     abandoned = [event["number"] for event in after if event["abandoned"]]
     assert abandoned == [*range(to + 1, len(before) + 1)]
