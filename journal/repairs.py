@@ -5,12 +5,14 @@ on from the highest number so far, so no result of an abandoned one can be taken
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Final, NamedTuple
 
 from perdure.journal import events
 from perdure.journal.details import Cut, cut_of
 from perdure.journal.events import Event
 from perdure.journal.rows import Chunk, KvEntry
+from perdure.journal.wording import OPENINGS
 from perdure.journal.writes import ClientWrite, Effect, Outcome, immutable
 from perdure.mailbox.envelope import Envelope
 
@@ -41,6 +43,14 @@ def standing(run: list[Event]) -> list[Event]:
     """As `without_abandoned`, for all the events after an opening."""
     cuts = [cut_of(event) for event in run if event.kind in events.CUTS]
     return next(without_abandoned([run], cuts)) if cuts else run
+
+
+def less_abandoned(journal: list[Event]) -> list[Event]:
+    """As `standing`, for an incarnation's events with all their openings."""
+    starts = [0, *(i + 1 for i, e in enumerate(journal) if e.kind in OPENINGS), len(journal)]
+    # A prune may have taken the opening from which the first run's repairs count.
+    first = [event for event in journal[: starts[1]] if event.kind not in events.TERMINAL]
+    return [*first, *(e for a, b in pairwise(starts[1:]) for e in standing(journal[a:b]))]
 
 
 @immutable

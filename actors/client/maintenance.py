@@ -1,17 +1,15 @@
 """Checking a whole store, and copying one."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 from perdure.client.reading import read_kept
 from perdure.journal import events
 from perdure.journal.errors import CorruptJournal, StoreError
-from perdure.journal.events import Event
-from perdure.journal.repairs import standing
+from perdure.journal.repairs import less_abandoned
 from perdure.journal.rows import LIVE, ActorRow, Filter
 from perdure.journal.store import Store, Table
-from perdure.journal.wording import OPENINGS
 
 
 def find_problems(store: Store) -> list[str]:
@@ -35,23 +33,12 @@ def _journal_problems(store: Store, row: ActorRow) -> Iterator[str]:
             yield str(error)
             continue
         if any(event.kind in events.CUTS for event in journal):
-            journal = _less_abandoned(journal)
+            journal = less_abandoned(journal)
         endings = [i for i, event in enumerate(journal) if event.kind in events.TERMINAL]
         # A live actor may have ended since its row was read.
         may_be_open = incarnation == row.incarnation and row.status in LIVE
         if endings != [len(journal) - 1] and (endings or not may_be_open):
             yield f"incarnation {incarnation} does not close with exactly one ending"
-
-
-def _less_abandoned(journal: list[Event]) -> list[Event]:
-    starts = [
-        0,
-        *(i + 1 for i, event in enumerate(journal) if event.kind in OPENINGS),
-        len(journal),
-    ]
-    # A prune may have taken the opening from which the first run's repairs count.
-    first = [event for event in journal[: starts[1]] if event.kind not in events.TERMINAL]
-    return [*first, *(e for a, b in pairwise(starts[1:]) for e in standing(journal[a:b]))]
 
 
 def copy_store(source: Store, target: Store, progress: Callable[[str, int], object]) -> int:

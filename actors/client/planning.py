@@ -7,7 +7,7 @@ since failed it or been cancelled by it, go back too. So does a parent that was 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain, takewhile
 from typing import Final
 
 from perdure.client import reading
@@ -21,7 +21,7 @@ from perdure.journal.errors import CannotRetry, CorruptJournal
 from perdure.journal.events import Event, pack
 from perdure.journal.failures import INTERRUPTED, read_error
 from perdure.journal.outcomes import ENDINGS
-from perdure.journal.repairs import Obstacle, Reissue, Reopen, Repair, Returned
+from perdure.journal.repairs import Obstacle, Reissue, Reopen, Repair, Returned, less_abandoned
 from perdure.journal.rows import LIVE, ActorRow, Address, Filter, KvEntry
 from perdure.journal.store import Store
 from perdure.journal.wording import describe
@@ -130,7 +130,7 @@ class Plan:
             if index < point <= timeline.results.get(op, point):
                 self._settle(actor, timeline.run[index], retrying)
         kind = events.REWOUND if self._rewinding and not retrying else events.RETRIED
-        self.reopened.append(actor.write(kind, self.now))
+        self.reopened.append(actor.write(self.store, kind, self.now))
 
     def _settle(self, actor: "_Reopening", command: Event, retrying: bool) -> None:
         """Decide how an operation that is open at the point gets its result."""
@@ -150,6 +150,8 @@ class Plan:
             return self._settle_call(actor, command, result, failed, retrying)
         if result is not None and not (failed or cancelled):
             return actor.return_result(result)
+        if op in timeline.successes:  # An earlier repair returned its result, which went unread.
+            return actor.settled.append((op, w.OK, timeline.successes[op].payload))
         if result is not None and failed:
             interrupted = kind == events.ACTIVITY and _error_type(result) == INTERRUPTED
             if interrupted and not self.force:
@@ -216,7 +218,7 @@ class _Reopening:
         effects.follow(timeline.last_read_before(index))
         return effects.of([timeline.run[index]._replace(at=timeline.time_of(index))])[0][0]
 
-    def write(self, kind: str, now: int) -> Reopen:
+    def write(self, store: Store, kind: str, now: int) -> Reopen:
         timeline, point = self.timeline, self.point
         row, before, since = timeline.row, timeline.run[:point], timeline.run[point:]
         numbered = (e.op for e in timeline.whole if e.kind != events.REFUSED)
@@ -240,7 +242,7 @@ class _Reopening:
             sorted(rejected - {each.envelope.last for each in returned if each.buried}),
             [*self._stops(), *kept],
             _kv_changes(timeline.opening, before),
-            self._status() if any(event.kind == events.STATUS for event in since) else None,
+            self._status(store) if any(event.kind == events.STATUS for event in since) else None,
             [event.op for event in since if event.kind == events.ACTIVITY],
             [*items.items()],
             [event.name for event in since if event.kind == events.CLOSE_STREAM],
@@ -297,10 +299,16 @@ class _Reopening:
         later.update(event.name for event in kept)
         return later, Effects(timeline.row.id, timeline.opening).of(kept)[0]
 
-    def _status(self) -> bytes:
-        timeline = self.timeline
-        earlier = [*timeline.history[: timeline.first], *timeline.run[: self.point]]
-        return next((e.payload for e in reversed(earlier) if e.kind == events.STATUS), b"")
+    def _status(self, store: Store) -> bytes:
+        """As it was at the point, which may be as an earlier incarnation left it."""
+        timeline, row = self.timeline, self.timeline.row
+        past = (store.journal(row.uid, number) for number in range(row.incarnation - 1, 0, -1))
+        journals = chain(
+            [[*timeline.history[: timeline.first], *timeline.run[: self.point]]],
+            (reading.read_kept(store, row.id, chunks)[1] for chunks in takewhile(bool, past)),
+        )
+        earlier = (event for journal in journals for event in reversed(less_abandoned(journal)))
+        return next((event.payload for event in earlier if event.kind == events.STATUS), b"")
 
 
 def _error_type(result: Event) -> str:

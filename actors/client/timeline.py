@@ -69,6 +69,11 @@ class Timeline:
         return {e.op: index for index, e in enumerate(self.run) if e.kind == events.RESULT}
 
     @cached_property
+    def successes(self) -> dict[int, Event]:
+        """The result of each operation that has ever succeeded, even if it was abandoned."""
+        return {e.op: e for e in self.whole if e.kind == events.RESULT and e.name == OK}
+
+    @cached_property
     def inputs(self) -> list[int]:
         return [index for index, event in enumerate(self.run) if event.kind in events.INPUTS]
 

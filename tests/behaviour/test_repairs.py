@@ -524,6 +524,29 @@ async def test_a_rewind_restores_mail_kv_status_and_streams(rig, app, world):
 
 
 @both_stores
+async def test_a_result_and_an_old_status_outlast_repairs_in_a_row(rig, app, world):
+    @app.actor
+    async def order(ctx):
+        if ctx.incarnation == 1:
+            ctx.set_status("carried")
+            ctx.continue_as_new()
+        ctx.set_status(await ctx.run(world.do, "charge"))
+
+    async with rig.open(app) as rt:
+        await (await rt.spawn(order, id="o")).result()
+    async with rig.connect() as client:
+        ref = client.ref("o")
+        to = await before_event(ref, "result")
+        await ref.rewind(to)
+        assert (await ref.info()).custom_status == "carried"
+        await ref.terminate()
+        await ref.rewind(to)
+    async with rig.open(app) as rt:
+        await rt.ref("o").result()
+    assert world.counts == {"charge": 1}
+
+
+@both_stores
 async def test_later_work_needs_force_is_cancelled_and_gets_new_keys(rig, app, world):
     @app.actor
     async def order(ctx):

@@ -26,13 +26,13 @@ app = perdure.App()
 
 @app.activity
 async def step(name: str, given: str) -> list[str]:
-    """Gives what it was given, and its own key, so that a result shows whose it is."""
+    """Gives what it was given, its own key and a new number, so that a result shows whose it is."""
     activity = perdure.current_activity()
     run = activity.deps.cluster.run
     run.keys[name].add(activity.idempotency_key)
     if run.broken and run.random.random() < 0.2:
         raise ValueError(f"failure {next(run.serial)}")
-    return [given, activity.idempotency_key]
+    return [given, activity.idempotency_key, str(next(run.serial))]
 
 
 @app.entity
@@ -71,7 +71,7 @@ async def order(ctx) -> list[int]:
             ctx.kv[str(number)] = number
             ctx.emit("seen", number)
         name = f"{ctx.id} {seen[-1]}"
-        _, token = await ctx.run(step, f"{name} token", "")  # It differs in each run.
+        _, token, _ = await ctx.run(step, f"{name} token", "")  # It differs in each run.
         async with ctx.timeout(1000):
             charged, packed = await ctx.gather(
                 ctx.run(step, f"{name} charge", token), ctx.call(packer, name, token)
@@ -217,9 +217,11 @@ class Run:
 
     def check_history(self, name, history):
         activities = {event.op for event in history if event.kind == "activity"}
+        results = {}
         for index, event in enumerate(history):
             if event.kind == "result" and event.name == "ok" and event.op in activities:
                 assert event.value[1].endswith(f"-{event.op}"), "it got another step's result"
+                assert results.setdefault(event.op, event.value) == event.value, "it ran again"
             elif event.kind in ("retried", "rewound", "skipped"):
                 self.reached[f"{name} {event.kind}"] += 1
                 self.reached[f"{event.kind} after {history[index - 1].kind}"] += 1
