@@ -18,7 +18,6 @@ from perdure.definitions.definition import unregistered
 from perdure.definitions.entity import interface_of
 from perdure.engine.branching import Branching
 from perdure.engine.checks import (
-    check_item,
     check_labels,
     check_name,
     check_payload,
@@ -30,6 +29,7 @@ from perdure.engine.kv import KV
 from perdure.engine.messaging import Messaging
 from perdure.engine.op import Op
 from perdure.engine.reads import Read, ReadMany, ReadRequest, Request, SignalWait, TryRead
+from perdure.engine.streams import write_item
 from perdure.engine.work import Outdated, Run, Timer
 from perdure.journal import codec, events
 from perdure.journal.details import opening_of
@@ -215,22 +215,11 @@ class Context(Branching, Messaging):
 
     def emit(self, stream: str, value: Any) -> None:
         """Append to a stream that clients can follow. It is stored with the turn, exactly once."""
-        engine, payload = self._engine, codec.encode(value)
-        check_item(engine, stream, payload)
-        if stream in engine.closed:
-            raise UsageError(f"the stream {stream!r} has been closed. Emit to another")
-        if engine.recording is None:  # As with the status.
-            engine.record(events.EMIT, 0, stream, None, payload)
+        write_item(self._engine, stream, codec.encode(value))
 
     def close_stream(self, stream: str) -> None:
         """End the stream for its readers. Nothing more may be emitted to it."""
-        engine = self._engine
-        check_item(engine, stream, b"")
-        if stream not in engine.closed:
-            engine.closed = engine.closed or {}
-            engine.closed[stream] = None
-            if engine.recording is None:
-                engine.record(events.CLOSE_STREAM, 0, stream)
+        write_item(self._engine, stream, b"")
 
     def patched(self, name: str) -> bool:
         """False where the journal passed this point before the patch existed, else True."""
