@@ -1,4 +1,4 @@
-"""A read-only web view of a store: `serve` runs it alone, and `create_app` mounts in any app."""
+"""An operator's console for a store: `serve` runs it alone, and `create_app` mounts in any app."""
 
 from perdure.inspector.server import create_app, serve
 

@@ -1,4 +1,4 @@
-"""Who may look: this machine alone, or whoever has the token."""
+"""Who may look: this machine alone, or whoever has the token. And which pages may post."""
 
 from base64 import b64decode
 from hmac import compare_digest
@@ -42,6 +42,17 @@ def check_token(token: str | None) -> None:
             f"a token is at least {_SHORTEST_TOKEN} characters of ASCII with no spaces; "
             "`openssl rand -hex 16` makes one"
         )
+
+
+def is_same_origin(headers: Headers) -> bool:
+    """Whether a browser says that one of this site's own pages made the request.
+
+    It sends Sec-Fetch-Site only over TLS or to this machine, and otherwise only Origin.
+    """
+    if (site := headers.get("sec-fetch-site")) is not None:
+        return site == "same-origin"
+    scheme, _, host = headers.get("origin", "").partition("://")
+    return scheme in ("http", "https") and host == headers.get("host")
 
 
 def is_loopback(host: str) -> bool:

@@ -1,43 +1,35 @@
-"""Templates to responses, with everything escaped and nothing allowed to run."""
+"""Templates to responses, with everything escaped, and no script but the inspector's own."""
 
 from functools import partial
 from importlib.resources import files
 from typing import Any, Final
-from urllib.parse import quote, urlencode
 
 import anyio.to_thread
+import orjson
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import escape
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from perdure.describe import text
-from perdure.inspector import journal
+from perdure.describe import text, values
+from perdure.inspector import lettering
+from perdure.inspector.visit import Visit, link
+
+ASSETS: Final = {"style.css": "text/css", "live.js": "text/javascript"}
 
 _HEADERS: Final = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; "
-        "base-uri 'none'; frame-ancestors 'none'"
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; "
+        "img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",  # With no-referrer, a form's Origin would be "null".
     "Cache-Control": "no-store",
 }
-_STYLE: Final = files("perdure.inspector").joinpath("style.css").read_bytes()
-
-
-def _link(page: str, **parameters: str | int | None) -> str:
-    """Relative, to work under any prefix. Ids go in the query, where ".." and "/" mean nothing."""
-    given = {name: value for name, value in parameters.items() if value not in (None, "")}
-    return f"{page}?{urlencode(given, quote_via=quote)}" if given else page
 
 
 def _finalize(value: object) -> object:
-    return text.escape(value) if type(value) is str else value
-
-
-def _multiline(value: str) -> Markup:
-    return Markup("\n").join(map(text.escape, value.split("\n")))
+    return lettering.visible(value) if type(value) is str else value
 
 
 _TEMPLATES: Final = Environment(
@@ -47,29 +39,40 @@ _TEMPLATES: Final = Environment(
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
+    auto_reload=False,
 )
-_TEMPLATES.globals["link"] = _link
+_TEMPLATES.globals["link"] = link
 _TEMPLATES.filters.update(
     number="{:,}".format,
-    multiline=_multiline,
+    exact=escape,  # For a form's field, whose value comes back.
+    prose=lettering.prose,
+    lines=lettering.lines,
     clip=text.clip,
-    json=text.dumps,
     of=text.count,
     span=text.span,
     relative=text.relative,
-    clock=partial(text.clock, timespec="milliseconds"),
-    value=journal.value_of,
+    clock=text.clock,
+    instant=partial(text.clock, timespec="milliseconds"),
+    size=values.size_of,
+    value=values.value_in,
+    error=values.error_in,
+    stored=lambda plain: values.Value(orjson.dumps(plain)),
 )
-_TEMPLATES.tests["error"] = journal.holds_error
+_TEMPLATES.tests["sealed"] = values.is_sealed
 
 
-async def render(template: str, status_code: int = 200, /, **values: Any) -> Response:
+async def render(template: str, visit: Visit | None, code: int = 200, /, **given: Any) -> Response:
     """Render in a thread, because the event loop may also be running actors."""
     html = await anyio.to_thread.run_sync(
-        lambda: _TEMPLATES.get_template(f"{template}.html").render(values)
+        lambda: _TEMPLATES.get_template(f"{template}.html").render(given, here=visit)
     )
-    return HTMLResponse(html, status_code, _HEADERS)
+    return HTMLResponse(html, code, _HEADERS)
 
 
-async def stylesheet(request: Request) -> Response:
-    return Response(_STYLE, headers=_HEADERS, media_type="text/css")
+def redirect(page: str, /, **parameters: object) -> Response:
+    return RedirectResponse(link(page, **parameters), 303, _HEADERS)
+
+
+def asset(name: str, request: Request) -> Response:
+    content = files("perdure.inspector").joinpath(name).read_bytes()
+    return Response(content, headers=_HEADERS, media_type=ASSETS[name])

@@ -1,64 +1,35 @@
 """Laying out one incarnation as a band of lanes.
 
 Waits last anything from microseconds to months, so the axis is not time. Each column is the wait
-that ended with one input, and an operation is a bar across the columns for which it was open.
+that ended with one step, and an operation is a bar across the columns for which it was open.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from itertools import pairwise
+from itertools import islice
 from typing import Final, NamedTuple
 
 from perdure import Event, Info
-from perdure.describe.entities import method_called
-from perdure.describe.text import span
-from perdure.inspector.journal import INPUTS, OPERATION_ENDS, OPERATIONS, plain_name
-from perdure.journal.details import number_of, start_of, target_of
-from perdure.journal.events import TERMINAL
-from perdure.journal.wording import other_actor, particulars
+from perdure.describe.journals import Journal, Numbered
+from perdure.inspector.marks import COMMANDS, ENDS, READS, REPAIRS, Mark, Trace, is_setback
+from perdure.journal import events
+from perdure.journal.details import start_of
 
-COLUMNS: Final = 12  # Shown at once. A lane has as many rows at most, so each input has room.
-_SEGMENTS: Final = 80
+COLUMNS: Final = 12  # Shown at once. A lane has as many rows at most, so each step has room.
+REACH: Final = 2000  # How many events are read on each side of those that are shown.
+_SEGMENTS: Final = 40
+_MOST_SOUGHT: Final = 50  # Commands from before the reach.
+_SETBACKS: Final = r'\["(?:(?:result|reply)",\d+,"(?!ok"|dup|can|exi)|dead_letter"|rejected")'
 _LANES: Final = {
-    "mailbox": ("message", "messages", "signal", "empty", "cancel_requested", "dead_letter"),
-    "timers": ("timer",),
-    "activities": ("activity",),
-    "actors": ("call", "spawn", "send", "ask"),
-    "races": ("won",),
+    "mailbox": (*READS, events.CANCEL_REQUESTED, events.DEAD_LETTER),
+    "timers": (events.TIMER,),
+    "activities": (events.ACTIVITY,),
+    "actors": (events.CALL, events.SPAWN, events.SEND, events.ASK, events.CANCEL, events.AWAIT),
+    "races": (events.WON,),
+    "operator": (*REPAIRS, events.TERMINATED),
 }
-_LANE_OF: Final = {kind: lane for lane, kinds in _LANES.items() for kind in kinds}
-_OUTCOMES: Final = {"ok": "done", "duplicate": "done", "cancelled": "cancelled"}
-
-
-@dataclass(slots=True)
-class Mark:
-    event: Event
-    number: int | None  # In the journal. A wait that is still open has not been recorded.
-    first: int  # Columns count from 1.
-    last: int
-    state: str = "done"  # Or open, cancelled, failed.
-    won: bool = False
-
-    @property
-    def label(self) -> str:
-        event = self.event
-        match event.kind:
-            case "message":
-                return method_called(event) or event.name
-            case "timer":
-                return span(timedelta(microseconds=max(number_of(event) - event.at, 0)))
-            case "cancel_requested":
-                return "cancel"
-            case "empty":
-                return f"no {event.name}"
-            case "messages" | "won":
-                return f"{event.name} {particulars(event)}".strip()
-        return plain_name(event)
-
-    @property
-    def other(self) -> str | None:
-        return other_actor(self.event)
 
 
 class Cell(NamedTuple):
@@ -73,18 +44,19 @@ class Lane(NamedTuple):
 
 
 class Column(NamedTuple):
-    number: int
+    number: int  # Of the event that ended the wait.
     time: datetime
     wait: timedelta
     final: bool  # It ends with the incarnation, or is still going on.
+    can_rewind: bool  # To just before that event.
 
 
 class Segment(NamedTuple):
-    """A stretch of a long incarnation, to jump to."""
+    """A stretch of a long incarnation's events, to jump to."""
 
     first: int
     last: int
-    trouble: int | None  # Its last column at which something failed.
+    trouble: int | None  # Its first event that is a failure.
 
 
 @dataclass
@@ -94,85 +66,85 @@ class Band:
     opening: Event | None = None  # None if it was pruned, or is unreadable.
     ending: Event | None = None
     version: int | None = None
-    checkpoint: tuple[int, Event] | None = None  # The last, with its number in the journal.
     problem: str = ""
-    width: int = 0  # In columns, shown or not.
+    start: int | None = None  # Where a rewind to the function's latest start would go.
     columns: list[Column] = field(default_factory=list)
     lanes: list[Lane] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+    earlier: int | None = None  # The events at which the neighbouring views end.
+    later: int | None = None
+    is_partial: bool = False  # What began long before the columns is drawn only if it ends in them.
 
 
-def draw(number: int, history: list[Event], info: Info, until: int | None = None) -> Band:
-    """The band's columns up to `until`, or its newest."""
-    if not history:
-        return Band(number)
-    ending = history[-1] if history[-1].kind in TERMINAL else None
-    steps, marks = _trace(history)
-    if ending is None:
-        marks += _open_reads(info, len(steps))
-    has_final = ending is None or any(mark.first == len(steps) for mark in marks)
-    width = len(steps) - 1 + has_final
+def draw(journal: Journal, info: Info, until: int | None = None) -> Band:
+    """The columns up to the one that has the event `until`, or the newest."""
+    if not (length := len(journal)):
+        return Band(journal.incarnation)
+    until = min(until or length, length)
+    stretch = journal.between(until - REACH, until + REACH)
+    ending = journal[length] if journal[length].kind in events.TERMINAL else None
+    trace = Trace(journal.abandoned_by)
+    trace.follow([*_earlier_commands(journal, stretch, until), *stretch])
+    steps, marks = trace.steps, trace.marks
+    is_current = journal.incarnation == info.incarnation
+    is_at_end = stretch[-1][0] == length
+    if is_at_end and ending is None and is_current:
+        marks += _open_reads(info, len(steps) + 1)
+    has_final = is_at_end and (ending is None or any(mark.first > len(steps) for mark in marks))
+    width = len(steps) + has_final
     for mark in marks:
-        if mark.state == "open":
-            mark.last, mark.state = width, "open" if ending is None else "cancelled"
-    last = min(max(until or width, COLUMNS), width)
+        mark.last = len(steps) + 1 if mark.state == "open" else mark.last
+    last = width if until == length else _column_of(steps, until)
+    last = min(max(last, COLUMNS), width)
     first = max(last - COLUMNS + 1, 1)
-    times = [*(step.time for step in steps[first - 1 : last + 1])]
-    times.append(datetime.now(UTC) if ending is None else ending.time)
-    columns = zip(range(first, last + 1), pairwise(times), strict=False)
-    newest_first = zip(range(len(history), 0, -1), reversed(history), strict=True)
-    checkpoints = (each for each in newest_first if each[1].kind == "checkpoint")
+    started = next((event for _, event in journal.between(1, 3) if event.kind == "started"), None)
+    is_started = is_current and journal.opening < length
     return Band(
-        number,
-        len(history),
-        history[0],
+        journal.incarnation,
+        length,
+        journal[1],
         ending,
-        next((start_of(each)["version"] for each in steps if each.kind == "started"), None),
-        checkpoint=next(checkpoints, None),
-        width=width,
-        columns=[Column(n, end, end - start, n == len(steps)) for n, (start, end) in columns],
-        lanes=list(_lanes(marks, first, last)),
-        segments=_segments(marks, width),
+        started and start_of(started)["version"],
+        start=journal.opening if is_started else None,
+        columns=[_column(journal, steps, n, is_current) for n in range(first, last + 1)],
+        lanes=[*_lanes(marks, first, last)],
+        segments=_segments(journal) if width > COLUMNS or len(stretch) < length else [],
+        earlier=steps[first - 2][0] if first > 1 else stretch[0][0] - 1 or None,
+        later=_later(steps, last, width, stretch[-1][0], length),
+        is_partial=stretch[0][0] > journal.opening,
     )
 
 
-def _trace(history: list[Event]) -> tuple[list[Event], list[Mark]]:
-    """The start and each input after it, and a mark for all that is drawn."""
-    steps = [history[1] if history[1:] and history[1].kind == "started" else history[0]]
-    marks: list[Mark] = []
-    operations: dict[int, Mark] = {}
-    cause: Mark | None = None  # Of the latest input.
-    for number, event in enumerate(history, 1):
-        kind = event.kind
-        if kind in INPUTS:
-            steps.append(event)
-            cause = None
-        column = len(steps) - 1
-        if kind in OPERATIONS:
-            operations[event.op] = Mark(event, number, column + 1, column + 1, "open")
-            marks.append(operations[event.op])
-        elif kind in OPERATION_ENDS and (mark := operations.get(event.op)):
-            mark.last = max(column, mark.first)
-            mark.state = _state_after(event, mark)
-            cause = cause if kind == "dropped" else mark
-        elif kind in _LANE_OF:
-            marks.append(Mark(event, number, max(column, 1), max(column, 1)))
-            if kind in INPUTS:
-                cause = marks[-1]
-                cause.state = "failed" if kind == "dead_letter" else "done"
-            elif cause is not None:
-                cause.won = True
-        elif kind == "rejected" and cause is not None and cause.event.position == event.position:
-            cause.state = "failed"
-    return steps, marks
+def _column_of(steps: list[Numbered], event: int) -> int:
+    """That of the latest step that is not after the event."""
+    return bisect_left(steps, event + 1, key=lambda step: step[0])
 
 
-def _state_after(event: Event, mark: Mark) -> str:
-    if event.kind == "dropped" or mark.state == "cancelled":
-        return "cancelled"
-    if event.kind == "fired" or (event.name == "exists" and target_of(mark.event).get("exist_ok")):
-        return "done"
-    return _OUTCOMES.get(event.name, "failed")
+def _later(steps: list[Numbered], last: int, width: int, reached: int, length: int) -> int | None:
+    if last == width and reached == length:
+        return None
+    return steps[last + COLUMNS - 1][0] if last + COLUMNS <= len(steps) else reached
+
+
+def _earlier_commands(journal: Journal, stretch: list[Numbered], until: int) -> list[Numbered]:
+    """Those from before the stretch whose operations end near `until`."""
+    if stretch[0][0] == 1:
+        return []
+    known = {event.op for _, event in stretch if event.kind in COMMANDS}
+    ends = (each for each in stretch if each[1].kind in ENDS and each[1].op not in known)
+    nearest = sorted(ends, key=lambda each: (each[0] > until, abs(each[0] - until)))
+    return journal.of_operations(COMMANDS, {event.op for _, event in nearest[:_MOST_SOUGHT]})
+
+
+def _column(journal: Journal, steps: list[Numbered], column: int, is_current: bool) -> Column:
+    if is_final := column > len(steps):
+        number, ending = len(journal), journal[len(journal)]
+        time = ending.time if ending.kind in events.TERMINAL else datetime.now(UTC)
+        return Column(number, time, time - ending.time, is_final, False)
+    number, event = steps[column - 1]
+    can_rewind = is_current and number > journal.opening and event.kind not in REPAIRS
+    can_rewind &= event.kind != events.RESUMED and not journal.abandoned_by(number)
+    return Column(number, event.time, event.time - journal[number - 1].time, is_final, can_rewind)
 
 
 def _open_reads(info: Info, column: int) -> Iterator[Mark]:
@@ -208,13 +180,10 @@ def _cells(row: dict[int, Mark], first: int, last: int) -> list[Cell]:
     return cells
 
 
-def _segments(marks: list[Mark], width: int) -> list[Segment]:
-    if width <= COLUMNS:
-        return []
-    size = -(-width // _SEGMENTS)
-    failures = sorted(mark.last for mark in marks if mark.state == "failed")
-    trouble = {(column - 1) // size: column for column in failures}
-    return [
-        Segment(start + 1, min(start + size, width), trouble.get(start // size))
-        for start in range(0, width, size)
-    ]
+def _segments(journal: Journal) -> list[Segment]:
+    size, found = -(-len(journal) // _SEGMENTS), []
+    for first in range(1, len(journal) + 1, size):
+        last = min(first + size - 1, len(journal))
+        setbacks = islice(journal.find(_SETBACKS, is_setback, first, last), 1)
+        found.append(Segment(first, last, next((number for number, _ in setbacks), None)))
+    return found

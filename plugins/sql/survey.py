@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
 from perdure.journal import survey as s
+from perdure.journal.codec import SEALED
 from perdure.journal.rows import Job
 from perdure.journal.survey import MOST, Page, Window
 from perdure.mailbox.envelope import Envelope
@@ -215,6 +216,20 @@ def _names(question: s.Names, db: Session) -> list[str]:
 
 
 # One actor
+
+
+@answer.register
+def _chunks(question: s.Chunks, db: Session) -> s.Outline:
+    key = question.uid, question.incarnation
+    rows = "FROM @journal WHERE uid = ? AND incarnation = ? ORDER BY turn"
+    ends = [db.query(f"SELECT turn {rows} {end}", *key) for end in ("LIMIT 2", "DESC LIMIT 1")]
+    bodies: list[bytes] = [*map(itemgetter(0), db.query(f"SELECT body {rows}", *key))]
+    sizes = {}
+    if bodies and min(bodies).startswith(SEALED):
+        for index, body in enumerate(bodies):
+            if body.startswith(SEALED) and (apart := large.apart(body))[1]:
+                bodies[index], sizes[index] = apart
+    return s.Outline(bodies, sizes, [turn for end in ends for (turn,) in end])
 
 
 _SOURCES: Final = {  # The table, its condition, and its columns for the channel and the reason.
