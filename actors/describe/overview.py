@@ -58,7 +58,10 @@ class Fault(NamedTuple):
 
 
 def code_of(route: str) -> str:
-    return str(Route.parse(route))
+    try:
+        return str(Route.parse(route))
+    except ValueError:  # It came from a mistyped link.
+        return route
 
 
 def _workers(store: Store) -> frozenset[str]:

@@ -1,9 +1,14 @@
 """A store with actors in every state for the inspector to show, and a reader of its pages."""
 
+from contextlib import asynccontextmanager
 from html.parser import HTMLParser
+
+import anyio
+import httpx
 
 import perdure
 from perdure import Context
+from perdure.inspector import create_app
 
 app = perdure.App()
 
@@ -18,6 +23,7 @@ AWKWARD = [
     "  two  spaces ",
     "tab\tline\nbreak\r\x1b[31m\u202etxet",
     "naïve 名前 🙂",
+    "می\u200cخواهم\u3000a\u00a0b 👩\u200d💻",
     str(2**63 - 1),
 ]
 INTEGERS = [2**63 - 1, -(2**63), 2**53 + 1]
@@ -89,6 +95,11 @@ async def reaches(ref, condition):
             return ref
 
 
+async def until(condition):
+    while not await condition():
+        await anyio.sleep(0.005)
+
+
 async def populate(store):
     async with app.open(store, durability="process") as rt:
         ref = await rt.spawn(order, 1, id="order")
@@ -109,37 +120,72 @@ async def populate(store):
         await rt.spawn(idle, id="delayed", delay=3600)
 
 
+@asynccontextmanager
+async def inspecting(client, **options):
+    """A function that gets a page. Its `post` submits a page's form."""
+    transport = httpx.ASGITransport(create_app(client, **options))
+    async with httpx.AsyncClient(
+        transport=transport, base_url="http://localhost", follow_redirects=True
+    ) as http:
+
+        async def get(url, **parameters):
+            return Page(await http.get(url, params=parameters or None))
+
+        async def post(page, **fields):
+            url, data = page.resolve(page.action), page.hidden | fields
+            return Page(await http.post(url, data=data, headers={"origin": "http://localhost"}))
+
+        get.post, get.http = post, http
+        yield get
+
+
 class Page(HTMLParser):
-    """A response's text, and its links as dicts of their attributes and text."""
+    """A response's text, and its links as dicts of their attributes, text and section."""
 
     def __init__(self, response):
         super().__init__()
         self.url, self.status, self.size = response.url, response.status_code, len(response.content)
         self.links, self.tags, self._texts, self._link = [], set(), [], None
+        self.html, self.action, self.hidden, self._section = response.text, None, {}, ""
         self.feed(response.text)
-        self.text = " ".join("".join(self._texts).split())
+        self.text = self.within(None)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
+        given = dict(attributes)
         if tag == "a":
-            self._link = {"class": "", "text": "", **dict(attributes)}
+            self._link = {"class": "", "text": "", "section": self._section, **given}
             self.links.append(self._link)
+        elif tag == "section":
+            self._section = given.get("id", "")
+        elif tag == "form" and given.get("method") == "post":
+            self.action = given["action"]
+        elif tag == "input" and given.get("type") == "hidden":
+            self.hidden[given["name"]] = given["value"]
+        elif tag in ("td", "th", "dd", "dt"):
+            self.handle_data(" ")
 
     def handle_endtag(self, tag):
         if tag == "a":
             self._link = None
+        elif tag == "section":
+            self._section = ""
 
     def handle_data(self, data):
-        self._texts.append(data)
+        self._texts.append((self._section, data))
         if self._link is not None:
             self._link["text"] += data
+
+    def within(self, section):
+        return " ".join("".join(t for at, t in self._texts if section in (None, at)).split())
 
     def resolve(self, href):
         return str(self.url.join(href))
 
-    def link(self, text):
-        hrefs = (link["href"] for link in self.links if link["text"] == text and "href" in link)
-        return next(map(self.resolve, hrefs), None)
+    def link(self, text, section=None):
+        found = (a for a in self.links if a["text"] == text and section in (None, a["section"]))
+        return next((self.resolve(a["href"]) for a in found if "href" in a), None)
 
-    def texts(self, css_class):
-        return [link["text"] for link in self.links if css_class in link["class"].split()]
+    def texts(self, css_class, section=None):
+        found = (a for a in self.links if section in (None, a["section"]))
+        return [link["text"] for link in found if css_class in link["class"].split()]

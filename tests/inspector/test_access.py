@@ -65,14 +65,38 @@ async def test_the_host_application_can_do_the_guarding(client):
 
 
 @pytest.mark.anyio
-async def test_it_only_reads_and_allows_no_script(client):
+async def test_it_allows_no_script_but_its_own(client):
     asgi = create_app(client)
     for method in ("POST", "PUT", "DELETE"):
         assert (await request(asgi, method, "/actor?id=a")).status_code == 405
     for path in ("/", "/actor?id=a", "/nowhere"):
         policy = (await request(asgi, path=path)).headers["content-security-policy"]
         assert policy.startswith("default-src 'none';")
-        assert "script" not in policy and "unsafe" not in policy
+        assert "script-src 'self';" in policy and "unsafe" not in policy
+
+
+@pytest.mark.anyio
+async def test_a_change_needs_permission_a_post_and_the_same_origin(client):
+    ref = await client.spawn(idle, id="a")
+    path, own = "/repair?do=terminate&id=a", {"origin": "http://localhost"}
+    for method in ("GET", "POST"):
+        refusal = await request(create_app(client), method, path, headers=own)
+        assert refusal.status_code == 403 and "--allow-changes" in refusal.text
+    assert "repair?" not in (await request(create_app(client), path="/actor?id=a")).text
+    asgi = create_app(client, allow_changes=True, guarded=False)
+    assert "cannot be undone" in (await request(asgi, "GET", path, headers=own)).text
+    for headers in (
+        {},
+        {"origin": "null"},
+        {"origin": "http://example.test"},
+        {"origin": "http://localhost:8000"},
+        {"sec-fetch-site": "same-site", **own},
+        {"sec-fetch-site": "cross-site"},
+    ):
+        assert (await request(asgi, "POST", path, headers=headers)).status_code == 403
+    assert (await ref.info()).status == "running"
+    assert (await request(asgi, "POST", path, headers=own)).is_success
+    assert (await ref.info()).status == "cancelled"
 
 
 @pytest.mark.anyio
@@ -87,7 +111,7 @@ async def test_it_mounts_under_a_prefix_in_fastapi():
     async with api.router.lifespan_context(api):
         await api.state.rt.spawn(idle, id="a/b")
         url = "/ops/perdure"
-        for label in ("Actors", "a/b", "idle", "Overview"):
+        for label in ("Actors", "a/b", "idle", "perdure"):
             page = Page(await request(api, path=url))
             url = page.link(label)
             assert url.startswith("http://localhost/ops/perdure/")
