@@ -66,7 +66,7 @@ async def crowded(trial: Trial) -> Figures:
         "overview": ("/", "KeyError"),
         "list": ("/actors", first),
         "newest failed": ("/actors?status=failed&order=newest", "KeyError"),
-        "one error": ("/fault?status=failed&name=order&type=ActivityFailed", "KeyError"),
+        "one error": ("/fault?status=failed&name=order&type=KeyError+from+activity+ship", "adress"),
         "labels": ("/search?q=plan%3Dpro+region%3Deu", crowd.order_id(28)),
         "common text": ("/search?q=der-0", first),
         "absent text": ("/search?q=absent", "stopped after" if n > 50_000 else "No actor"),

@@ -115,7 +115,7 @@ class Journal:
         for at, repair in self.repairs:
             cut = cut_of(repair)
             if at - (cut["until"] - cut["keep"]) <= number < at:
-                return at
+                return None if self[number].kind in events.CUTS else at
         return None
 
     @cached_property

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from perdure.client import reading, views
 from perdure.client.client import Client, host_of
@@ -25,7 +25,7 @@ class Waiting(NamedTuple):
 
     queue: Queue
     code: str  # Such as "order v2".
-    work: Page[object]  # Only its total.
+    work: Page[Any]  # Only its total.
     limit: Wait | None = None
 
 
@@ -68,9 +68,10 @@ def _workers(store: Store) -> frozenset[str]:
     return frozenset(worker.id for worker in store.workers())
 
 
-def _work(store: Store, queue: Queue, workers: frozenset[str]) -> Page[object]:
-    ask = survey.QueuedJobs if queue.is_job else survey.QueuedActors
-    return store.survey(ask(queue, workers, _COUNT_ONLY)).map(id)
+def _work(store: Store, queue: Queue, workers: frozenset[str]) -> Page[Any]:
+    if queue.is_job:
+        return store.survey(survey.QueuedJobs(queue, workers, _COUNT_ONLY))
+    return store.survey(survey.QueuedActors(queue, workers, _COUNT_ONLY))
 
 
 async def unserved(client: Client) -> Page[Waiting]:
@@ -188,11 +189,19 @@ async def faults(client: Client, status: Status) -> Page[Fault]:
             except PayloadError as unreadable:
                 error = ErrorInfo("PayloadError", str(unreadable), "")
             failure = Failure(id, to_datetime(updated), error)
-            groups.setdefault((name, error.type), []).append(failure)
+            groups.setdefault((name, _type_of(error)), []).append(failure)
         found = [Fault(status, *key, each, page.is_cut) for key, each in groups.items()]
         return Page(found, len(found), page.is_cut)
 
     return await host.read(read)
+
+
+def _type_of(error: ErrorInfo) -> str:
+    """Every failure of an activity has one type, so these are told apart by their causes."""
+    match error.type, error.message.split(": ", 2):
+        case "ActivityFailed", [activity, cause, *_]:
+            return f"{cause} from {activity}"
+    return error.type
 
 
 async def known_names(client: Client) -> set[str]:

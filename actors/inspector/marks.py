@@ -25,7 +25,8 @@ COMMANDS: Final = (*TO_ACTORS, events.TIMER, events.ACTIVITY)
 ENDS: Final = (events.RESULT, events.FIRED, events.DROPPED)
 READS: Final = (events.MESSAGE, events.MESSAGES, events.SIGNAL, events.EMPTY)
 _ARRIVALS: Final = (*READS, events.DEAD_LETTER, events.CANCEL_REQUESTED, events.TERMINATED)
-_IRREVOCABLE: Final = (events.SEND, events.SPAWN, events.CANCEL, events.ASK)
+# They take effect with their turn, and the journal does not say when the code stops waiting.
+_AT_ONCE: Final = (events.SEND, events.SPAWN, events.CANCEL)
 _WIDTH: Final = 60  # Of a value in a label.
 
 
@@ -83,14 +84,15 @@ class Mark:
     @property
     def outcome(self) -> str:
         """What became of it, in words."""
-        words = [self.note]
+        usual = {"sent": "sent, and no answer read", "cancelled": "cancelled"}.get(self.state, "")
+        words = [self.note or ("held until its method commits" if self.is_held else usual)]
         if self.end is not None:
             event = self.end[1]
             if error := error_in(event):
                 words.append(headline(error)[:200])
             elif event.kind == events.REJECTED:
                 words.append(burial_of(event)["reason"][:200])
-            elif event.kind in (events.RESULT, events.REPLY) and event.name != "ok":
+            elif event.kind in (events.RESULT, events.REPLY) and event.name not in ("ok", usual):
                 words.append(event.name.rstrip(":").replace("_", " "))
             elif event.kind in (events.RESULT, events.REPLY) and event.payload:
                 words.append(f"gave {value_in(event).start(_WIDTH)}")
@@ -125,8 +127,7 @@ class Trace:
     def _apply(self, number: int, event: Event) -> None:
         kind, column = event.kind, len(self.steps)
         if kind in COMMANDS:
-            mark = self._operations[event.op] = self._add(number, event, column + 1, "open")
-            mark.is_held = kind in TO_ACTORS and "held" in target_of(event)
+            self._begin(number, event).is_held = kind in TO_ACTORS and "held" in target_of(event)
         elif kind in ENDS and event.op in self._operations:
             self._end(self._operations[event.op], number, event)
         elif kind in _ARRIVALS:
@@ -147,7 +148,7 @@ class Trace:
             if kind in events.CUTS:
                 self._go_back(number, event)
             self._add(number, event, column, "done").note = particulars(event)
-        elif kind in OPENINGS or (kind in events.TERMINAL and not self.abandoned_by(number)):
+        if kind in OPENINGS or (kind in events.TERMINAL and not self.abandoned_by(number)):
             for mark in self._operations.values():
                 self._leave(mark)
             self._operations.clear()
@@ -158,13 +159,18 @@ class Trace:
         self.marks.append(mark)
         return mark
 
+    def _begin(self, number: int, command: Event) -> Mark:
+        state: State = "sent" if command.kind in _AT_ONCE else "open"
+        mark = self._operations[command.op] = self._add(number, command, len(self.steps) + 1, state)
+        return mark
+
     def _end(self, mark: Mark, number: int, event: Event) -> None:
         was_dropped, kind = mark.state == "cancelled", mark.event.kind
         mark.last, mark.end = max(len(self.steps), mark.first), (number, event)
         mark.abandoned |= self.abandoned_by(number) is not None
         if event.kind == events.DROPPED:
             mark.state = "sent" if kind == events.ASK else "cancelled"
-            mark.note = "given up, perhaps after it was handled" if kind == events.ASK else "cancelled"
+            mark.note = "given up, perhaps after it was handled" if kind == events.ASK else ""
             return
         mark.state, mark.note = _state_after(event, mark.event), ""
         if was_dropped and mark.state != "cancelled":
@@ -179,9 +185,7 @@ class Trace:
         """The function has ended, or will start afresh, or a repair has abandoned the command."""
         if mark.state == "open":
             mark.last = max(len(self.steps), mark.first)
-            went_out = mark.event.kind in _IRREVOCABLE
-            mark.state = "sent" if went_out else "cancelled"
-            mark.note = "sent, and its answer was never read" if went_out else "cancelled"
+            mark.state = "sent" if mark.event.kind == events.ASK else "cancelled"
         if mark.is_held and mark.state != "failed":
             mark.state, mark.note = "cancelled", "never sent, as its method did not commit"
             mark.end = None
@@ -195,8 +199,7 @@ class Trace:
             if mark.number >= point:
                 self._leave(self._operations.pop(op))
             elif mark.end is not None and mark.end[0] >= point:
-                again = self._add(mark.number, mark.event, len(self.steps) + 1, "open")
-                again.is_held, self._operations[op] = mark.is_held, again
+                self._begin(mark.number, mark.event).is_held = mark.is_held
         for mark in self._operations.values():
             mark.may_have_restarted |= mark.state == "open" and repair.kind == events.RETRIED
 

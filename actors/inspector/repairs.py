@@ -1,6 +1,7 @@
 """Changing actors. A GET shows what would happen and asks, and only a POST does it."""
 
 import json
+import math
 import secrets
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
@@ -188,10 +189,16 @@ async def _apply(visit: Visit, name: str, form: _Form) -> int:
 def _parsed(form: _Form) -> Any:
     """With `json`, because orjson makes floats of integers past 64 bits."""
     try:
-        return json.loads(form.get("value", "null"))
+        return json.loads(form.get("value", "null"), parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         problem = f"the value is not JSON: {error}. Text needs double quotes"
         raise perdure.UsageError(problem) from None
+
+
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise ValueError(f"it has no {number}")
+    return number
 
 
 class _Rewind(NamedTuple):

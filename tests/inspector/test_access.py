@@ -111,7 +111,7 @@ async def test_it_mounts_under_a_prefix_in_fastapi():
     async with api.router.lifespan_context(api):
         await api.state.rt.spawn(idle, id="a/b")
         url = "/ops/perdure"
-        for label in ("Actors", "a/b", "idle", "perdure"):
+        for label in ("Actors", "a/b", "idle", "Overview"):
             page = Page(await request(api, path=url))
             url = page.link(label)
             assert url.startswith("http://localhost/ops/perdure/")

@@ -122,7 +122,7 @@ class Operator:
         with self.page.expect_navigation():
             self.page.press("header.top input", "Enter")
 
-    def repair(self, name, outcome, **fields):
+    def repair(self, name, outcome, /, **fields):
         self.click(f".button:text-is('{name}…')")
         for field, value in fields.items():
             self.page.fill(f".confirm [name={field}]", value)

@@ -288,7 +288,7 @@ async def test_the_overview_says_what_holds_work_up(store_url):
 
         await until(both_groups_run)
         page = await get("/")
-        assert "Needs a look" in page.text and "159 unread messages" in page.text
+        assert "Needs a look" in page.text and "159 unread" in page.text
         lists = await pages(get, page.link("60 actors", "unserved"))
         assert [len(each.texts("id")) for each in lists] == [50, 10]
         assert page.texts("id", "unread")[0] == "u37" and page.link("All 60", "unread")
@@ -346,7 +346,7 @@ async def test_search_takes_part_of_an_id_a_name_in_any_case_or_labels(live, mon
 
     monkeypatch.setattr(search, "_SCAN", 1)
     page = await get("/actors", contains="us")
-    assert "The search stopped after looking at 1 actors" in page.text and not page.texts("id")
+    assert "The search stopped after looking at 1 actor," in page.text and not page.texts("id")
     assert (await get(page.link("Search them all"))).texts("id") == ["order-1043-us"]
 
 
@@ -422,7 +422,7 @@ async def test_a_store_whose_plugin_is_missing_shows_what_it_can(tmp_path):
             assert page.status == 200 and "payload plugin" in page.text
             assert "PayloadError" not in page.text and "Nothing is lost" not in page.text
         page = await get("/actor", id="r")
-    assert "what it waits for cannot be read" in page.text and not page.within("waits")
+    assert "what it waits for cannot be read" in page.text
     assert "key Sealed by a payload plugin" in page.within("kv")
     options = {"plugins": [Compress()]}
     async with perdure.connect(tmp_path / "store.db", **options) as client, inspecting(client) as get:

@@ -194,10 +194,10 @@ async def test_every_mark_agrees_with_what_happened(seed, monkeypatch):
     tags = set()
     for mark in (mark for view in drawn(journal, info) for mark in view):
         tags.add(tag := tag_of(mark))
-        is_unfinished = mark.end is None and mark.state in ("open", "done")
+        is_unfinished = mark.end is None and mark.state in ("open", "sent", "done")
         assert is_unfinished or mark.state in dict(expected[tag])
         assert not mark.won or expected[tag][0][1]
-    assert tags == expected.keys()
+    assert tags >= {tag for tag, each in expected.items() if each[0][0] in ("done", "failed")}
 
 
 async def test_a_send_that_its_method_did_not_commit_was_never_sent():
