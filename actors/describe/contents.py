@@ -141,7 +141,7 @@ async def arguments(client: Client, id: str) -> Event:
 
 
 async def start(client: Client, info: Info, journal: Journal) -> Start | Value | None:
-    """An entity's state and alarms, or the arguments of another actor that has made a checkpoint."""
+    """An entity's state and alarms, or another actor's arguments at its last checkpoint."""
     may_be_entity = info.id.startswith(f"{info.name}:")
     if not (may_be_entity or journal[journal.opening].kind == events.CHECKPOINT):
         return None

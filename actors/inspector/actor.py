@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import anyio.to_thread
 from starlette.responses import Response
@@ -66,7 +66,9 @@ async def actor(visit: Visit) -> Response:
         waits=waits.within(window("waits")),
         activities=await activities(client, window("activities"), of=id),
         steps=await contents.steps(client, id, window("steps")),
-        streams=Page(streams, len(streams), len(streams) == _MOST_COUNTED).within(window("streams")),
+        streams=Page(streams, len(streams), len(streams) == _MOST_COUNTED).within(
+            window("streams")
+        ),
         backlog=facts.backlog,
         unread=await contents.letters(client, id, "unread", window("unread")),
         dead=await contents.letters(client, id, "dead", window("dead")),
@@ -133,7 +135,7 @@ async def _children(client: perdure.Client, id: str) -> dict[str, Page[perdure.I
     found, room = {}, _ROWS
     if await client.count(limit=1, parent=id):
         for status in sorted(STATUSES, key=lambda each: each not in ("stalled", "failed")):
-            its: dict[str, Any] = {"parent": id, "status": cast(perdure.Status, status)}
+            its: dict[str, Any] = {"parent": id, "status": status}
             if total := await client.count(limit=_MOST_COUNTED, **its):
                 rows = [info async for info in client.list(limit=room, **its)]
                 found[status], room = Page(rows, total, total == _MOST_COUNTED), room - len(rows)

@@ -142,7 +142,11 @@ class Trace:
         elif kind == events.WON:
             self._add(number, event, max(column, 1))
             # A race that began only after the step was won by a branch that never waited.
-            if self._cause is not None and self._cause.event.op and event.op < self._highest_at_step:
+            if (
+                self._cause is not None
+                and self._cause.event.op
+                and event.op < self._highest_at_step
+            ):
                 self._cause.won = True
         elif kind in REPAIRS:
             if kind in events.CUTS:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Final, cast, get_args
+from typing import Any, Final, get_args
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -75,7 +75,7 @@ async def overview(visit: Visit) -> Response:
     client = visit.client
     counts = {}
     for status in STATUSES:
-        total = await client.count(limit=_MOST_COUNTED + 1, status=cast(perdure.Status, status))
+        total = await client.count(limit=_MOST_COUNTED + 1, status=status)
         counts[status] = Page[None]([], min(total, _MOST_COUNTED), total > _MOST_COUNTED)
     holders = {
         "unread": await reads.holders(client, dead=False),

@@ -25,7 +25,7 @@ _BETWEEN_LABELS: Final = re.compile(r"[,\s]\s*(?=[^\s,=]+=)")
 
 
 async def search(visit: Visit) -> Response:
-    """Go to the actor that has this id, or else list those with these labels or this in their id."""
+    """Go to the actor with this id, or else list those that the text matches."""
     client, text = visit.client, visit.text("q")
     for id in (text, text.strip()):
         with suppress(perdure.ActorNotFound, perdure.UsageError, perdure.LimitError):

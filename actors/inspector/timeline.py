@@ -144,7 +144,8 @@ def _column(journal: Journal, steps: list[Numbered], column: int, is_current: bo
     number, event = steps[column - 1]
     can_rewind = is_current and number > journal.opening and event.kind not in REPAIRS
     can_rewind &= event.kind != events.RESUMED and not journal.abandoned_by(number)
-    return Column(number, event.time, event.time - journal[number - 1].time, is_final, can_rewind)
+    since = journal[max(number - 1, 1)].time  # A prune may have left a step first.
+    return Column(number, event.time, event.time - since, is_final, can_rewind)
 
 
 def _open_reads(info: Info, column: int) -> Iterator[Mark]:

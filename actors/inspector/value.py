@@ -53,7 +53,7 @@ async def _find(visit: Visit) -> tuple[str, Value]:
                 if key == visit.text("key"):
                     return f"KV {key}", found
         case "unread" | "dead" | "stream" | "reason":
-            source: contents.Source = "dead" if of == "reason" else of  # type: ignore[assignment]
+            source: contents.Source = "dead" if of == "reason" else of
             page = await contents.letters(client, id, source, _ONE, visit.text("name"), position)
             for letter in page.rows:
                 noun = "Dead letter" if source == "dead" else letter.kind.capitalize()

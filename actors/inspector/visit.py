@@ -48,5 +48,5 @@ class Visit:
         return link(self.page, **self.query | dict.fromkeys(_FLEETING) | changes)
 
     def kept(self, *dropped: str) -> str:
-        """The query, for a form's hidden field. A browser would alter line breaks left as they are."""
+        """The query, for a form's hidden field. Encoded, as a browser alters line breaks."""
         return self.link(**dict.fromkeys(dropped)).partition("?")[2]

@@ -23,7 +23,7 @@ AWKWARD = [
     "  two  spaces ",
     "tab\tline\nbreak\r\x1b[31m\u202etxet",
     "naïve 名前 🙂",
-    "می\u200cخواهم\u3000a\u00a0b 👩\u200d💻",
+    "می\u200cشود\u3000a\u00a0b 👩\u200d💻",
     str(2**63 - 1),
 ]
 INTEGERS = [2**63 - 1, -(2**63), 2**53 + 1]

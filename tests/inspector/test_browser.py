@@ -137,7 +137,9 @@ def test_an_operator_notices_problems_and_repairs_them(browser, portal, store_ur
     with ExitStack() as stack:
         opening = shop.app.open(store_url, durability="process")
         rt = stack.enter_context(portal.wrap_async_context_manager(opening))
-        url = stack.enter_context(served(store_url, "1") if how == "served" else mounted(portal, rt))
+        url = stack.enter_context(
+            served(store_url, "1") if how == "served" else mounted(portal, rt)
+        )
         page, complaints = stack.enter_context(visiting(browser, url, width))
         operator = Operator(page, portal, rt)
         retry_failed_orders(operator)
@@ -192,7 +194,9 @@ def free_the_parent_of_a_stalled_child(operator):
     operator.repair("Resume all that match", "Resumed 1 actor")
     operator.search(f"{basket.id} ")
     operator.repair("Redrive", "Moved 1 dead letter")
-    operator.call(reaches, basket, lambda info: not info.unread and "items" in str(info.waiting_for))
+    operator.call(
+        reaches, basket, lambda info: not info.unread and "items" in str(info.waiting_for)
+    )
     assert shop.charges[4:] == [10, 10, 10]
 
 
@@ -297,15 +301,20 @@ def check_both_themes(page):
 
 def follow_awkward_ids(page, url):
     page.goto(f"{url}actors?name=awkward")
-    links = page.eval_on_selector_all("tbody td:first-child a", "all => all.map(a => [a.innerText, a.href])")
+    links = page.eval_on_selector_all(
+        "tbody td:first-child a", "all => all.map(a => [a.innerText, a.href])"
+    )
     assert [text for text, _ in links] == [shown(text) for text in sorted(AWKWARD)]
     for (_, href), text in zip(links, sorted(AWKWARD), strict=True):
         page.goto(href)
-        page.fill("#kv input[name=key]", text[0].strip())  # The form must send the id back as it is.
+        page.fill(
+            "#kv input[name=key]", text[0].strip()
+        )  # The form must send the id back as it is.
         with page.expect_navigation():
             page.press("#kv input[name=key]", "Enter")
         seen = page.eval_on_selector_all(
-            "h1 .id, #kv .id, #kv .value, main script, img", "all => all.map(each => each.innerText)"
+            "h1 .id, #kv .id, #kv .value, main script, img",
+            "all => all.map(each => each.innerText)",
         )
         assert seen == [shown(text), shown(text), shown(json.dumps(text, ensure_ascii=False))]
     page.click("#i1 .mark.message")

@@ -352,7 +352,7 @@ async def test_search_takes_part_of_an_id_a_name_in_any_case_or_labels(live, mon
 
 def test_ordinary_text_is_left_alone_and_misleading_text_is_not():
     flag = "🏴\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f"
-    for text in ("می\u200cخواهم", "Prix\u00a0: 5\u202f€", "山田\u3000太郎", "👩\u200d💻", flag):
+    for text in ("می\u200cشود", "Prix\u00a0: 5\u202f€", "山田\u3000太郎", "👩\u200d💻", flag):
         assert visible(text) == text
     assert visible("a\u200cb\u200b\u202e\U000e0067") == r"a\u200cb\u200b\u202e\udb40\udc67"
     assert prose('["سلام دنیا",1,"مرحبا<"]').unescape() == (
@@ -425,7 +425,10 @@ async def test_a_store_whose_plugin_is_missing_shows_what_it_can(tmp_path):
     assert "what it waits for cannot be read" in page.text
     assert "key Sealed by a payload plugin" in page.within("kv")
     options = {"plugins": [Compress()]}
-    async with perdure.connect(tmp_path / "store.db", **options) as client, inspecting(client) as get:
+    async with (
+        perdure.connect(tmp_path / "store.db", **options) as client,
+        inspecting(client) as get,
+    ):
         page = await get("/actor", id="r")
     assert page.texts("value") == ["1", "1"] and page.texts("mark") == ["in", "in"]
 

@@ -102,7 +102,11 @@ async def player(ctx: Context, plan: list[tuple[str, list[tuple[str, int]]]], en
         ctx.continue_as_new([], "return")
 
 
-QUICK = [f"{verb} {how}" for verb in "run call ask send spawn read".split() for how in ("ok", "bad")]
+QUICK = [
+    f"{verb} {how}"
+    for verb in ["run", "call", "ask", "send", "spawn", "read"]
+    for how in ("ok", "bad")
+]
 SLOW = {"run slow": "cancelled", "call slow": "cancelled", "ask slow": "sent"}
 UNREAD = {"send ok": "sent", "spawn ok": "sent", "sleep": "cancelled", "call slow": "cancelled"}
 
@@ -114,7 +118,9 @@ def generate(seed):
 
     def move(choices, state=None, won=False):
         name, tag = chance.choice([*choices]), next(tags)
-        usual = choices[name] if isinstance(choices, dict) else "failed" if "bad" in name else "done"
+        usual = (
+            choices[name] if isinstance(choices, dict) else "failed" if "bad" in name else "done"
+        )
         expected[tag] = [(state or usual, won)]
         return name, tag
 
