@@ -11,7 +11,9 @@ from functools import partial
 
 import anyio
 import load_fairness
+import load_finding
 import load_memory
+import load_streams
 import load_threads
 import load_waiting
 import suite
@@ -279,6 +281,8 @@ CASES = [
     *load_fairness.CASES,
     *load_threads.CASES,
     *load_memory.CASES,
+    *load_streams.CASES,
+    *load_finding.CASES,
 ]
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 """Reading actors' rows and journals. The plain functions block, so they run inside `host.read`."""
 
-from collections.abc import AsyncIterator
-from dataclasses import replace
 from functools import partial
-from typing import Final
 
 from perdure.engine.recording import arguments_in, latest_run, read_chunks
 from perdure.journal import events
@@ -17,24 +14,9 @@ from perdure.journal.store import Store
 from perdure.journal.wording import OPENINGS
 from perdure.runtime.host import Host
 
-_PAGE: Final = 500
-
 
 async def row(host: Host, id: str) -> ActorRow:
     return await host.read(partial(find, host.store, id))
-
-
-async def pages(
-    host: Host, filter: Filter, limit: int | None = None
-) -> AsyncIterator[list[ActorRow]]:
-    while filter.statuses != () and (limit is None or limit > 0):
-        filter = replace(filter, limit=min(_PAGE, limit or _PAGE))
-        page = await host.read(partial(host.store.actors, filter))
-        yield page
-        if len(page) < filter.limit:
-            return
-        filter.after, limit = page[-1].id, limit and limit - len(page)
-        filter.before_uid = filter.before_uid and page[-1].uid
 
 
 def find(store: Store, id: str) -> ActorRow:

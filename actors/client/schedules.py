@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from perdure.builtin.schedules import SCHEDULE, run_id, run_prefix
 from perdure.builtin.ticks import Ticks
-from perdure.client import reading, sending
+from perdure.client import listing, reading, sending
 from perdure.definitions import arguments
 from perdure.definitions.spawning import Prepared, spawn_request
 from perdure.journal import codec, writes
@@ -114,7 +114,7 @@ async def remove(host: Host, id: str) -> bool:
 
 
 async def every(host: Host) -> AsyncIterator[Schedule]:
-    async for page in reading.pages(host, Filter(None, SCHEDULE.name, None, LIVE, _PREFIX)):
+    async for page in listing.batches(host, Filter(None, SCHEDULE.name, None, LIVE, _PREFIX)):
         for listed in page:
             row, plan, due = await _read(host, listed.id)
             if row is not None:

@@ -1,6 +1,6 @@
 """The statements that a commit puts off until it must read or end, in the order they then run."""
 
-from typing import Final
+from typing import Any, Final
 
 from perdure.mailbox.envelope import SIGNAL
 from perdure.plugins.sql import schema
@@ -30,7 +30,15 @@ BURY_UNREAD: Final = Script(
 )
 CLEAR_MAIL: Final = Delete(schema.MAIL, ("uid =",))
 
-ADD_JOB: Final = Insert(schema.JOBS)
+_UNTRIED: Final[dict[str, Any]] = {
+    "attempt": 1,
+    "pin": "",
+    "quota": None,
+    "declined": "",
+    "last_error": b"",
+}
+_ZEROS: Final = dict.fromkeys(("crashes", "stopped", "started", "survived", "progress", "begun"), 0)
+ADD_JOB: Final = Insert(schema.JOBS, fixed=_UNTRIED | _ZEROS)
 REUSE_JOB: Final = Update(schema.JOBS, ("op", "route", "body"))
 SAVE_JOB: Final = Update(schema.JOBS, JOB_STATE)
 SAVE_PROGRESS: Final = Update(schema.JOBS, ("progress", "begun"))

@@ -98,7 +98,7 @@ async def test_it_holds_every_state_and_kind_of_event_and_replays(old):
     kinds = {value for name, value in vars(events).items() if name.isupper() and type(value) is str}
     recorded = {event.kind for history in found.values() for event in history}
     newer = {"released", "saved", "cancel", "await", "paused", "resumed", "emit", "close_stream"}
-    newer |= {"label", "retried", "rewound", "skipped", "abandoned"}
+    newer |= {"label", "retried", "rewound", "skipped", "abandoned", "unawaited"}
     assert recorded == kinds - {events.POISONED} - newer
     assert found["poisoned"][-1].name == events.POISONED
     assert found["batch"][0].detail["trace"] == "spawn batch"

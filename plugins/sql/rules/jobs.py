@@ -1,6 +1,7 @@
 """A job's life, from being scheduled to its result."""
 
 from perdure.journal import writes as w
+from perdure.journal.codec import SEALED
 from perdure.journal.large import LARGE
 from perdure.journal.notices import JobStopped
 from perdure.journal.progress import Progress
@@ -21,26 +22,30 @@ def schedule(tx: Transaction, actor: Actor, effect: w.Schedule, lane: int) -> No
     group = actor.group_name if effect.group is None else effect.group
     priority = actor.priority if effect.priority is None else effect.priority
     size = len(body) if len(body) >= LARGE else 0
-    job = JobState(address, 0, 1, 0, None, None, "", None, 0, affinity, 0, 0, "", group, priority)
-    job.size = size
     if limits.claim_new_job(tx, effect, size):
-        job.claim, job.owner = 1, tx.worker
-        claim = 1, 1, 0, tx.worker, None, b"", 0, "", group, priority
-        tx.notices.append(Job(address, actor.id, route, affinity, body, *claim))
+        claim, owner, due, place = 1, tx.worker, None, None
+        notice = Job(address, actor.id, route, affinity, body, 1, 1, 0, owner, None, b"")
+        notice.group_name, notice.priority = group, priority
+        tx.notices.append(notice)
     else:
-        job.due, job.lane = tx.now, lane
-        tx.note_due(tx.now)
-    body = tx.stored_body(actor, body)
+        claim, owner, due, place = 0, None, tx.now, lane
+        tx.note_due(due)
+    job = JobState(address, claim, 1, 0, owner, due, "", None, 0, affinity)
+    job.group_name, job.priority, job.lane, job.size = group, priority, place, size
+    if size or body[:1] == SEALED:
+        body = tx.stored_body(actor, body)
     actor.jobs += 1
     tx.cache_job(job)
-    pending, state, old = tx.pending, job_state_row(job), tx.dropped_jobs.pop(address[:2], None)
+    pending, old = tx.pending, tx.dropped_jobs.pop(address[:2], None)
     # In a sequence of activities, each takes over the row of the last, which spares a statement.
     # One statement can move a row only once.
-    alike = old and job_state_row(old) == state and old.address not in pending[changes.REUSE_JOB]
-    if old and alike and job.owner and pending[changes.DROP_JOB].pop(old.address, None):
+    alike = old and owner and job_state_row(old) == job_state_row(job)
+    movable = old and alike and old.address not in pending[changes.REUSE_JOB]
+    if old and movable and pending[changes.DROP_JOB].pop(old.address, None):
         pending[changes.REUSE_JOB][address] = (effect.op, route, body, *old.address)
     else:
-        pending[changes.ADD_JOB][address] = (*address, *state, route, actor.id, b"", body)
+        state = claim, owner, due, affinity, group, priority, place, size
+        pending[changes.ADD_JOB][address] = (*address, *state, route, actor.id, body)
 
 
 def claimed_job(tx: Transaction, address: Address, claim: int) -> JobState | None:
