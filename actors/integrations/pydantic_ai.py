@@ -1,14 +1,24 @@
 """A pydantic-ai capability that makes each model request and tool call a step of the activity."""
 
 import dataclasses
+import json
 from collections import Counter
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Set,
+)
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
 from hashlib import blake2b
 from itertools import count
-from typing import Any, Self
+from pathlib import PurePath
+from typing import Any, Final, Self
 from uuid import UUID
 
 from pydantic import BaseModel
@@ -19,11 +29,15 @@ from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import WrapRunHandler
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from perdure.api import Fail, UsageError, current_activity
 
 __all__ = ["Durability"]
+
+_MODEL_ERRORS: Final = (UnexpectedModelBehavior, UsageLimitExceeded)
+_IDS: Final = (str, int, UUID, Enum, PurePath)
+_DEEPEST: Final = 5  # Levels of `deps` that are searched for ids.
 
 
 class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
@@ -80,7 +94,7 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
         try:
             with durable.replay_scope():
                 return await super().wrap_run(ctx, handler=handler)
-        except (UnexpectedModelBehavior, UsageLimitExceeded) as error:
+        except _MODEL_ERRORS as error:
             await run.reject_last_response(error)
             raise
         finally:
@@ -148,7 +162,7 @@ class _Run:
         self._rejections = 0
         self._taken: set[str] = set()
         self._suspects: list[str] = []  # The last request, and the calls that its tools refused.
-        self._raised: BaseException | None = None  # By a step.
+        self._raised: list[Exception] = []  # By steps.
 
     @classmethod
     async def begin(cls, agent: str, inputs: object) -> Self:
@@ -185,7 +199,8 @@ class _Run:
             result = await current_activity().step(f"{self._key}/{name}{again}", call)
         except BaseException as error:
             self._taken.remove(name)  # So a fallback model's response is stored as this request's.
-            self._raised = error
+            if isinstance(error, _MODEL_ERRORS):
+                self._raised.append(error)
             raise
         durable.record_durable_unit(executed=executed)
         if is_request:
@@ -200,7 +215,7 @@ class _Run:
         async def suspects() -> list[str]:
             return self._suspects
 
-        if self._suspects and error is not self._raised:
+        if self._suspects and error not in self._raised:
             await current_activity().step(self._next_rejection(), suspects)
 
     def _next_rejection(self) -> str:
@@ -249,8 +264,8 @@ def _call(ctx: RunContext[Any], tool: str) -> object:
     calls = next((response.tool_calls for response in responses), [])
     for index, call in enumerate(calls):
         if call.tool_call_id == ctx.tool_call_id and call.tool_name.endswith(tool):
-            equal = (c.tool_name == call.tool_name and c.args == call.args for c in calls[:index])
-            return call.tool_name, call.args, sum(equal)
+            *earlier, this = ((each.tool_name, each.args_as_dict()) for each in calls[: index + 1])
+            return this, earlier.count(this)
     return None  # Another tool made the call, or it has been renamed.
 
 
@@ -260,27 +275,50 @@ def _said(history: list[m.ModelMessage]) -> list[object]:
         part.args if isinstance(part, m.ToolCallPart) else part.content
         for message in history
         for part in message.parts
-        if isinstance(part, m.UserPromptPart | m.TextPart | m.ToolCallPart)
+        if isinstance(part, m.UserPromptPart | m.TextPart | m.ToolCallPart | m.ToolReturnPart)
     ]
 
 
-def _ids_in(deps: object, depth: int = 3) -> object:
+def _ids_in(deps: object, depth: int = 0) -> object:
     """The values in `deps` that may say whom a run is for, so that no run gets another's steps."""
-    if isinstance(deps, str | int | UUID | Enum):
+    if isinstance(deps, _IDS):
         return str(deps)
     with suppress(UsageError):  # In a process of the pool there are no `deps`.
         if deps is current_activity().deps:
             return None
-    if isinstance(deps, BaseModel):
-        deps = dict(deps)
-    elif dataclasses.is_dataclass(deps):
-        deps = {field.name: getattr(deps, field.name, None) for field in dataclasses.fields(deps)}
-    elif isinstance(deps, tuple):
-        deps = dict(enumerate(deps))
-    if not depth or not isinstance(deps, dict):
+    if depth == _DEEPEST:
         return None
-    found = (_ids_in(each, depth - 1) for each in deps.values())
-    return [each for each in found if each is not None] or None
+    if isinstance(deps, Set):
+        ids = (_ids_in(each, depth + 1) for each in deps)
+        return sorted(_digest(each) for each in ids if each is not None) or None
+    found = (
+        (str(_ids_in(name, depth + 1)), _ids_in(each, depth + 1))
+        for name, each in _contents(deps, is_outermost=not depth)
+    )
+    return {name: each for name, each in found if each is not None} or None
+
+
+def _contents(value: object, is_outermost: bool) -> Iterable[tuple[object, object]]:
+    """Fields that are at their default are left out, so that a deploy may add some."""
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if isinstance(value, BaseModel):
+        fields = dict(value)
+        defaults = {name: field.default for name, field in type(value).model_fields.items()}
+    elif dataclasses.is_dataclass(value):
+        defaults = {field.name: field.default for field in dataclasses.fields(value)}
+        fields = {name: getattr(value, name, None) for name in defaults}
+    elif is_outermost:  # Further in, an object of any other class is taken for a client.
+        return [each for each in getattr(value, "__dict__", {}).items() if each[0][0] != "_"]
+    else:
+        return ()
+    return [
+        (name, each)
+        for name, each in fields.items()
+        if not (isinstance(each, _IDS) and each == defaults.get(name))
+    ]
 
 
 def _plain(value: object) -> Any:
@@ -296,4 +334,4 @@ def _steady(plain: Any) -> Any:
 
 
 def _digest(value: object) -> str:
-    return blake2b(to_json(_plain(value)), digest_size=8).hexdigest()
+    return blake2b(json.dumps(_plain(value), sort_keys=True).encode(), digest_size=8).hexdigest()

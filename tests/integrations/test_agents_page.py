@@ -76,14 +76,37 @@ async def test_the_agent_refunds_once_and_only_when_approved(page):
     page.Durability.from_agent(page.agent).register_model(page.agent.model, model)
     async with testing.open(page.app, deps=SimpleNamespace(refund=refund), patience=30) as rt:
         ref = await rt.spawn(page.ticket, "Refund order 7")
-        asked = await anext(ref.stream("approvals", ToolCallPart))
+        signal, call = (await anext(ref.stream("approvals", tuple[str, ToolCallPart]))).value
+        assert call.args_as_dict() == {"order": 7}
         await rt.restart()
         assert refunded == []
-        await ref.signal(asked.value.tool_call_id, True)
+        await ref.signal(signal, True)
         assert await ref.result() == "Done."
         assert [item.value async for item in ref.stream("answer")] == ["Done."]
     assert refunded == [7]
     assert requests[1] == requests[2]
+
+
+async def test_a_double_click_does_not_approve_a_later_call_with_the_same_id(page):
+    refunded = []
+
+    async def refund(order, key):
+        refunded.append(order)
+        return "refunded"
+
+    replies = calls("refund", {"order": 7}), calls("refund", {"order": 8}), {"content": "Done."}
+    model = OpenAIChatModel("mock", provider=OpenAIProvider(openai_client=mock_openai(*replies)[0]))
+    page.Durability.from_agent(page.agent).register_model(page.agent.model, model)
+    async with testing.open(page.app, deps=SimpleNamespace(refund=refund), patience=30) as rt:
+        ref = await rt.spawn(page.ticket, "Refund orders 7 and 8")
+        approvals = ref.stream("approvals")
+        first, _ = (await anext(approvals)).value
+        await ref.signal(first, True)
+        await ref.signal(first, True)
+        second, _ = (await anext(approvals)).value
+        await ref.signal(second, False)
+        assert await ref.result() == "Done."
+    assert refunded == [7]
 
 
 async def test_the_sdk_loop_repeats_only_what_failed(page):

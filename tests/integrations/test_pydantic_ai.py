@@ -5,9 +5,11 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from datetime import datetime
 from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated
 from uuid import UUID, uuid4
 
@@ -15,7 +17,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from pydantic import Field
+from pydantic import Field, create_model
 from pydantic_ai import (
     Agent,
     DeferredToolRequests,
@@ -250,6 +252,64 @@ async def test_runs_for_different_users_never_trade_answers():
     assert (await twice(work, deps=Services()))[0] == {"ada": "for ada", "bob": "for bob"}
 
 
+@dataclass
+class Transfer:
+    payer: str | None = None
+    payee: str | None = None
+
+
+@pytest.mark.parametrize(
+    "deps_for",
+    [
+        lambda user: [user],
+        lambda user: {"users": {user, "eve"}},
+        lambda user: {user: True},
+        lambda user: Path(user),
+        lambda user: SimpleNamespace(user=user, client=SimpleNamespace(token=uuid4())),
+        lambda user: Transfer(**{"payer" if user == "ada" else "payee": "eve"}),
+    ],
+    ids=["list", "set", "key", "path", "plain class", "field"],
+)
+async def test_runs_are_told_apart_by_deps_of_any_shape(deps_for):
+    agent = durable(Script("for ada", "for bob"))
+
+    async def work():
+        users = sorted(["ada", "bob"], reverse=attempt() == 2)
+        return {user: (await agent.run("go", deps=deps_for(user))).output for user in users}
+
+    assert (await twice(work))[0] == {"ada": "for ada", "bob": "for bob"}
+
+
+async def test_runs_are_told_apart_by_what_their_tools_returned():
+    agent = durable(Script("for ada", "for bob"))
+
+    def history(user):
+        returned = m.ToolReturnPart("whoami", user, "id")
+        asked = m.ModelRequest([m.UserPromptPart("go")])
+        return [asked, m.ModelResponse([call("whoami", "id")]), m.ModelRequest([returned])]
+
+    async def work():
+        users = sorted(["ada", "bob"], reverse=attempt() == 2)
+        return {user: (await agent.run(message_history=history(user))).output for user in users}
+
+    assert (await twice(work))[0] == {"ada": "for ada", "bob": "for bob"}
+
+
+@pytest.mark.parametrize("kind", ["dataclass", "model"])
+async def test_a_deploy_may_add_a_field_to_deps(kind):
+    agent = durable(Script("once"))
+
+    async def work():
+        fields = {"user": (str, "")} | ({"locale": (str, "en")} if attempt() == 2 else {})
+        if kind == "model":
+            made = create_model("Deps", **fields)
+        else:
+            made = make_dataclass("Deps", [(name, *each) for name, each in fields.items()])
+        return (await agent.run("go", deps=made(user="ada"))).output
+
+    assert (await twice(work))[0] == "once"
+
+
 @pytest.mark.parametrize("in_a_thread", [False, True])
 async def test_an_agent_in_a_tool_resumes_where_it_was(in_a_thread):
     inner = durable(Script([call("take")], OSError("down"), "inner"), counter(), name="inner")
@@ -420,6 +480,43 @@ async def test_only_the_agent_whose_model_erred_is_asked_again():
         return (await outer.run("go")).output
 
     assert (await outcome(work))[0] == "inner"
+
+
+async def test_an_inner_agents_error_is_its_own_though_other_calls_are_cut_short():
+    inner = durable(Script([call("unknown")], "inner"), name="inner", retries=0)
+
+    async def ask() -> str:
+        return (await inner.run("go")).output
+
+    async def slow() -> str:
+        if attempt() == 1:
+            await asyncio.Event().wait()
+        return "slow"
+
+    outer = durable(Script([call("ask"), call("slow")], lambda seen: str(returns(seen))), ask, slow)
+
+    async def work():
+        return (await outer.run("go")).output
+
+    assert (await outcome(work))[0] == "['inner', 'slow']"
+
+
+async def test_a_repeated_call_is_known_however_its_arguments_are_written():
+    paid = []
+
+    async def pay(to: str, cents: int) -> None:
+        paid.append(cents)
+
+    spellings = '{"to":"ada","cents":5}', '{"cents": 5, "to": "ada"}'
+    replies = [
+        [m.ToolCallPart("pay", "{broken"), m.ToolCallPart("pay", each)] for each in spellings
+    ]
+    agent = durable(Script(*replies, "done"), pay)
+
+    async def work():
+        return (await agent.run("go", usage_limits=UsageLimits(request_limit=attempt()))).output
+
+    assert ((await outcome(work))[0], paid) == ("done", [5])
 
 
 async def test_a_fallbacks_response_stands_when_the_first_model_is_back():

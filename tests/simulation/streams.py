@@ -1,6 +1,7 @@
 """Streams, steps and at-most-once activities: their actors, and the stories that check them."""
 
 from collections import Counter
+from itertools import count
 
 import anyio
 from simulation.workload import app, note
@@ -78,13 +79,13 @@ async def narrator(ctx: Context, failures: int, text: list[str]) -> list[str]:
 
 @app.activity
 async def babble() -> None:
-    process = current_activity().deps
+    process, numbers = current_activity().deps, map(str, count())
     try:
         while not process.node.stopping:
-            await current_activity().emit("text", "babble")
+            await current_activity().emit("text", next(numbers))
             await process.pause(0.2)
     finally:
-        await current_activity().emit("text", "babble")
+        await current_activity().emit("text", next(numbers))
 
 
 @app.actor
@@ -159,7 +160,7 @@ async def every_reader_ends_with_the_same_items(sim):
 async def a_loser_emits_nothing_more(sim):
     await sim.spawn(interrupter, id="interrupter")
     *earlier, last = (await follow(sim, "interrupter", "text")).values()
-    assert last == "hush" and set(earlier) <= {"babble"}
+    assert last == "hush" and earlier == [str(number) for number in range(len(earlier))]
 
 
 async def a_payment_is_made_at_most_once(sim):
