@@ -25,6 +25,7 @@ from perdure.journal.time import Duration, micros
 from perdure.mailbox.envelope import QUEUE, SIGNAL
 from perdure.plugins.manager import Plugins
 from perdure.plugins.policies import Defaults
+from perdure.runtime.current import CURRENT
 
 _FORMAT: Final = 1
 
@@ -101,6 +102,8 @@ class ResultCodec:
     def encode(self, value: Any) -> bytes:
         payload = self._by_hint()[0](value)
         self._payloads.limits.check_payload(payload, "the result")
+        if (attempt := CURRENT.get(None)) is not None:  # The store will have to take it too.
+            attempt.around.limits.check_payload(payload, "the result")
         return self._payloads.seal(payload)
 
     def decode(self, data: bytes) -> Any:

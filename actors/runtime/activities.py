@@ -85,7 +85,7 @@ class Activities:
         async with self.recorder(context).threads:
             while self._threads.refusal(context.name):
                 await anyio.sleep(_PUT_OFF_FOR / SECOND)
-            step = Running(context.job)
+            step = Running(context.job, self._env.backend)
             try:
                 return await self._threads.run(step, context.name, function)
             finally:
@@ -98,7 +98,7 @@ class Activities:
         return max(0, self._threads.usable(slots) - self.tasks)
 
     def start(self, job: Job) -> None:
-        running = self.running[job.address] = Running(job)
+        running = self.running[job.address] = Running(job, self._env.backend)
         self.tasks += 1
         self._env.backend.detach(self._run, running)
 
@@ -172,7 +172,7 @@ class Activities:
         retry = Retry(*options["retry"]) if "retry" in options else None
         attempt = name, job.actor_id, job.attempt, key, retry, trace
         context = running.context = ActivityContext(*attempt, self, running.threaded)
-        context.job = job
+        context.job, context.function = job, activity.function
         CURRENT.set(context)
         if activity.at_most_once and job.begun == job.attempt:
             return Finish(job.address, job.claim, writes.ERROR, _INTERRUPTED)
@@ -201,13 +201,13 @@ class Activities:
     async def _call_in_time(
         self, running: Running, call: Callable[[], Any], seconds: float | None
     ) -> Any:
-        """Past `seconds` it raises `TimeoutError`, whatever the function returned or raised."""
+        """Past `seconds` it raises `TimeoutError`, unless the function returned while shielded."""
         timeout = None if seconds is None else Timeout(running, self._env, micros(seconds))
         overrun: BaseException | None = None
         try:
             with self._env.backend.cancel_scope() as running.scope:
                 value = await (call() if timeout is None else Watched(call(), timeout, running))
-                if not running.timed_out:
+                if not running.timed_out or running.is_shielded():
                     return value
         except (Exception, BaseExceptionGroup) as error:
             if not running.timed_out:

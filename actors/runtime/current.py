@@ -36,6 +36,7 @@ class ActivityContext(Attempt):
 
     __slots__ = (
         "cancelled", "blocking", "recording", "job", "around", "_key", "_keys", "_items", "_stream",
+        "function", "shields", "on_unshield",
     )  # fmt: skip
 
     job: Job  # Only in the worker.
@@ -55,6 +56,9 @@ class ActivityContext(Attempt):
         self.retry, self.trace, self.around, self.blocking = retry, trace, around, blocking
         self.cancelled = False  # A thread cannot be stopped, so a long one should poll this.
         self.recording: Any = None  # Its `Recorder`, once it has needed one.
+        self.function: Callable[..., Any] | None = None  # The activity's. None in a process.
+        self.shields: list[None] = []  # Not a count, because threads change it without a lock.
+        self.on_unshield: Callable[[], object] | None = None  # Set before `shields` is read.
         self._keys: dict[str, object] = {}  # Of the steps so far.
         self._items = 0
         self._stream: object = None  # The last name to be checked.
@@ -72,6 +76,33 @@ class ActivityContext(Attempt):
     @property
     def deps(self) -> Any:
         return self.around.deps
+
+    @property
+    def claim(self) -> int:
+        """Higher each time that a worker takes the activity."""
+        return self.job.claim
+
+    @property
+    def may_have_succeeded(self) -> bool:
+        """Whether the activity may have run before, with an outcome that was never stored."""
+        return self.job.claim > self.job.attempt
+
+    def shield(self) -> bool:
+        """Hold back a timeout or a cancel until `unshield`. False if one has come already.
+
+        What the activity returns while it is shielded stands, however late.
+        """
+        if self.function is None:
+            raise UsageError("an activity with process=True is killed, so it cannot be shielded")
+        self.shields.append(None)
+        if is_late := self.cancelled:
+            self.unshield()
+        return not is_late
+
+    def unshield(self) -> None:
+        self.shields.pop()
+        if self.on_unshield is not None:
+            self.on_unshield()
 
     def emit(self, stream: str, value: Any) -> Awaitable[None]:
         limits = self.around.limits

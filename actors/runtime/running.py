@@ -1,10 +1,11 @@
 """One attempt in progress, and how a cancel or a timeout reaches it."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from perdure.journal.rows import Job
-from perdure.runtime.backend import Scope
+from perdure.runtime.backend import Backend, Scope
 from perdure.runtime.current import ActivityContext
 from perdure.runtime.environment import Environment
 
@@ -16,11 +17,11 @@ class NeverBegan(Exception):
 class Running:
     __slots__ = (
         "job", "scope", "context", "on_cancel", "threaded", "waiting", "waited_until",
-        "cancelled", "timed_out", "stopped", "abandoned", "described",
+        "cancelled", "timed_out", "stopped", "abandoned", "described", "_backend",
     )  # fmt: skip
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, backend: Backend) -> None:
+        self.job, self._backend = job, backend
         self.scope: Scope | None = None
         self.context: ActivityContext | None = None
         self.on_cancel: Callable[[], object] | None = None  # Set before `cancelled` is read.
@@ -45,8 +46,16 @@ class Running:
     def interrupt(self) -> None:
         """Stop waiting for the attempt. A coroutine is cancelled; a thread is left to end."""
         self.cancel()
-        if self.scope is not None:
+        if self.context is not None:
+            self.context.on_unshield = partial(self._backend.post, self._cancel_scope)
+        self._cancel_scope()
+
+    def _cancel_scope(self) -> None:
+        if self.scope is not None and (self.abandoned or not self.is_shielded()):
             self.scope.cancel()
+
+    def is_shielded(self) -> bool:
+        return self.context is not None and bool(self.context.shields)
 
 
 class Timeout:

@@ -1,3 +1,4 @@
+import functools
 import threading
 from dataclasses import dataclass
 
@@ -98,32 +99,39 @@ async def test_the_same_on_an_async_engine(async_rig):
 
 
 @pytest.mark.parametrize("isolation", ["READ COMMITTED", "SERIALIZABLE"])
-async def test_two_overlapping_attempts_write_once_and_give_one_result(rig, isolation):
-    """The first attempt times out in its COMMIT, which goes through once the second has begun."""
+async def test_two_overlapping_attempts_write_once_and_give_one_result(rig, isolation, tmp_path):
+    """A closing worker leaves the first in its COMMIT, which outlasts the second one's timeout."""
     level = {"isolation_level": isolation} if rig.is_postgres else {}
-    db = Database(sa.create_engine(rig.engine.url, **level))
-    results, second_began = {}, threading.Event()
+    app, db = perdure.App(), Database(sa.create_engine(rig.engine.url, **level))
+    attempts, results, committing = [], [], threading.Event()
 
     def wait_for_second(session):
-        second_began.wait(30)
-        if rig.is_postgres:
-            wait_until(lambda: rig.sql(WAITING), "the second attempt waits for the first")
+        committing.set()
+        wait_until(lambda: attempts[1:] and attempts[1].cancelled, "the second attempt's timeout")
 
+    def watched(function):
+        @functools.wraps(function)
+        def wrapper():
+            attempts.append(perdure.current_activity())
+            results.append(result := function())
+            return result
+
+        return wrapper
+
+    @app.activity(timeout=0.5)
+    @watched
     @db.transaction
     def book(session) -> int:
         write(session, "a")
         sa.event.listen(session, "before_commit", wait_for_second)
-        return perdure.current_activity().attempt
+        return len(attempts)
 
-    def attempt():
-        if (number := perdure.current_activity().attempt) > 1:
-            second_began.set()
-        results[number] = book()
-        return results[number]
-
-    assert await run(db, attempt, timeout=0.3, retry=perdure.Retry(20, delay=0.001)) == 1
-    await until(lambda: 1 in results)
-    assert len(results) >= 2 and set(results.values()) == {1}
+    async with app.open(tmp_path / "actors.db", grace=0.1) as rt:
+        await rt.spawn(book, id="book")
+        await until(committing.is_set)
+    async with app.open(tmp_path / "actors.db") as rt:
+        assert await rt.ref("book").result() == 1
+    await until(lambda: results == [1, 1])
     assert rig.entries() == ["a"]
     db.engine.dispose()
 

@@ -17,10 +17,9 @@ T = TypeVar("T")
 DIALECTS: Final = ("postgresql", "sqlite")
 
 
-def insert_if_new(table: sa.Table, dialect: str) -> sa.Insert:
-    """It waits for a transaction that is inserting the same key."""
-    insert = postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
-    return insert.on_conflict_do_nothing()
+def upsert(table: sa.Table, dialect: str) -> postgresql.Insert | sqlite.Insert:
+    """An insert with `on_conflict` methods. It waits for a transaction that has the same key."""
+    return postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
 
 
 @contextmanager

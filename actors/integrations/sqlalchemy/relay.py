@@ -20,7 +20,7 @@ import sqlalchemy as sa
 
 from perdure.api import Client, PayloadError, WorkError
 from perdure.extending import Call, Payloads, StaleBatch, deliver
-from perdure.integrations.sqlalchemy.engines import Runner, insert_if_new, writing
+from perdure.integrations.sqlalchemy.engines import Runner, upsert, writing
 from perdure.integrations.sqlalchemy.tables import OUTBOX, RELAY, WAITING
 
 log = logging.getLogger("perdure")
@@ -134,7 +134,7 @@ class Relay:
             db.exec_driver_sql(_POSTGRES_SETTINGS)
         while (state := db.execute(_STATE).first()) is None:
             first = {"id": 1, "source": _new_source(), "number": 0, "batch": ""}
-            db.execute(insert_if_new(RELAY, db.dialect.name), first)
+            db.execute(upsert(RELAY, db.dialect.name).on_conflict_do_nothing(), first)
         return _Batch(state.source, state.number, [*map(int, state.batch.split())])
 
     def _settle(self, db: sa.Connection, ids: list[int], refusals: dict[int, WorkError]) -> None:

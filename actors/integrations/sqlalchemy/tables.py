@@ -38,7 +38,8 @@ RESULTS: Final = sa.Table(
     METADATA,
     sa.Column("key", sa.Text, primary_key=True),
     sa.Column("actor_id", sa.Text, nullable=False),
-    sa.Column("result", sa.LargeBinary),
+    sa.Column("claim", sa.BigInteger, nullable=False),  # No attempt with a lower one may commit.
+    sa.Column("result", sa.LargeBinary),  # Null if there is none yet.
     sa.Column("created", sa.BigInteger, nullable=False),  # In seconds since the epoch.
     sa.Column("due", sa.BigInteger, nullable=False, index=True),  # When to ask if it is needed.
 )

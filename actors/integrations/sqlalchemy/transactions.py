@@ -2,9 +2,16 @@
 
 The result's row is inserted first. That waits for any other attempt that has inserted it, and for
 a commit whose answer was lost. So each try either finds the result, or is alone in making it.
+
+While it is unknown whether there is a commit, the attempt is shielded from its timeout and from
+a cancel. If the transaction is the whole activity and has committed, the shield stays.
+
+An earlier attempt may live on in a worker that has lost its lease. So the attempt that replaces it
+first commits the row with its own claim and no result, which fences out every lower claim.
 """
 
 import functools
+import inspect
 import logging
 import math
 import random
@@ -12,7 +19,7 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, Self
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -23,7 +30,7 @@ from sqlalchemy.util import await_only
 
 from perdure.api import ActivityContext, UsageError, current_activity
 from perdure.extending import ResultCodec, signature_of
-from perdure.integrations.sqlalchemy.engines import insert_if_new, writing
+from perdure.integrations.sqlalchemy.engines import upsert, writing
 from perdure.integrations.sqlalchemy.tables import RESULTS, sqlstate_of
 
 log = logging.getLogger("perdure")
@@ -75,16 +82,16 @@ class Transaction:
                 session = Session(connection, **_SESSION)
                 return session, lambda: self.function(session, *args, **kwargs)
 
-            run = _Run(self)
-            while True:
-                try:
-                    with engine.connect() as connection:
-                        run.once(connection, call)
-                except Exception as error:
-                    run.failed(error)
-                if (pause := run.pause()) is None:
-                    return run.result()
-                time.sleep(pause)
+            with _Run(self) as run:
+                while True:
+                    try:
+                        with engine.connect() as connection:
+                            run.once(connection, call)
+                    except Exception as error:
+                        run.failed(error)
+                    if (pause := run.pause()) is None:
+                        return run.result()
+                    time.sleep(pause)
 
         return wrapper
 
@@ -97,16 +104,16 @@ class Transaction:
                 function = functools.partial(self.function, session, *args, **kwargs)
                 return session.sync_session, lambda: await_only(function())
 
-            run = _Run(self)
-            while True:
-                try:
-                    async with engine.connect() as connection:
-                        await connection.run_sync(run.once, call)
-                except Exception as error:
-                    run.failed(error)
-                if (pause := run.pause()) is None:
-                    return run.result()
-                await anyio.sleep(pause)
+            with _Run(self) as run:
+                while True:
+                    try:
+                        async with engine.connect() as connection:
+                            await connection.run_sync(run.once, call)
+                    except Exception as error:
+                        run.failed(error)
+                    if (pause := run.pause()) is None:
+                        return run.result()
+                    await anyio.sleep(pause)
 
         return wrapper
 
@@ -116,17 +123,25 @@ class _Run:
 
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
-        self._stored: bytes | None = None  # The result, once it is known to be committed.
+        self._stored: Callable[[], Any] | None = None  # Gives the result, once it is committed.
         self._failure: Exception | None = None  # To be raised, unless a result is found after all.
         self._given_up = False
-        self._in_doubt = False  # The connection was lost during a commit.
+        self._shielded = False  # There is a commit, or may be one.
         self._tries = 0
         self._connected = self._lost = self._may_commit = False  # In this try.
         try:
-            self._attempt: ActivityContext[Any] | None = current_activity()
+            self._attempt: Any = current_activity()
         except UsageError:
             self._attempt = None
         attempt = self._attempt
+        if attempt and attempt.function is None:
+            raise UsageError(
+                "a transaction cannot run with process=True, as a timeout or a cancel could kill "
+                "it during its commit. Compute in one activity, and write in another"
+            )
+        function = inspect.unwrap(transaction.function)
+        self._is_whole_activity = bool(attempt) and inspect.unwrap(attempt.function) is function
+        self._must_fence = self._is_whole_activity and attempt.may_have_succeeded
         self._key = attempt.idempotency_key if attempt else secrets.token_hex(16)
         self._used = _USED.setdefault(attempt, set()) if attempt else set()
         if self._key in self._used:
@@ -135,6 +150,26 @@ class _Run:
                 "result. Run each as a step: current_activity().step(key, transaction, ...)"
             )
         self._used.add(self._key)
+
+    def __enter__(self) -> Self:
+        if self._must_fence:
+            self._shield()
+        return self
+
+    def __exit__(self, *unused: object) -> None:
+        if self._stored is None:
+            self._used.discard(self._key)
+        if self._stored is None or not self._is_whole_activity:
+            self._unshield()
+
+    def _shield(self) -> bool:
+        self._shielded = self._shielded or self._attempt is None or self._attempt.shield()
+        return self._shielded
+
+    def _unshield(self) -> None:
+        if self._shielded and self._attempt is not None:
+            self._attempt.unshield()
+        self._shielded = False
 
     def once(
         self, db: sa.Connection, call: Callable[[sa.Connection], tuple[Session, Callable[[], Any]]]
@@ -146,18 +181,31 @@ class _Run:
                 row = {
                     "key": self._key,
                     "actor_id": self._attempt.actor_id if self._attempt else "",
+                    "claim": self._attempt.claim if self._attempt else 0,
                     "created": int(now),
                     "due": math.ceil(now + self._transaction.keep),
                 }
                 if not db.execute(_claim(db.dialect.name), row).rowcount:
-                    self._stored = db.execute(_FIND, {"this": self._key}).scalar_one()
-                elif self._failure is not None:
+                    return self._find(db)
+                if self._must_fence:
+                    transaction.commit()
+                    self._must_fence = False
+                    return self._unshield()
+                self._unshield()
+                if self._failure is not None:
                     self._given_up = True
                 else:
                     self._write(db, transaction, *call(db))
         finally:
             _UNFINISHED.discard(db)
             self._lost = db.invalidated
+
+    def _find(self, db: sa.Connection) -> None:
+        if (found := db.execute(_FIND, {"this": self._key}).scalar_one()) is None:
+            self._unshield()
+            raise InterruptedError("a later attempt has taken over, so this one writes nothing")
+        self._shield()
+        self._stored = functools.partial(self._transaction.results.decode, found)
 
     def _write(
         self,
@@ -174,26 +222,30 @@ class _Run:
                 raise UsageError(_ENDED_EARLY)
             session.flush()
             result = self._transaction.results.encode(value)
+            value = self._transaction.results.decode(result)  # Now, in case that fails.
             db.execute(_STORE, {"this": self._key, "result": result})
-            if self._is_cancelled():
+            if not self._shield():
                 raise InterruptedError("the attempt was cancelled, so its writes are rolled back")
             _UNFINISHED.discard(db)
             self._may_commit = True
             session.commit()
-            self._stored = result
-
-    def _is_cancelled(self) -> bool:
-        return self._attempt is not None and self._attempt.cancelled
+            self._stored = lambda: value
 
     def failed(self, error: Exception) -> None:
         """After an error that would not pass, one more try only looks for a result."""
         self._tries += 1
-        self._in_doubt |= self._may_commit and self._lost
-        if self._connected and not self._lost and not _is_conflict(error):
+        if self._may_commit and self._stored is None and _is_conflict(error):
+            self._unshield()  # The database has refused the commit.
+        is_lasting = self._connected and not self._lost and not _is_conflict(error)
+        is_last = (
+            self._attempt.cancelled if self._attempt else self._tries >= _TRIES_OUTSIDE_ACTIVITY
+        )
+        in_doubt = self._shielded and not isinstance(error, UsageError)
+        if is_lasting and (self._may_commit or not in_doubt):
             self._given_up = self._failure is not None
             self._failure = self._failure or error
-        elif self._is_cancelled() or (not self._attempt and self._tries >= _TRIES_OUTSIDE_ACTIVITY):
-            self._given_up, self._failure = not self._in_doubt, self._failure or error
+        elif is_last and not in_doubt:
+            self._given_up, self._failure = True, self._failure or error
         elif self._tries > _QUIET_TRIES or not self._connected:
             name = self._transaction.function.__name__
             log.warning("the transaction %s is tried again, after %r", name, error)
@@ -208,8 +260,7 @@ class _Run:
 
     def result(self) -> Any:
         if self._stored is not None:
-            return self._transaction.results.decode(self._stored)
-        self._used.discard(self._key)
+            return self._stored()
         assert self._failure is not None
         raise self._failure
 
@@ -223,7 +274,13 @@ def refuse_early_commit(db: sa.Connection) -> None:
 
 @functools.cache
 def _claim(dialect: str) -> sa.Executable:
-    return insert_if_new(RESULTS, dialect).execution_options(preserve_rowcount=True)
+    insert = upsert(RESULTS, dialect)
+    claim = insert.excluded.claim
+    is_free = RESULTS.c.result.is_(None) & (RESULTS.c.claim <= claim)
+    take = insert.on_conflict_do_update(
+        index_elements=["key"], set_={"claim": claim}, where=is_free
+    )
+    return take.execution_options(preserve_rowcount=True)
 
 
 def _is_conflict(error: Exception) -> bool:
