@@ -3,9 +3,10 @@
 import sys
 from functools import partial
 
+import anyio
 import crowd
 import suite
-from gauges import one_by_one
+from gauges import one_by_one, spread
 from suite import Case, Figures, Target, Trial
 
 import perdure
@@ -34,6 +35,16 @@ async def looper(ctx: Context, rounds: int, fails: bool) -> None:
 async def hoarder(ctx: Context, rows: list[dict[str, int]]) -> None:
     ctx.kv["rows"] = rows
     await ctx.wait_signal("never")
+
+
+@app.activity(group_concurrency=1)
+async def export() -> None:
+    await anyio.sleep_forever()
+
+
+@app.actor
+async def exporter(ctx: Context, count: int) -> None:
+    await ctx.gather(*(ctx.run(export.options(group=str(i % 40))) for i in range(count)))
 
 
 async def timed(store: str, pages: Pages) -> Figures:
@@ -77,6 +88,22 @@ async def crowded(trial: Trial) -> Figures:
     return await timed(trial.store, pages)
 
 
+async def held_up(trial: Trial) -> Figures:
+    """More work waits, for a worker and for limits, than the overview counts."""
+    async with app.open(trial.store, durability="process", grace=0) as rt:
+        await rt.spawn(exporter, max(trial.n, 80), id="exporter")
+        await spread(trial.n, 500, lambda i: rt.spawn("unknown", id=f"u{i}", send=("in", i)))
+        pages = {
+            "overview": ("/", "group_concurrency=1"),
+            "backlogs": ("/section?of=unread", "actor?id=u"),
+            "limits": ("/section?of=limited", "group_concurrency=1"),
+            "unserved": ("/queue?state=unclaimed&route=unknown", "actor?id=u"),
+            "activities": ("/activities", "exporter"),
+            "their actor": ("/actor?id=exporter", "group_concurrency=1"),
+        }
+        return await timed(trial.store, pages)
+
+
 async def long_journal(trial: Trial) -> Figures:
     rounds = trial.n // 2
     async with app.open(trial.store, durability="process") as rt:
@@ -113,6 +140,7 @@ PROMPT = {"ms at most": Target("<", 200)}
 
 CASES = [
     Case("inspector/crowd", crowded, 1_000_000, targets=PROMPT),
+    Case("inspector/held-up", held_up, 6000, targets=PROMPT),
     Case("inspector/journal", long_journal, 100_000, targets=PROMPT),
     Case("inspector/value", large_value, 8 << 20, targets=PROMPT),
 ]
