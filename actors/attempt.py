@@ -27,6 +27,23 @@ class _Attempt(Protocol[D_co]):
     @property
     def deps(self) -> D_co: ...
 
+    # For plugins, and not with `process=True`
+
+    function: Callable[..., Any] | None  # The activity's.
+
+    @property
+    def claim(self) -> int:
+        """Higher each time that a worker takes the activity."""
+
+    @property
+    def may_have_succeeded(self) -> bool:
+        """Whether the activity may have run before, with an outcome that was never stored."""
+
+    def shield(self) -> bool:
+        """Hold back a timeout or a cancel until `unshield`. False if one has come already."""
+
+    def unshield(self) -> None: ...
+
 
 class ActivityContext(_Attempt[D_co], Protocol[D_co]):
     """An attempt at an `async def` activity."""

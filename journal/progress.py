@@ -43,7 +43,14 @@ class Restore:
     path: str
 
 
-Entry: TypeAlias = Begin | Items | SaveStep | Restore
+@immutable
+class RetractStep:
+    """A step that raised is about to run again in the same attempt. Its items are retracted."""
+
+    path: str
+
+
+Entry: TypeAlias = Begin | Items | SaveStep | Restore | RetractStep
 
 
 @immutable

@@ -99,12 +99,13 @@ class _EscapingFormatter(logging.Formatter):
     show_envvar=True,
     help="What visitors must present. Any address but loopback needs one.",
 )
+@click.option("--allow-changes", is_flag=True, help="Let visitors retry, cancel and send.")
 @plugin_option
-def ui(store: str, host: str, port: int, token: str | None, plugin: Sequence[object]) -> None:
-    """Serve the read-only web inspector."""
+def ui(store: str, plugin: Sequence[object], **options: Any) -> None:
+    """Serve the web inspector. It only reads, unless changes are allowed."""
     with _needing("ui"):
         from perdure.inspector import serve
-    serve(store, host=host, port=port, token=token, plugins=plugin)
+    serve(store, plugins=plugin, **options)
 
 
 @contextmanager

@@ -196,6 +196,10 @@ class Activities:
             raise
         except BaseException as error:
             return self._fail(running, activity, error)
+        gave_up = running.stopped and (context.saw_cancel or not running.threaded)
+        if gave_up and not running.is_shielded():
+            # It may have returned early, so a retry must not take the value for its result.
+            return Finish(job.address, job.claim, writes.CANCELLED, b"")
         return self._succeed(job, activity, value)
 
     async def _call_in_time(

@@ -35,7 +35,8 @@ class ActivityContext(Attempt):
     """What `current_activity()` gives. `perdure.ActivityContext` describes it."""
 
     __slots__ = (
-        "cancelled", "blocking", "recording", "job", "around", "_key", "_keys", "_items", "_stream",
+        "_cancelled", "saw_cancel",
+        "blocking", "recording", "job", "around", "_key", "_keys", "_items", "_stream",
         "function", "shields", "on_unshield",
     )  # fmt: skip
 
@@ -54,7 +55,7 @@ class ActivityContext(Attempt):
     ) -> None:
         self.name, self.actor_id, self.attempt, self._key = name, actor_id, attempt, key
         self.retry, self.trace, self.around, self.blocking = retry, trace, around, blocking
-        self.cancelled = False  # A thread cannot be stopped, so a long one should poll this.
+        self._cancelled = self.saw_cancel = False
         self.recording: Any = None  # Its `Recorder`, once it has needed one.
         self.function: Callable[..., Any] | None = None  # The activity's. None in a process.
         self.shields: list[None] = []  # Not a count, because threads change it without a lock.
@@ -62,6 +63,16 @@ class ActivityContext(Attempt):
         self._keys: dict[str, object] = {}  # Of the steps so far.
         self._items = 0
         self._stream: object = None  # The last name to be checked.
+
+    @property
+    def cancelled(self) -> bool:
+        """A thread cannot be stopped, so a long one should poll this."""
+        self.saw_cancel = self._cancelled
+        return self.saw_cancel
+
+    @cancelled.setter
+    def cancelled(self, value: bool) -> None:
+        self._cancelled = value
 
     @property
     def idempotency_key(self) -> str:  # type: ignore[override]

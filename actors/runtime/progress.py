@@ -11,7 +11,16 @@ import anyio.lowlevel
 
 from perdure.journal import codec, writes
 from perdure.journal.errors import PerdureError, RuntimeClosed, StoreError, UsageError
-from perdure.journal.progress import STEP_DIGITS, Begin, Entry, Items, Progress, Restore, SaveStep
+from perdure.journal.progress import (
+    STEP_DIGITS,
+    Begin,
+    Entry,
+    Items,
+    Progress,
+    Restore,
+    RetractStep,
+    SaveStep,
+)
 from perdure.journal.rows import Job
 from perdure.journal.store import Store
 from perdure.mailbox.envelope import in_rows
@@ -164,6 +173,8 @@ class Recording:
     async def find(self, key: str, path: str) -> bytes | None:
         """What an earlier attempt saved under this key. Its items are emitted again."""
         self._require_open()
+        if path in self._emitters:  # The step has run in this attempt, and raised.
+            self._append(RetractStep(path))
         if not self._job.progress:
             return None
         async with self._finding:

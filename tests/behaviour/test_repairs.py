@@ -1,5 +1,6 @@
 """Retry, rewind and skip, and what the diagnosis says of them."""
 
+import threading
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -420,6 +421,39 @@ async def test_an_activity_that_is_still_stopping_is_waited_for(rig, app, world)
         world.fix()
         await ref.retry()
         await ref.result()
+
+
+@both_stores
+@pytest.mark.parametrize("polls", [True, False])
+async def test_what_a_cancelled_thread_returned_stands_unless_it_gave_up(rig, app, world, polls):
+    calls, release = [], threading.Event()
+
+    @app.activity
+    def count():
+        calls.append(1)
+        release.wait()
+        while polls and world.broken and not perdure.current_activity().cancelled:
+            release.wait()
+        return "partial" if polls and world.broken else "whole"
+
+    @app.actor
+    async def order(ctx):
+        async def late():
+            await ctx.wait_signal("go")
+            await ctx.run(world.do, "typo")
+
+        return (await ctx.gather(ctx.run(count), late()))[0]
+
+    async with rig.open(app) as rt:
+        ref = await rt.spawn(order)
+        await until(lambda: calls)
+        await ref.signal("go")
+        await until(lambda: recorded(ref, "dropped"))
+        release.set()
+        await failed(rt, ref)
+        world.fix()
+        await ref.retry()
+        assert (await ref.result(), len(calls)) == ("whole", 1 + polls)
 
 
 @both_stores

@@ -199,7 +199,8 @@ async def test_an_old_worker_that_wakes_after_its_lease_changes_nothing(
     (tmp_path / "go").touch()
     worker.send_signal(signal.SIGCONT)
     read_until(worker.stdout, "it starts afresh")  # With its lease it could still claim jobs.
-    read_until(worker.stdout, "workers")  # That table has changed, so it cannot join again.
+    # The table of workers has changed, so it cannot join again.
+    read_until(worker.stdout, "routes" if "://" in store_url else "table workers")
     assert contents() == before
     await finish(store_url, tmp_path)
 

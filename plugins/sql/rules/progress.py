@@ -3,7 +3,7 @@
 from typing import Final
 
 from perdure.journal import writes as w
-from perdure.journal.progress import Items, Progress, Restore, SaveStep
+from perdure.journal.progress import Items, Progress, Restore, RetractStep, SaveStep
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import MUTED
 from perdure.plugins.sql.rules import jobs, streams
@@ -39,6 +39,10 @@ def progress(tx: Transaction, write: Progress) -> w.Outcome:
         elif isinstance(entry, Restore):
             if heard:
                 streams.restore(tx, actor, streams.writer_of(address, entry.path))
+        elif isinstance(entry, RetractStep):
+            job.begun = job.attempt  # So that saving the step removes what is retracted here.
+            if heard:
+                streams.retract_step(tx, actor, streams.writer_of(address, entry.path))
         else:
             job.begun = job.attempt
             if heard:

@@ -86,6 +86,10 @@ def retract_job(tx: Transaction, actor: Actor, address: Address) -> None:
         )
 
 
+def retract_step(tx: Transaction, actor: Actor, writer: str) -> None:
+    retract(tx, actor, _written(tx, actor, writer, 0))
+
+
 def retract(tx: Transaction, actor: Actor, rows: list[Row]) -> None:
     """Hide the rows, and tell those who have read them. They are as `_written` gives them."""
     if rows:
