@@ -119,36 +119,6 @@ async def cli_commands(trial: Trial) -> Figures:
     return figures
 
 
-async def inspector_pages(trial: Trial) -> Figures:
-    """The median of five, through ASGI with no socket."""
-    import httpx  # Here, so that the other cases' processes do without these.
-
-    from perdure.inspector import create_app
-
-    id, last = await furnish(trial), f"idle-{trial.n - 1}"
-    pages = {  # With something that each must show.
-        "overview": ("/", f"{trial.n + 1:,}"),
-        "list": ("/actors", "idle-0"),
-        "list by prefix": (f"/actors?prefix={last}", "idler"),
-        "list by rare name": ("/actors?name=chronicler", id),
-        "idle actor": (f"/actor?id={last}", "wake"),
-        "long timeline": (f"/actor?id={id}", 'class="lanes"'),
-        "long journal": (f"/journal?id={id}", "inbox"),
-    }
-    async with perdure.connect(trial.store, read_only=True) as client:
-        transport = httpx.ASGITransport(create_app(client))
-        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
-
-            async def get(path: str, shown: str, _: int) -> None:
-                if shown not in (await http.get(path)).raise_for_status().text:
-                    raise AssertionError(f"{path} does not show {shown!r}")
-
-            return {
-                f"ms for {name}": (await one_by_one(5, partial(get, *page)))["p50 ms"]
-                for name, page in pages.items()
-            }
-
-
 def sending(name: str, send: Callable[[str, str, int], None], n: int) -> Case:
     return Case(name, partial(process_throughput, send), n, versus="send")
 
@@ -163,5 +133,4 @@ CASES = [
     Case("process/latency-at-rest", partial(process_latency, 0.1), 60, targets=PROMPT),
     Case("cli/help", cli_start, 10, targets={"p50 ms": Target("<", 300)}),
     Case("cli/commands", cli_commands, 20_000),
-    Case("inspector", inspector_pages, 100_000),
 ]

@@ -12,6 +12,7 @@ from functools import partial
 import anyio
 import load_fairness
 import load_finding
+import load_inspector
 import load_memory
 import load_streams
 import load_threads
@@ -283,6 +284,7 @@ CASES = [
     *load_memory.CASES,
     *load_streams.CASES,
     *load_finding.CASES,
+    *load_inspector.CASES,
 ]
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 import pytest
 from behaviour.harness import both_stores, info_when, stalled, together, until, waiting
-from postgres_server import find_program
+from postgres_server import find_program, schema_of
 
 import perdure
 
@@ -59,7 +59,8 @@ def at_rest(url):
         return b"".join(path.read_bytes() for path in Path(url).parent.iterdir())
     address, _, query = url.partition("?")
     kept = [pair for pair in query.split("&") if not pair.startswith("schema=")]
-    command = [find_program("pg_dump"), "--data-only", f"{address}?{'&'.join(kept)}"]
+    options = "--data-only", f"--schema={schema_of(url)}"
+    command = [find_program("pg_dump"), *options, f"{address}?{'&'.join(kept)}"]
     return subprocess.run(command, check=True, capture_output=True).stdout
 
 

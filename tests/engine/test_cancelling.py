@@ -77,7 +77,7 @@ def test_a_cancelled_activity_is_waited_for_unless_it_is_abandoned():
     assert (rig.status, rig.effects(writes.StopJob)) == ("running", [writes.StopJob(1)])
     assert rig.finish("done anyway").work().status == "cancelled"
     rig = start(actor, "abandon").cancel().work()
-    assert (rig.status, rig.effects(writes.StopJob)) == ("cancelled", [writes.StopJob(1)])
+    assert (rig.status, rig.effects(writes.StopJob)) == ("cancelled", [writes.StopJob(1, True)])
 
 
 def test_nested_timeouts_each_raise_at_their_own_block():

@@ -10,9 +10,9 @@ from uuid import uuid4
 
 import httpx
 import pytest
+from browsers import chromium
 from cli.running import read_until
 from examples.launching import ENVIRONMENT, EXAMPLES, launch, load
-from inspector.test_browser import chromium
 from playwright.sync_api import expect
 
 import perdure

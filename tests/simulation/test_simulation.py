@@ -23,7 +23,7 @@ UNCOMMON = {
     *("News", "JobStopped", "StopChild", "Bury", "Continue", "checkpoint", "probe"),
     *("result applied at once", "Reschedule", "Release", "signal in time", "signal too late"),
     *("stall", "commit on the loop", "an activity's lease lost"),
-    *("Restore", "duplicate Progress", "a reader's items retracted"),
+    *("Restore", "a reader's items retracted"),
 }
 RARE = {
     *(
@@ -31,6 +31,7 @@ RARE = {
         for fault in ("error", "crash")
         for what in ("Continue", "checkpoint", "End", "Reply", "Post", "Schedule", "Finish")
     ),
+    "duplicate Progress",
     *("fenced Progress", "Interrupted", "crash after: SaveStep", "crash after: Restore"),
     *("error after: Reset", "error after: Beat", "error after: Reschedule"),
     *("error after: result applied at once", "error after: stall"),
