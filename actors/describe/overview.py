@@ -1,5 +1,6 @@
 """Whether all is well with a store. Every read is bounded, and says when it was cut short."""
 
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
@@ -18,6 +19,8 @@ from perdure.journal.survey import Holder, Page, Queue, Window
 from perdure.journal.time import to_datetime
 
 _COUNT_ONLY: Final = Window()
+# How the error of an actor begins, if another actor's failure has ended it.
+_PASSED_ON: Final = re.compile(r"""(?:ActorFailed: actor (['"])(?:\\.|[^\\])*?\1 failed: )+""")
 
 
 class Waiting(NamedTuple):
@@ -197,11 +200,19 @@ async def faults(client: Client, status: Status) -> Page[Fault]:
 
 
 def _type_of(error: ErrorInfo) -> str:
-    """Every failure of an activity has one type, so these are told apart by their causes."""
-    match error.type, error.message.split(": ", 2):
+    """All failures of an activity, or of another actor, have one type, so their causes decide."""
+    kind, message, where = error.type, error.message, ""
+    if passed_on := _PASSED_ON.match(text := f"{kind}: {message}"):
+        (kind, _, message), where = text[passed_on.end() :].partition(": "), " via another actor"
+    match kind, message.split(": ", 2):
         case "ActivityFailed", [activity, cause, *_]:
-            return f"{cause} from {activity}"
-    return error.type
+            return f"{cause} from {activity}{where}"
+    return kind + where
+
+
+def now(client: Client) -> int:
+    """In microseconds, by the clock that `older_than` goes by."""
+    return host_of(client).env.now()
 
 
 async def known_names(client: Client) -> set[str]:

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from perdure.describe import text, values
-from perdure.inspector import lettering
+from perdure.inspector import labels, lettering
 from perdure.inspector.visit import Visit, link
 
 ASSETS: Final = {"style.css": "text/css", "live.js": "text/javascript"}
@@ -41,7 +41,7 @@ _TEMPLATES: Final = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.globals["link"] = link
+_TEMPLATES.globals.update(link=link, label=labels.write)
 _TEMPLATES.filters.update(
     number="{:,}".format,
     exact=escape,  # For a form's field, whose value comes back.

@@ -13,6 +13,7 @@ from starlette.responses import Response
 import perdure
 from perdure.describe.diagnosis import Facts
 from perdure.describe.journals import read_journal
+from perdure.describe.overview import now
 from perdure.describe.text import count
 from perdure.inspector.access import is_same_origin
 from perdure.inspector.rendering import redirect, render
@@ -116,7 +117,7 @@ def report(visit: Visit) -> str:
 async def ask(visit: Visit, form: _Form | None = None, refusal: str = "") -> Response:
     name = _chosen(visit)
     if "id" not in visit.query:
-        return await _in_bulk(visit, name, dry_run=True)
+        return await _in_bulk(visit, name, now(visit.client), dry_run=True)
     info, rewind = await visit.ref.info(), None
     if name == "rewind":
         try:
@@ -133,6 +134,7 @@ async def ask(visit: Visit, form: _Form | None = None, refusal: str = "") -> Res
         form=form or {},
         refusal=refusal,
         rewind=rewind,
+        seen=_seen(name, info),
         # As a message's key, the token makes a form that is posted twice send only once.
         token=rewind.digest if rewind else secrets.token_hex(16),
     )
@@ -144,7 +146,9 @@ async def carry_out(visit: Visit) -> Response:
         raise HTTPException(403, "a change must come from one of the inspector's own pages")
     form = dict(parse_qsl((await visit.request.body()).decode(errors="replace")))
     if "id" not in visit.query:
-        return await _in_bulk(visit, name)
+        if not (counted := form.get("counted", "")).isdecimal() or len(counted) > 18:
+            raise perdure.UsageError("a repair of all that match must be confirmed on its page")
+        return await _in_bulk(visit, name, int(counted), dry_run=False)
     try:
         changed = await _apply(visit, name, form)
     except (perdure.StoreError, perdure.RuntimeClosed):
@@ -163,8 +167,15 @@ def _chosen(visit: Visit) -> str:
     return name
 
 
+def _seen(name: str, info: perdure.Info) -> str:
+    """Differs once the id names another actor, or a skip would take another message."""
+    return f"{info.created.isoformat()} {info.dead_letters if name == 'skip' else ''}".strip()
+
+
 async def _apply(visit: Visit, name: str, form: _Form) -> int:
-    ref = visit.ref
+    ref, info = visit.ref, await visit.ref.info()
+    if (seen := _seen(name, info)) != form.get("seen", seen):
+        raise perdure.UsageError("it has changed since that page was shown. Look at it again")
     match name:
         case "retry":
             return await ref.retry("fresh_steps" in form, "force" in form)
@@ -179,7 +190,7 @@ async def _apply(visit: Visit, name: str, form: _Form) -> int:
             return await send(form.get("name", ""), _parsed(form), key=form.get("token"))
         case "cancel" | "terminate":
             return await (ref.cancel if name == "cancel" else ref.terminate)(form.get("reason", ""))
-    rewind = await _dry_run(visit, await ref.info())
+    rewind = await _dry_run(visit, info)
     if form.get("token") != rewind.digest:
         raise perdure.CannotRetry("it has moved on since that dry run. Here is a new one")
     await ref.rewind(rewind.to, force=bool(rewind.work.total or rewind.warning))
@@ -225,8 +236,8 @@ async def _dry_run(visit: Visit, info: perdure.Info) -> _Rewind:
     return _Rewind(to, dict(point).get(to + 1), len(journal) - to, page, warning, digest)
 
 
-async def _in_bulk(visit: Visit, name: str, **options: bool) -> Response:
-    """Repair all that the query's filters select, or with `dry_run` count them."""
+async def _in_bulk(visit: Visit, name: str, counted: int, *, dry_run: bool) -> Response:
+    """Repair or count the actors that match, less any whose last turn is after `counted`."""
     if name not in _IN_BULK:
         raise perdure.UsageError(f"{name} needs an actor's id")
     refused: list[tuple[str, str]] = []
@@ -235,15 +246,19 @@ async def _in_bulk(visit: Visit, name: str, **options: bool) -> Response:
         if error is not None:
             refused.append((id, str(error)))
 
-    status = {"status": _IN_BULK[name]}
+    status: dict[str, Any] = {"status": _IN_BULK[name]}
     repair: Any = visit.client.retry if name == "retry" else visit.client.resume
-    total = await repair(**options, **await filters_of(visit) | status, progress=note)
+    filters = await filters_of(visit) | status
+    age = filters.get("older_than", 0) + max(now(visit.client) - counted, 0) / 1e6
+    total = await repair(**filters | {"older_than": age}, dry_run=dry_run, progress=note)
     return await render(
         "bulk",
         visit,
         name=name,
         repair=REPAIRS[name],
-        is_done="dry_run" not in options,
+        is_done=not dry_run,
+        counted=counted,
+        left=0 if dry_run else await visit.client.count(**filters),
         filters={key: visit.text(key) for key in FILTERS} | status,
         total=total,
         refused=Page(refused[:_ROWS], len(refused)),

@@ -1,6 +1,5 @@
 """Finding actors: the search box, and the list with its filters."""
 
-import re
 from contextlib import suppress
 from typing import Any, Final
 
@@ -8,6 +7,7 @@ from starlette.responses import Response
 
 import perdure
 from perdure.describe.overview import known_names
+from perdure.inspector import labels
 from perdure.inspector.overview import STATUSES
 from perdure.inspector.rendering import redirect, render
 from perdure.inspector.visit import Visit
@@ -21,7 +21,6 @@ _ROWS: Final = 50
 _SCAN: Final = 50_000  # The most actors that one page looks at, unless it is told to search all.
 _MOST_COUNTED: Final = 100_000
 _MOST_MATCHES: Final = 1000  # That are counted, if counting them takes a scan.
-_BETWEEN_LABELS: Final = re.compile(r"[,\s]\s*(?=[^\s,=]+=)")
 
 
 async def search(visit: Visit) -> Response:
@@ -31,19 +30,12 @@ async def search(visit: Visit) -> Response:
         with suppress(perdure.ActorNotFound, perdure.UsageError, perdure.LimitError):
             return redirect("actor", id=(await client.ref(id).info()).id)
     with suppress(perdure.UsageError, perdure.LimitError):
-        if (labels := _labels(text)) and await client.count(limit=1, labels=labels):
+        if (wanted := labels.read(text)) and await client.count(limit=1, labels=wanted):
             return redirect("actors", labels=text.strip())
     page = await client.page(limit=1, scan=_SCAN, contains=text.strip())
     if not page.actors and (name := await _known_name(client, text.strip())):
         return redirect("actors", name=name)
     return redirect("actors", contains=text.strip())
-
-
-def _labels(text: str) -> dict[str, str]:
-    pairs = [each.partition("=") for each in _BETWEEN_LABELS.split(text.strip()) if each]
-    if not all(sign for _, sign, _ in pairs):
-        raise perdure.UsageError(f"labels are written key=value, not {text.strip()[:80]!r}")
-    return {key.strip(): value.strip() for key, _, value in pairs}
 
 
 async def _known_name(client: perdure.Client, name: str) -> str | None:
@@ -59,7 +51,7 @@ async def filters_of(visit: Visit) -> dict[str, Any]:
         **{key: visit.text(key) for key in ("status", "prefix", "parent")},
         **{key: visit.number(key) for key in ("version", "older_than")},
         "contains": visit.text("contains").strip(),
-        "labels": _labels(visit.text("labels")),
+        "labels": labels.read(visit.text("labels")),
         "name": name and (await _known_name(visit.client, name) or name),
     }
     return {key: value for key, value in given.items() if value not in (None, "", {})}

@@ -57,3 +57,54 @@ async def test_a_repair_that_does_not_apply_says_so(live):
         assert "nothing changed" in (await get.post(await get("/repair", do=name, id="b"))).text
     assert (await get("/repair", do="terminate", status="running")).status == 400
     assert (await get("/repair", do="delete", id="b")).status == 404
+
+
+async def stalled(rt, id):
+    shop.faults.add("pricing")
+    ref = await rt.spawn(shop.basket, id=id)
+    await ref.send_many("items", [{"cost": 1}, {"cost": 2}])
+    await reaches(ref, lambda info: info.status == "stalled")
+    return ref
+
+
+@pytest.mark.parametrize("do, status", [("retry", "failed"), ("resume", "stalled")])
+async def test_a_repair_of_all_leaves_those_that_it_did_not_count(live, do, status):
+    rt, get = live
+
+    async def broken(id):
+        if status == "stalled":
+            return await stalled(rt, id)
+        shop.faults.add("carrier")
+        ref = await rt.spawn(shop.ship, "1 High Street", id=id)
+        await reaches(ref, lambda info: info.status == "failed")
+        return ref
+
+    early = await broken("early")
+    form = await get("/repair", do=do)
+    late = await broken("late")
+    shop.faults.clear()
+    assert (await get.post(form, counted="")).status == 400
+    report = (await get.post(form)).text
+    assert "d 1 actor." in report and "1 actor still matches" in report
+    assert (await early.info()).status != status == (await late.info()).status
+
+
+async def test_a_skip_that_is_posted_twice_takes_one_message(live):
+    rt, get = live
+    ref = await stalled(rt, "b")
+    form = await get("/repair", do="skip", id="b")
+    await get.post(form)
+    await reaches(ref, lambda info: info.status == "stalled" and info.dead_letters)
+    assert (await get.post(form)).status == 409
+    assert (await ref.info()).dead_letters == 1
+
+
+async def test_a_form_does_nothing_to_a_new_actor_with_the_same_id(live):
+    rt, get = live
+    ref = await rt.spawn("unknown", id="b")
+    form = await get("/repair", do="terminate", id="b")
+    await ref.terminate()
+    await rt.delete("b")
+    ref = await rt.spawn("unknown", id="b")
+    assert (await get.post(form)).status == 409
+    assert (await ref.info()).status == "running"
