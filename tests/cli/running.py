@@ -1,6 +1,7 @@
 """Running the command, in this process or in its own."""
 
 import json
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ def error(*words, input=None, code=None):
 def process(*words, **options):
     """Its current directory is this one, so it finds the module `shop`."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    # A shell's background job ignores Ctrl-C, and would pass that on.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([*PERDURE, *map(str, words)], cwd=HERE, **options) as started:
         try:
             yield started
