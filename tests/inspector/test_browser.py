@@ -1,7 +1,6 @@
 """An operator's jobs, done in headless Chromium against live workers."""
 
 import json
-import shutil
 import signal
 import socket
 import subprocess
@@ -14,10 +13,11 @@ import httpx
 import pytest
 import uvicorn
 from anyio.from_thread import start_blocking_portal
+from browsers import chromium
 from fastapi import FastAPI
 from inspector import shop
 from inspector.inspector_cast import AWKWARD, INTEGERS, populate, reaches, shown
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import perdure
 from perdure.inspector import create_app
@@ -45,11 +45,8 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def browser():
     """Not for the session, because Playwright keeps an event loop running in this thread."""
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "Chromium is not on PATH. On Debian: apt-get install chromium"
-    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[offline, "--disable-gpu"])
+    with chromium() as started:
+        yield started
 
 
 @pytest.fixture
