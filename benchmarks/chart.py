@@ -11,7 +11,7 @@ Row = dict[str, Any]
 
 COLUMNS = 3
 PANEL, LABEL, BAR, LINE, MARGIN = 290, 66, 150, 19, 20
-SYSTEMS = {"dbos": "DBOS", "restate": "Restate", "temporal": "Temporal"}
+SYSTEMS = {"dbos": "DBOS", "huey": "Huey", "restate": "Restate", "temporal": "Temporal"}
 STORES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
 WORKLOADS = {
     "mailbox": "Messages to one actor",
@@ -20,6 +20,11 @@ WORKLOADS = {
     "steps": "Activities in sequence",
     "fanout": "Activities all at once",
     "latency": "Spawn to result",
+    "entities": "Calls to 64 entities",
+    "cold": "Calls to entities not in memory",
+    "payloads": "Workflows that pass 256 KB",
+    "streams": "Streamed tokens",
+    "jobs": "Jobs from blocking code",
 }
 # It paints its own background, because a page's theme need not be the system's.
 STYLE = """

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -83,9 +84,36 @@ def test_the_table_shows_baselines_missed_targets_and_wrong_results(tmp_path):
     assert "got [10], expected [55]" in done.stderr
 
 
-def test_the_peer_harness_drives_perdure():
-    report = json.loads(run("peers/perdure_driver.py", "mailbox", "600").stdout)
-    assert (report["n"], report["unit"]) == (600, "msgs/s")
+@pytest.mark.parametrize(
+    ("workload", "n", "unit"),
+    [
+        ("mailbox", 600, "msgs/s"),
+        ("entities", 128, "calls/s"),
+        ("cold", 20, "calls/s"),
+        ("payloads", 2, "workflows/s"),
+        ("jobs", 5, "jobs/s"),
+    ],
+)
+def test_the_peer_harness_drives_perdure(workload, n, unit):
+    report = json.loads(run("peers/perdure_driver.py", workload, str(n)).stdout)
+    assert (report["n"], report["unit"]) == (n, unit)
+
+
+def test_every_row_is_compared_with_its_best_peer_and_charted(tmp_path, monkeypatch):
+    def measure(system, store, workload, n):
+        seconds = {"perdure": 1, "dbos": 100, "huey": 100, "restate": 200}.get(system, 400)
+        return {"value": seconds if workload == "latency" else 1 / seconds, "unit": "units"}
+
+    figures = tmp_path / "peers.json"
+    main = runpy.run_path(str(BENCHMARKS / "peers/compare.py"))["main"]
+    monkeypatch.setitem(main.__globals__, "measure", measure)
+    monkeypatch.setattr(sys, "argv", ["compare.py", f"--json={figures}"])
+    assert main() == 0
+    rows = json.loads(figures.read_text())
+    assert {(row["best"], round(row["ratio"])) for row in rows} == {("dbos", 100), ("huey", 100)}
+    rounds = {(system, len(got)) for row in rows for system, got in row["samples"].items()}
+    assert {system for system, count in rounds if count < 3} == {"duroxide", "temporal"}
+    assert run("chart.py", figures).stdout.count('class="title"') == len(rows)
 
 
 def test_the_chart_draws_bars_to_scale(tmp_path):

@@ -16,27 +16,42 @@ from typing import Any, NamedTuple
 class Workload(NamedTuple):
     target: float
     ours: int  # Large enough to run for about a second.
-    theirs: int  # Small, because several peers slow down as N grows.
-    peers: tuple[str, ...]  # Fastest first.
+    peers: dict[str, int]  # Fastest first, each with a size that takes it a few seconds at most.
+
+
+def sized(target: float, ours: int, **peers: int) -> Workload:
+    return Workload(target, ours, peers)
 
 
 STORES = {
     "sqlite": {
-        "mailbox": Workload(25, 60_000, 2_000, ("duroxide", "temporal", "dbos", "restate")),
-        "fleet": Workload(10, 60_000, 10_000, ("duroxide", "restate", "temporal", "dbos")),
-        "workflows": Workload(4, 8_000, 2_000, ("restate", "dbos", "duroxide", "temporal")),
-        "steps": Workload(2.5, 3_000, 2_000, ("restate", "dbos", "temporal", "duroxide")),
-        "fanout": Workload(8, 10_000, 500, ("restate", "dbos", "duroxide", "temporal")),
-        "latency": Workload(3, 1_000, 500, ("dbos", "restate", "duroxide", "temporal")),
-        "streams": Workload(50, 100_000, 3_000, ("dbos",)),
+        "mailbox": sized(40, 60_000, duroxide=2_000, temporal=2_000, dbos=2_000, restate=2_000),
+        "fleet": sized(10, 60_000, duroxide=10_000, restate=10_000, temporal=2_000, dbos=2_000),
+        "workflows": sized(4, 8_000, restate=2_000, dbos=1_000, duroxide=400, temporal=300),
+        "steps": sized(2.5, 3_000, dbos=2_000, restate=2_000, temporal=500, duroxide=300),
+        "fanout": sized(8, 10_000, restate=500, dbos=500, temporal=500, duroxide=500),
+        "latency": sized(3, 1_000, dbos=500, restate=500, duroxide=300, temporal=200),
+        "entities": sized(8, 20_000, restate=3_000, dbos=640),
+        "cold": sized(3, 40_000, restate=3_000, dbos=640),
+        "payloads": sized(2, 200, restate=100, dbos=100),
+        "streams": sized(50, 100_000, dbos=3_000),
+        "jobs": sized(2, 4_000, huey=4_000),
     },
     "postgres": {
-        "mailbox": Workload(10, 30_000, 2_000, ("duroxide", "dbos")),
-        "fleet": Workload(5, 30_000, 3_000, ("duroxide", "dbos")),
-        "workflows": Workload(5, 4_000, 500, ("dbos", "duroxide")),
-        "streams": Workload(30, 60_000, 3_000, ("dbos",)),
+        "mailbox": sized(30, 30_000, duroxide=2_000, dbos=1_000),
+        "fleet": sized(6, 30_000, duroxide=3_000, dbos=1_000),
+        "workflows": sized(10, 4_000, dbos=500, duroxide=500),
+        "steps": sized(2, 2_000, dbos=1_000, duroxide=200),
+        "fanout": sized(2, 10_000, dbos=500, duroxide=500),
+        "latency": sized(2, 500, dbos=300, duroxide=200),
+        "entities": sized(25, 10_000, dbos=640),
+        "cold": sized(2, 40_000, dbos=640),
+        "payloads": sized(2, 100, dbos=100),
+        "streams": sized(30, 60_000, dbos=3_000),
+        "jobs": sized(2, 4_000, huey=4_000),
     },
 }
+FAR_BEHIND = 3  # A peer that the best peer beats by this factor runs no more rounds.
 
 Row = dict[str, Any]
 
@@ -58,23 +73,28 @@ def measure(system: str, store: str, workload: str, n: int) -> Row | None:
 
 
 def compare(store: str, name: str, args: argparse.Namespace) -> Row:
+    def lead(value: float, other: float) -> float:
+        return other / value if name == "latency" else value / other
+
     spec = STORES[store][name]
-    peers = spec.peers[:2] if args.best_only else spec.peers
-    sizes = {"perdure": spec.ours} | dict.fromkeys(peers, spec.theirs)
-    sizes = {system: max(1, round(n * args.scale)) for system, n in sizes.items()}
+    peers = list(spec.peers.items())[: 2 if args.best_only else None]
+    sizes = {
+        system: max(1, round(n * args.scale)) for system, n in [("perdure", spec.ours), *peers]
+    }
     samples: dict[str, list[float]] = {system: [] for system in sizes}
-    unit = ""
+    running, unit = list(sizes), ""
     for _ in range(args.rounds):
-        for system, n in sizes.items():
-            if report := measure(system, store, name, n):
+        for system in running:
+            if report := measure(system, store, name, sizes[system]):
                 samples[system].append(report["value"])
                 unit = report["unit"]
-    medians = {system: statistics.median(values) for system, values in samples.items() if values}
+        medians = {system: statistics.median(got) for system, got in samples.items() if got}
+        theirs = {peer: value for peer, value in medians.items() if peer != "perdure"}
+        behind = {p for p in theirs for v in theirs.values() if lead(v, theirs[p]) > FAR_BEHIND}
+        running = [system for system in running if system not in behind]
     ratios = {}
     if len(samples["perdure"]) == args.rounds:  # A peer may fail a round, and perdure may not.
-        ours = medians["perdure"]
-        for peer in medians.keys() - {"perdure"}:
-            ratios[peer] = medians[peer] / ours if name == "latency" else ours / medians[peer]
+        ratios = {peer: lead(medians["perdure"], value) for peer, value in theirs.items()}
     best = min(ratios, key=ratios.__getitem__, default=None)
     verdict = {"best": best, "ratio": ratios[best] if best else 0, "target": spec.target}
     figures = {"unit": unit, "sizes": sizes, "samples": samples, "medians": medians}
@@ -105,6 +125,8 @@ def main() -> int:
     parser.add_argument("--best-only", action="store_true", help="only the two fastest peers")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     cells = [
         (store, name)
         for store in args.stores or STORES

@@ -8,7 +8,7 @@ from typing import Any
 
 import harness
 import servers
-from dbos import DBOS, DBOSConfig, SetWorkflowID, WorkflowHandle
+from dbos import DBOS, DBOSConfig, DurableObject, SetWorkflowID, WorkflowHandle
 from harness import Job, Message, RaceResult, Reader, Setup
 
 
@@ -54,6 +54,27 @@ def race(count: int) -> RaceResult:
     return outcome
 
 
+@DBOS.durable_object("counter")
+class Counter(DurableObject):
+    @DBOS.workflow()
+    def add(self, amount: int) -> int:
+        total: int = self.state.get("total", 0) + amount
+        self.state.set("total", total)
+        return total
+
+
+@DBOS.step()
+def extend(text: str) -> str:
+    return text + "."
+
+
+@DBOS.workflow()
+def relay(text: str) -> int:
+    for _ in range(3):
+        text = extend(text)
+    return len(text)
+
+
 @DBOS.step()
 def generate(count: int) -> None:
     for i in range(count):
@@ -96,6 +117,12 @@ class Dbos:
             return await asyncio.to_thread(call)
         with SetWorkflowID(key):
             return await fanout(count)
+
+    async def add(self, key: str, amount: int) -> int:
+        return await asyncio.to_thread(Counter.ref(key).add, amount)
+
+    async def relay(self, key: str, text: str) -> int:
+        return await asyncio.to_thread(relay, text)
 
     async def stream(self, key: str, count: int) -> list[str]:
         def follow() -> list[str]:

@@ -1,6 +1,7 @@
 """Workloads, result checks and the command line shared by the peer drivers.
 
-A driver implements `Peer` and calls `main`. Usage: `python X_driver.py WORKLOAD N`.
+A driver implements `Peer`, or the protocols of its workloads, and calls `main`.
+Usage: `python X_driver.py WORKLOAD N`.
 BENCH_VARIANT picks one of a driver's variants; BENCH_LIMIT_S is the time limit.
 """
 
@@ -33,6 +34,8 @@ FLEET_SIZE = 100
 ROLL_EVERY = 500
 RACE_TIMER_MS = 10
 STREAMS = 20
+PAYLOAD_BYTES = 256 * 1024
+PAYLOADS_IN_FLIGHT = 10
 LIMIT_S = float(os.environ.get("BENCH_LIMIT_S", "90"))
 
 Reader = Literal["mailbox", "race"]
@@ -67,6 +70,21 @@ class Peer(Protocol):
 class StreamingPeer(Peer, Protocol):
     async def stream(self, key: str, count: int) -> list[str]:
         """Follow, from outside, an activity that streams `count` tokens; return them."""
+
+
+class EntityPeer(Peer, Protocol):
+    async def add(self, key: str, amount: int) -> int:
+        """Add to a durable counter that is created by its first call; return its total."""
+
+
+class RelayPeer(Peer, Protocol):
+    async def relay(self, key: str, text: str) -> int:
+        """Run a workflow that passes `text` through three activities; return its final length."""
+
+
+class JobPeer(Protocol):
+    def jobs(self, count: int) -> list[int]:
+        """From blocking code, queue echo jobs one by one for a worker process; return results."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +180,49 @@ async def _streams(peer: StreamingPeer, n: int) -> Report:
     return _rate(count * STREAMS, started, "tokens/s")
 
 
+async def _entities(peer: EntityPeer, n: int) -> Report:
+    each = max(1, n // SENDERS)
+
+    async def caller(k: int) -> None:
+        for total in range(1, each + 1):
+            _check(await peer.add(f"counter-{k}", 1), total)
+
+    started = time.perf_counter()
+    await asyncio.gather(*map(caller, range(SENDERS)))
+    return _rate(each * SENDERS, started, "calls/s")
+
+
+async def _cold(peer: EntityPeer, n: int) -> Report:
+    keys = [f"counter-{k}" for k in random.Random(0).sample(range(10**9), max(1, n // 2))]
+
+    async def call(total: int, i: int) -> None:
+        _check(await peer.add(keys[i], 1), total)
+
+    started = time.perf_counter()
+    for total in (1, 2):
+        await _spread(len(keys), SENDERS, partial(call, total))
+    return _rate(2 * len(keys), started, "calls/s")
+
+
+async def _payloads(peer: RelayPeer, n: int) -> Report:
+    noise = random.Random(0)
+    texts = [noise.randbytes(PAYLOAD_BYTES // 2).hex() for _ in range(n)]
+
+    async def one(i: int) -> None:
+        _check(await peer.relay(f"relay-{i}", texts[i]), PAYLOAD_BYTES + 3)
+
+    started = time.perf_counter()
+    await _spread(n, PAYLOADS_IN_FLIGHT, one)
+    return _rate(n, started, "workflows/s")
+
+
+async def _jobs(peer: JobPeer, n: int) -> Report:
+    await asyncio.to_thread(peer.jobs, 1)  # Waits for the worker to start.
+    started = time.perf_counter()
+    _check(await asyncio.to_thread(peer.jobs, n), list(range(n)))
+    return _rate(n, started, "jobs/s")
+
+
 WORKLOADS: dict[str, Callable[[Any, int], Awaitable[Report]]] = {
     "mailbox": partial(_mailboxes, 1),
     "fleet": partial(_mailboxes, FLEET_SIZE),
@@ -171,6 +232,10 @@ WORKLOADS: dict[str, Callable[[Any, int], Awaitable[Report]]] = {
     "latency": _latency,
     "race": _race,
     "streams": _streams,
+    "entities": _entities,
+    "cold": _cold,
+    "payloads": _payloads,
+    "jobs": _jobs,
 }
 
 
@@ -179,7 +244,7 @@ WORKLOADS: dict[str, Callable[[Any, int], Awaitable[Report]]] = {
 
 def main(
     name: str,
-    connect: Callable[[Setup], AbstractAsyncContextManager[Peer]],
+    connect: Callable[[Setup], AbstractAsyncContextManager[Any]],
     variants: Sequence[str] = (),
 ) -> NoReturn:
     parser = argparse.ArgumentParser(description=f"Benchmark {name}.")
@@ -205,7 +270,8 @@ def main(
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(IN_FLIGHT))
         started = time.perf_counter()
         async with connect(Setup(workdir, args.workload, variant)) as peer:
-            await _run_checked(peer, "steps", "warm-up", 1)
+            if args.workload != "jobs":  # That one has a warm-up of its own.
+                await _run_checked(peer, "steps", "warm-up", 1)
             start_s = round(time.perf_counter() - started, 2)
             outcome.update(await WORKLOADS[args.workload](peer, args.n), start_s=start_s)
 

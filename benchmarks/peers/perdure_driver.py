@@ -58,6 +58,33 @@ async def race(ctx: Context, count: int) -> Any:
     return outcome
 
 
+@app.entity
+@dataclass
+class Counter:
+    total: int = 0
+
+    def add(self, ctx: Context, amount: int) -> int:
+        self.total += amount
+        return self.total
+
+
+@app.activity
+async def extend(text: str) -> str:
+    return text + "."
+
+
+@app.actor
+async def relay(ctx: Context, text: str) -> int:
+    for _ in range(3):
+        text = await ctx.run(extend, text)
+    return len(text)
+
+
+@app.activity
+def job(value: int) -> int:
+    return value
+
+
 ACTORS = {"steps": steps, "fanout": fanout, "mailbox": mailbox, "race": race}
 
 
@@ -77,18 +104,38 @@ class Perdure:
     async def run(self, kind: Job, key: str, count: int) -> Any:
         return await (await self.runtime.spawn(ACTORS[kind], count, id=key)).result()
 
+    async def add(self, key: str, amount: int) -> Any:
+        return await self.runtime.entity(Counter, key).ask(Counter.add, amount)
+
+    async def relay(self, key: str, text: str) -> Any:
+        return await (await self.runtime.spawn(relay, text, id=key)).result()
+
     async def stream(self, key: str, count: int) -> list[str]:
         ref = await self.runtime.spawn(talk, count, id=key)
         return [item.value async for item in ref.stream("tokens", str)]
 
 
+@dataclass
+class Jobs:
+    client: perdure.SyncClient
+
+    def jobs(self, count: int) -> list[int]:
+        queued = [self.client.spawn(job, i) for i in range(count)]
+        return [ref.result() for ref in queued]
+
+
 @asynccontextmanager
-async def connect(setup: Setup) -> AsyncIterator[Perdure]:
+async def connect(setup: Setup) -> AsyncIterator[Perdure | Jobs]:
     store = str(setup.workdir / "perdure.db")
     if setup.variant == "postgres":
         store = await servers.postgres(setup.workdir)
-    async with app.open(store) as runtime:
-        yield Perdure(runtime)
+    if setup.workload == "jobs":
+        servers.worker("perdure", "worker", store, "perdure_driver:app", "--log-level=error")
+        with perdure.connect_sync(store) as client:
+            yield Jobs(client)
+    else:
+        async with app.open(store) as runtime:
+            yield Perdure(runtime)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ bind-address = "{host}:{ingress}"
 """
 
 mailbox = restate.VirtualObject("mailbox")
+counter = restate.VirtualObject("counter")
 relay = restate.Service("relay")
 steps, fanout, race = (restate.Workflow(name) for name in ("steps", "fanout", "race"))
 
@@ -85,7 +86,25 @@ async def signal(ctx: restate.Context, request: dict[str, Any]) -> None:
     ctx.resolve_signal(request["invocation"], "inbox", request["message"])
 
 
-app = restate.app([mailbox, relay, steps, fanout, race])
+@counter.handler()
+async def increase(ctx: restate.ObjectContext, amount: int) -> int:
+    value = (await ctx.get("total", type_hint=int) or 0) + amount
+    ctx.set("total", value)
+    return value
+
+
+async def extend(text: str) -> str:
+    return text + "."
+
+
+@relay.handler()
+async def carry(ctx: restate.Context, text: str) -> int:
+    for _ in range(3):
+        text = await ctx.run_typed("extend", extend, text=text)
+    return len(text)
+
+
+app = restate.app([mailbox, counter, relay, steps, fanout, race])
 
 
 @dataclass
@@ -119,6 +138,12 @@ class Restate:
 
     async def run(self, kind: Job, key: str, count: int) -> Any:
         return await self.call(f"/{kind}/{key}/run", count)
+
+    async def add(self, key: str, amount: int) -> Any:
+        return await self.call(f"/counter/{key}/increase", amount)
+
+    async def relay(self, key: str, text: str) -> Any:
+        return await self.call("/relay/carry", text)
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""Servers on loopback that last for one run."""
+"""Servers on loopback, and worker processes, that last for one run."""
 
 import asyncio
 import os
@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -56,6 +57,13 @@ async def serve(
             return
         await asyncio.sleep(0.01)
     raise RuntimeError(f"{command[0]} exited: {log.read_text()[-2000:]}")
+
+
+def worker(*arguments: str) -> None:
+    """Run a Python module, in this folder, until the run ends."""
+    command = [sys.executable, "-B", "-m", *arguments]
+    process = subprocess.Popen(command, cwd=Path(__file__).parent, start_new_session=True)
+    running.callback(_stop, process)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
