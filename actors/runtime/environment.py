@@ -8,10 +8,12 @@ import random
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import copy_context
+from functools import partial
 from hashlib import blake2b
 from heapq import heapify, heappop, heappush
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any, Final, Generic, TypeAlias
 
 import anyio
 import anyio.to_thread
@@ -23,6 +25,9 @@ from perdure.runtime.backend import Backend, Flag
 
 # Its time, a tie-breaker, its callback (None once spent), and whether it was set by `after`.
 Alarm: TypeAlias = list[Any]
+_Calls: TypeAlias = "queue.SimpleQueue[_Call[Any] | None]"
+
+_MOST_READERS: Final = 8
 
 log = logging.getLogger("perdure")
 
@@ -40,9 +45,10 @@ class Environment:
         self._order = count()
         self._sleep: anyio.CancelScope | None = None
         self._threads = anyio.CapacityLimiter(math.inf)  # `max_activities` is the only limit.
-        self._readers = anyio.CapacityLimiter(8)
+        self._reads = self._readers = 0  # Those awaited, and the threads for them.
         # Looked up in the module, because gevent may patch it after this one is imported.
-        self._store_jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._write_calls: _Calls = queue.SimpleQueue()
+        self._read_calls: _Calls = queue.SimpleQueue()
 
     # Chance
 
@@ -146,9 +152,22 @@ class Environment:
     # Threads
 
     async def read(self, function: Callable[[], T]) -> T:
-        return await anyio.to_thread.run_sync(
-            function, abandon_on_cancel=True, limiter=self._readers
-        )
+        """Run `function` on a reading thread, unless the caller is cancelled before it begins.
+
+        anyio's threads share a thread-local, which makes them fail side by side if gevent has
+        turned threads into greenlets since anyio was imported.
+        """
+        call = _Call(partial(copy_context().run, function), self.backend)
+        self._reads += 1
+        self._read_calls.put(call)
+        if self._readers < min(self._reads, _MOST_READERS):
+            self._readers += 1
+            _start_thread("perdure-reader", self._read_calls, lambda: None)
+        try:
+            return await call.outcome()
+        finally:
+            call.function = None
+            self._reads -= 1
 
     async def in_thread(self, function: Callable[[], T]) -> T:
         # In a list, because trio refuses a function that returns a coroutine.
@@ -163,40 +182,60 @@ class Environment:
 
     def start_store_thread(self, between_writes: Callable[[], float]) -> None:
         """Start the one thread that writes. `between_writes` says how soon to call it again."""
-        name = "perdure-store"
-        threading.Thread(
-            target=self._run_store_thread, args=(between_writes,), name=name, daemon=True
-        ).start()
+        _start_thread("perdure-store", self._write_calls, between_writes)
 
-    def stop_store_thread(self) -> None:
-        self._store_jobs.put(None)
+    def stop_store_threads(self) -> None:
+        self._write_calls.put(None)
+        while self._readers:
+            self._readers -= 1
+            self._read_calls.put(None)
 
     async def write(self, function: Callable[[], T]) -> T:
         """Run `function` on the store's thread, even if the caller is cancelled meanwhile."""
-        done = self.backend.event()
-        value: list[T] = []
-        error: list[BaseException] = []
+        call = _Call(function, self.backend)
+        self._write_calls.put(call)
+        return await call.outcome()
 
-        def job() -> None:
+
+class _Call(Generic[T]):
+    """A function that another thread runs for the event loop."""
+
+    __slots__ = ("function", "_backend", "_done", "_value", "_errors")
+
+    _value: T
+
+    def __init__(self, function: Callable[[], T], backend: Backend) -> None:
+        self.function: Callable[[], T] | None = function  # None once nobody wants it run.
+        self._backend, self._done = backend, backend.event()
+        self._errors: list[BaseException] = []
+
+    def run(self) -> None:
+        if (function := self.function) is not None:
             try:
-                value.append(function())
-            except BaseException as raised:
-                error.append(raised)
-            self.backend.post(done.set)
+                self._value = function()
+            except BaseException as error:
+                self._errors.append(error)
+            self._backend.post(self._done.set)
 
-        self._store_jobs.put(job)
-        await done.wait()
-        if error:
-            raise error.pop()
-        return value[0]
+    async def outcome(self) -> T:
+        await self._done.wait()
+        if self._errors:
+            raise self._errors.pop()  # Kept, the error and its traceback would form a cycle.
+        return self._value
 
-    def _run_store_thread(self, between_writes: Callable[[], float]) -> None:
+
+def _start_thread(name: str, calls: _Calls, between: Callable[[], float | None]) -> None:
+    """It runs the calls until it meets None. `between` says how soon to call `between` again."""
+
+    def serve() -> None:
         while True:
             try:
-                job = self._store_jobs.get(timeout=between_writes())
+                call = calls.get(timeout=between())
             except queue.Empty:
                 continue
-            if job is None:
+            if call is None:
                 return
-            job()
-            del job  # Free the commit's payloads before waiting for the next job.
+            call.run()
+            del call  # Free its payloads before waiting for the next.
+
+    threading.Thread(target=serve, name=name, daemon=True).start()

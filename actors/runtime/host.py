@@ -272,7 +272,7 @@ class Host:
         try:
             await self.env.write(close)
         finally:
-            self.env.stop_store_thread()
+            self.env.stop_store_threads()
 
     def _between_writes(self) -> float:
         """On the store's thread: renew the lease, and look for the commits of others."""
