@@ -71,12 +71,19 @@ class Source:
             return self.claim(1), len(queries), len(work)
 
     def cost(self):
-        """Of claiming one job, once a claim has cleared away the index entries of changed rows."""
-        self.schedule([f"new {self.ops}", f"newer {self.ops}"])
-        assert len(self.claim(1)) == 1
-        claimed, *cost = self.counted_claim()
-        assert len(claimed) == 1
-        return cost
+        """Of claiming one job, once a claim has cleared away the index entries of changed rows.
+
+        PostgreSQL keeps those while any other connection has a snapshot, so this is the least of
+        several tries.
+        """
+        costs = []
+        for _ in range(5):
+            self.schedule([f"new {self.ops}", f"newer {self.ops}"])
+            assert len(self.claim(1)) == 1
+            claimed, *cost = self.counted_claim()
+            assert len(claimed) == 1
+            costs.append(cost)
+        return min(costs)
 
 
 @pytest.fixture
