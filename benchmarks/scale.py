@@ -1,7 +1,7 @@
 """Speed and memory at a usual size, and under NAME/10x at ten times it.
 
 It includes the cases of load_*.py. The slowest, such as the ten-minute soak/10x, run only when
-named. For the two soaks, n is in seconds.
+named. For the soaks, n is in seconds.
 """
 
 import sys
@@ -14,6 +14,7 @@ import load_fairness
 import load_finding
 import load_inspector
 import load_memory
+import load_soak
 import load_streams
 import load_threads
 import load_waiting
@@ -278,6 +279,7 @@ CASES = [
     *flat("outrun", outrun, 100_000),
     Case("soak", soak, 60, targets=STEADY),
     Case("soak/10x", soak, 600, targets=STEADY, on_request=True),
+    *load_soak.CASES,
     *load_waiting.CASES,
     *load_fairness.CASES,
     *load_threads.CASES,

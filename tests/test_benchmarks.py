@@ -50,8 +50,9 @@ def run(script, *arguments, status=0):
     ("command", "case", "unit"),
     [
         ("mailbox_throughput.py", "send_many/many/trio", "commits/message"),
+        ("load_soak.py", "soak-features", "x rows"),
         ("wide.py --skip=cli/commands --skip=*/16-threads --skip=*-at-rest", "race", "x send"),
-        (f"scale.py --skip=*/10x --skip=soak --skip=backlog {LENGTHY}", "idle", "s to open"),
+        (f"scale.py --skip=*/10x --skip=soak* --skip=backlog {LENGTHY}", "idle", "s to open"),
         pytest.param("wide.py", "cli/commands", "ms for replay", marks=pytest.mark.deep),
         pytest.param("scale.py", "soak", "MB of WAL at most", marks=pytest.mark.deep),
     ],
