@@ -3,7 +3,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from format import frozen
+from format import frozen, frozen_2
 from postgres_server import schema_of
 
 RELEASE = "927d0e7"
@@ -26,11 +26,21 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture
-def old(store_url, request):
-    """A copy of the frozen store."""
+def restore(fixtures, store_url, request):
     if "://" not in store_url:
-        return shutil.copy(frozen.SQLITE, store_url)
-    dump = frozen.DUMP.read_text().replace(frozen.SCHEMA, schema_of(store_url))
+        return shutil.copy(fixtures.SQLITE, store_url)
+    dump = fixtures.DUMP.read_text().replace(fixtures.SCHEMA, schema_of(store_url))
     request.getfixturevalue("postgres_server").sql(dump)
     return store_url
+
+
+@pytest.fixture
+def old(store_url, request):
+    """A copy of the frozen store of format 1."""
+    return restore(frozen, store_url, request)
+
+
+@pytest.fixture
+def second(store_url, request):
+    """A copy of the frozen store of format 2."""
+    return restore(frozen_2, store_url, request)
