@@ -154,7 +154,7 @@ class Work(Effect[T_co]):
         return True
 
     def _record_drop(self) -> None:
-        self.engine.record(events.DROPPED, self.number, self._kind)
+        raise NotImplementedError
 
     def _error(self, outcome: Outcome, body: bytes) -> BaseException | None:
         raise NotImplementedError

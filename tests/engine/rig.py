@@ -308,6 +308,14 @@ class Rig:
         self.stored.row.status, self.stored.row.wake = "running", self.now
         return self.work()
 
+    def go_back(self, kind, keep, ops=0):
+        """Append a repair's event, which keeps so many events after the first, and go on."""
+        run = self.crash().events()[1:]
+        ops = max(ops, *(event.op for event in run))
+        cut = {"to": keep + 1, "keep": keep, "until": len(run), "ops": ops, "started": keep > 0}
+        self.stored._append(events.pack([events.Event(kind, at=self.now, detail=cut)]))
+        return self.restart()
+
     def replay(self, incarnation=None):
         """Run the code against one incarnation's journal, which must match, and store nothing."""
         stored = self.stored
@@ -378,6 +386,13 @@ class Rig:
 
     def effects(self, kind):
         return [e for turn in self.stored.turns for e in turn.effects if isinstance(e, kind)]
+
+    def weight(self):
+        """The bytes that a new actor's first step says that it has added to its turn."""
+        activation = Activation(self.stored.claim(), self.rules)
+        size = activation.step(lambda: self.now, self.now)
+        activation.close()
+        return size
 
     def sizes(self):
         """How much the activation holds of what could pile up."""

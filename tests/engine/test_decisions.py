@@ -292,3 +292,81 @@ def test_without_source_only_a_drop_straight_after_the_call_is_forgotten():
 
 def test_the_place_of_a_forgotten_await_is_in_the_user_s_code():
     assert place([(judge.__code__, 0), (idle.__code__, 0)])[0] == idle.__code__.co_filename
+
+
+# Limits on actors, and calls to other actors
+
+
+@pytest.mark.parametrize(
+    ("concurrency", "admitted", "starts"), [(None, False, True), (1, True, True), (1, False, False)]
+)
+def test_a_cancel_runs_no_code_of_an_actor_that_still_waits_for_its_limit(
+    concurrency, admitted, starts
+):
+    rig = Rig(perdure.App().actor(concurrency=concurrency)(idle))
+    rig.stored.row.admitted_by = "idle\t" * admitted
+    assert bool(rig.cancel().work().events(events.STARTED)) == starts
+
+
+def test_a_task_that_is_made_while_a_cancel_waits_is_cancelled():
+    async def actor(ctx):
+        task = ctx.task(ctx.run(work))
+        with suppress(Cancelled):
+            await ctx.receive("a")
+        with suppress(Cancelled):
+            await task
+        return "cancelled"
+
+    rig = Rig(actor).cancel().work()
+    assert (rig.result, rig.running) == ("cancelled", [])
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda ctx: ctx.spawn("other", send=("a", 0), key=""), "a key"),
+        (lambda ctx: ctx.spawn("other", key="once"), "exist_ok"),
+        (lambda ctx: ctx.cancel(""), "an id"),
+        (lambda ctx: ctx.cancel("bob", "x" * 2000), "the reason"),
+        (lambda ctx: ctx.result_of(""), "an id"),
+        (lambda ctx: ctx.result_of(ctx.id), "its own result"),
+    ],
+)
+def test_a_bad_call_to_another_actor_raises_at_once(call, words):
+    async def actor(ctx):
+        with pytest.raises(perdure.PerdureError, match=words):
+            call(ctx)
+        return await ctx.result_of("bob")
+
+    assert start(actor, limits=Limits(payload=1000)).waiting == [("result", "bob")]
+
+
+def test_cancelling_an_actor_that_has_ended_gives_false():
+    async def actor(ctx):
+        return await ctx.cancel("bob")
+
+    assert start(actor).finish(b"", op=1, outcome=writes.ENDED).work().result is False
+
+
+def test_a_result_that_races_another_actor_s_takes_a_place_in_the_mailbox():
+    async def actor(ctx):
+        return await ctx.race(ctx.result_of("bob"), ctx.run(work))
+
+    rig = start(actor).finish("done", direct=True).work()
+    assert rig.result == [1, "done"] and not any(turn.finished for turn in rig.stored.turns)
+
+
+@pytest.mark.parametrize("limit", [30, 512])
+def test_replay_finds_the_refusals_at_and_after_an_automatic_id(limit):
+    async def actor(ctx):
+        seen = []
+        for call in (lambda: ctx.spawn("other" * 5), lambda: ctx.result_of("")):
+            try:
+                ctx.task(call())
+            except perdure.LimitError as error:
+                seen.append("automatic id" in str(error))
+        await ctx.receive("a")
+        return seen
+
+    rig = start(actor, limits=Limits(name=limit)).deploy(actor).restart().send("a", 0).work()
+    assert rig.result == ([True, False] if limit == 30 else [False])

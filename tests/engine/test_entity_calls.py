@@ -384,3 +384,17 @@ def test_an_alarm_that_fails_journals_no_kv_change_while_its_task_cleans_up():
     rig = Entity(wind, ring).call().at(1).work()
     rig.finish(b"", op=rig.effects(writes.Post)[0].op).work()
     assert (rig.kv, len(rig.events(events.KV_SET))) == ({"a": 1}, 1)
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_state_that_is_saved_on_the_way_is_journaled_only_if_it_has_changed(value):
+    async def change(box, ctx):
+        box.value = "before"
+
+    async def wait(box, ctx):
+        box.value = value or box.value
+        await ctx.send("bob", "a", 0)
+        await ctx.receive("never")
+
+    [saved] = Entity(change, wait).call().call().answer().events(events.SAVED)
+    assert bool(saved.payload) == bool(value)

@@ -2,10 +2,19 @@
 
 from collections import OrderedDict
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.mailbox.envelope import CANCEL, RESULTS, Envelope, counts_as_unread
+from perdure.mailbox.envelope import (
+    CANCEL,
+    RESULTS,
+    ROW_BYTES,
+    ROW_PAYLOADS,
+    Envelope,
+    counts_as_unread,
+    in_rows,
+)
 from perdure.mailbox.groups import Group, Groups
 from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import CARRIED_TIMEOUTS, Waits, first_fit
@@ -330,3 +339,19 @@ def test_groups_that_close_leave_nothing_beside_one_that_stays():
         if number > 1:
             groups.remove(group, reader)
     assert groups._lacking == {"q:a": {1}}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "counts"),
+    [
+        ([], []),
+        ([1] * ROW_PAYLOADS, [ROW_PAYLOADS]),
+        ([1] * (2 * ROW_PAYLOADS + 2), [ROW_PAYLOADS, ROW_PAYLOADS, 2]),
+        ([ROW_BYTES - 1, 1, 1, 1, 1], [3, 2]),
+    ],
+)
+def test_a_row_ends_with_the_payload_that_fills_it(sizes, counts):
+    payloads = [b"%d" % (index % 10) * size for index, size in enumerate(sizes)]
+    rows = in_rows(payloads)
+    assert [count for count, _ in rows] == counts
+    assert [line for _, body in rows for line in body.split(b"\n")] == payloads
