@@ -127,9 +127,16 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
+class Unfinished(Exception):
+    """`commit_now` has begun the commit, and the rest would hold up the event loop."""
+
+    def __init__(self, finish: Callable[[], Receipt]) -> None:
+        self.finish = finish  # Acts as `commit`. Any other commit waits until it has been called.
+
+
 class LocalStore(ABC):
-    """A store on this machine may also derive from this, to be spared a thread hop."""
+    """A store that can be near enough may also derive from this, to be spared a thread hop."""
 
     @abstractmethod
     def commit_now(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt | None:
-        """`commit`, on the event loop. If another writer would make it wait, do nothing."""
+        """`commit`, on the event loop. Rather than wait, do nothing or raise `Unfinished`."""

@@ -4,7 +4,7 @@ import builtins
 import os
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from perdure.journal.errors import RuntimeClosed, StoreError, UsageError, WriteR
 from perdure.journal.generics import R
 from perdure.journal.notices import Receipt
 from perdure.journal.outcomes import accepted
-from perdure.journal.store import LocalStore, Store
+from perdure.journal.store import LocalStore, Store, Unfinished
 from perdure.journal.writes import FULL, OK, ClientWrite, Write
 from perdure.runtime.backend import Flag
 from perdure.runtime.commit import COMMIT_BYTES, COMMITTED, Commit, Creator
@@ -25,6 +25,8 @@ from perdure.runtime.plan import Plan
 from perdure.runtime.rejection import commit_in_parts
 from perdure.runtime.waiters import Waiters
 from perdure.runtime.worker import Worker
+
+_Rest = Callable[[], Receipt]  # Finishes a commit that began on the event loop.
 
 
 class GroupCommitter:
@@ -159,7 +161,8 @@ class GroupCommitter:
         asked = self._env.now()
         try:
             receipt = self._store_inline(commit, plan)
-            receipt = receipt or await self._env.write(partial(self._store, commit, plan))
+            if not isinstance(receipt, Receipt):
+                receipt = await self._env.write(partial(self._store, commit, plan, receipt))
         except StoreError as error:
             commit.fail(error)
             if worker is not None:
@@ -173,8 +176,8 @@ class GroupCommitter:
             worker.handle_receipt(plan, commit, receipt, asked)
         self._waiters.notice(receipt.notices, receipt.changed)
 
-    def _store_inline(self, commit: Commit, plan: Plan) -> Receipt | None:
-        """Commit on the event loop if that will be quick. Otherwise return None."""
+    def _store_inline(self, commit: Commit, plan: Plan) -> Receipt | _Rest | None:
+        """Commit on the event loop if that will be quick. Otherwise return the rest, or None."""
         store, began = self._local, self._env.elapsed()
         if store is None or plan.has_large_write or not self._inline.allows(commit.writes, began):
             return None
@@ -185,11 +188,14 @@ class GroupCommitter:
                 receipt = self.worker.lease.commit_now(store, plan.earlier_beats, commit.writes)
         except WriteRejected:
             return None
+        except Unfinished as unfinished:
+            self._inline.took(began, self._env.elapsed(), finished=False)
+            return unfinished.finish
         if receipt is not None:
             self._inline.took(began, self._env.elapsed())
         return receipt
 
-    def _store(self, commit: Commit, plan: Plan) -> Receipt:
+    def _store(self, commit: Commit, plan: Plan, rest: _Rest | None) -> Receipt:
         """Commit on the store's thread."""
 
         def store(writes: Sequence[Write[Any]]) -> Receipt:
@@ -198,7 +204,7 @@ class GroupCommitter:
             return self.worker.lease.commit(plan.earlier_beats, writes)
 
         with suppress(WriteRejected):
-            return store(commit.writes)
+            return store(commit.writes) if rest is None else rest()
         return commit_in_parts(store, commit.groups())
 
 

@@ -35,9 +35,9 @@ class InlineCommitPolicy:
             size += _size(write)
         return size <= _MOST_BYTES
 
-    def took(self, began: int, now: int) -> None:
+    def took(self, began: int, now: int, finished: bool = True) -> None:
         took = now - began
-        self._slow_commits = self._slow_commits + 1 if took > _SLOW else 0
+        self._slow_commits = self._slow_commits + 1 if took > _SLOW or not finished else 0
         if self._slow_commits >= _MOST_SLOW or took > _VERY_SLOW:
             self._paused_until = now + max(SECOND, 100 * took)
 

@@ -6,12 +6,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from perdure.engine.mistakes import Interrupt
 from perdure.journal.errors import StoreError
 from perdure.journal.notices import Receipt
-from perdure.journal.store import LocalStore, Store
+from perdure.journal.store import LocalStore, Store, Unfinished
 from perdure.journal.time import SECOND
 from perdure.journal.writes import Beat, Write
 
@@ -37,6 +38,7 @@ class Lease:
         self.step: object = None  # Changes whenever the actors make progress; None between steps.
         self.stepping = threading.Lock()  # Held to end a round of steps, or to interrupt one.
         self._beating = threading.Lock()
+        self._is_put_off = False  # No beat is made, as an unfinished commit must come first.
         self._store = store
         self._load = load
         self._period = min(length / SECOND / 4, 1)
@@ -71,16 +73,23 @@ class Lease:
             if self.beats:
                 earlier += self.take_beats()
             return store.commit_now(self.id or None, writes)
+        except Unfinished as unfinished:
+            self._is_put_off = True
+            raise Unfinished(partial(self._finish, unfinished.finish)) from None
         finally:
             self._beating.release()
 
+    def _finish(self, finish: Callable[[], Receipt]) -> Receipt:
+        self._is_put_off = False
+        return finish()
+
     def beat_if_due(self, now: float) -> Heartbeat | None:
-        if now < self._due:
+        if now < self._due or self._is_put_off:
             return None
         try:
             return None if self._is_stuck() else self.beat()
         finally:  # Counted from the end: after an outage, other workers need a period to renew in.
-            self._due = time.monotonic() + self._period
+            self._due = time.monotonic() + (0 if self._is_put_off else self._period)
 
     def beat(self) -> Heartbeat | None:
         """Renew the lease. Returns the heartbeat that this left for the worker to handle."""
@@ -88,6 +97,8 @@ class Lease:
         if not self.held:
             return None
         with self._beating:
+            if self._is_put_off:
+                return None
             try:
                 receipt = self._store.commit(id, [Beat(self.length, self._load())])
                 self._renewed = time.monotonic()

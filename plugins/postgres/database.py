@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any, Final
 
 import psycopg
@@ -14,10 +15,12 @@ from psycopg import errors
 from perdure.journal.errors import StoreError, WriteRejected
 from perdure.journal.generics import T
 from perdure.journal.hints import Changes
-from perdure.journal.store import StoreOptions
+from perdure.journal.notices import Receipt
+from perdure.journal.store import StoreOptions, Unfinished
 from perdure.plugins.postgres import layout
+from perdure.plugins.postgres.dialect import NOT_STALE
 from perdure.plugins.postgres.hints import Hints
-from perdure.plugins.postgres.session import PostgresSession, Silence
+from perdure.plugins.postgres.session import MustWait, PostgresSession, Silence, Stale
 from perdure.plugins.postgres.url import Target
 from perdure.plugins.sql.database import Database
 from perdure.plugins.sql.migrations.steps import Step
@@ -27,19 +30,23 @@ from perdure.plugins.sql.session import Row, Session, scalar
 RECONNECT_SECONDS = 10.0
 
 _READERS: Final = 4
+_BRIEF_MILLISECONDS: Final = 1  # How long `write_now` waits for the server.
 _CONFLICT_ATTEMPTS: Final = 100
 _FAILURES: Final = (psycopg.Error, struct.error, UnicodeError)
 
 _WRITE: Final = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _READ: Final = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-# Only for the transaction, so that nothing leaks through a pooler. The timeouts free the locks of
-# a process that has stopped. The rest keep every plan on its index, whatever the statistics say.
+# Behind a pooler they last only for a transaction, so that nothing leaks. The timeouts free the
+# locks of a process that has stopped. The rest keep every plan on its index, whatever the
+# statistics say.
 _SETTINGS: Final = """
-    SELECT set_config('idle_in_transaction_session_timeout', '5s', true),
-        set_config('tcp_user_timeout', '20s', true),
-        set_config('enable_seqscan', 'off', true),
-        set_config('enable_bitmapscan', 'off', true),
-        set_config('jit', 'off', true)"""
+    SELECT set_config('idle_in_transaction_session_timeout', '5s', is_local),
+        set_config('tcp_user_timeout', '20s', is_local),
+        set_config('enable_seqscan', 'off', is_local),
+        set_config('enable_bitmapscan', 'off', is_local),
+        set_config('jit', 'off', is_local){}
+    FROM CAST(? AS boolean) AS is_local"""
+_GENERIC_PLANS: Final = ", set_config('plan_cache_mode', 'force_generic_plan', is_local)"
 _DURABILITY: Final = {
     # Any other setting flushes already, and may promise more.
     "full": "coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on')",
@@ -50,9 +57,11 @@ _SKIP_UIDS: Final = f"""
 _NO_IDLE_TIMEOUT: Final = "SET LOCAL idle_in_transaction_session_timeout = 0"
 
 # Each commit records its number, unless `_VOID` got there first: then the null makes it fail.
-_RECORD: Final = """
-    INSERT INTO @receipts AS t VALUES (?, ?, 0, now()) ON CONFLICT (client) DO UPDATE
-    SET stored = CASE WHEN t.void < excluded.stored THEN excluded.stored END, time = now()"""
+_RECORD: Final = f"""
+    INSERT INTO @receipts AS t SELECT ?, ?, 0, now() WHERE {NOT_STALE}
+    ON CONFLICT (client) DO UPDATE
+    SET stored = CASE WHEN t.void < excluded.stored THEN excluded.stored END, time = now()
+    RETURNING CAST(xmin AS text)"""
 _VOID: Final = """
     INSERT INTO @receipts AS t VALUES (?, 0, ?, now()) ON CONFLICT (client) DO UPDATE
     SET void = excluded.void, time = now() RETURNING stored"""
@@ -87,14 +96,15 @@ class PostgresDatabase(Database):
         super().__init__("PostgreSQL", str(self._target))
         self._options = options
         self.client = uuid.uuid4().hex
-        self.synchronous_commit = _DURABILITY[options.durability]  # As an SQL expression.
-        self._settings = f"""{_SETTINGS},
-            set_config('plan_cache_mode', 'force_generic_plan', true),
-            set_config('synchronous_commit', {self.synchronous_commit}, true)"""
+        # An SQL expression, which every transaction that writes must evaluate.
+        self.durably = f"set_config('synchronous_commit', {_DURABILITY[options.durability]}, true)"
+        self._record, self._void = f"{_RECORD}, {self.durably}", f"{_VOID}, {self.durably}"
+        self._settings, self._read_settings = _SETTINGS.format(_GENERIC_PLANS), _SETTINGS.format("")
 
         self._writing = threading.Lock()
         self._serial = 0
         self._in_doubt: list[Any] = []  # The result of a commit that was sent and not confirmed.
+        self._confirm: Callable[[], Any] | None = None  # Reads the answer to `write_now`.
         self._reading = threading.Semaphore(_READERS)
         self._idle_readers: list[PostgresSession] = []
 
@@ -142,14 +152,48 @@ class PostgresDatabase(Database):
     # Writing
 
     def write(self, action: Callable[[Session], T], durable: bool = True) -> T:
-        with self._writing:
-            try:
-                return self._with_reconnection(lambda: self._commit(action))
-            except StoreError as error:
-                error.uncertain = bool(self._in_doubt)
-                raise
-            finally:
-                self._in_doubt = []
+        self._writing.acquire()
+        return self._finish(action)
+
+    def write_now(self, action: Callable[[Session], Receipt], durable: bool) -> Receipt:
+        """`write`, if one quick round trip will do. After `MustWait` nothing has been stored."""
+        if self.writer.connection.closed or not self._writing.acquire(blocking=False):
+            raise MustWait
+        db, is_unfinished = self.writer, False
+        try:
+            db.may_wait = False
+            confirm = self._prepare(action)
+            if db.succeeds_within(_BRIEF_MILLISECONDS):
+                return confirm()
+            self._confirm, is_unfinished = confirm, True
+        except psycopg.Error:  # `_finish` reconnects, and asks what became of the commit.
+            db.close()
+            is_unfinished = True
+        except (MustWait, Stale, struct.error, UnicodeError):  # `write` explains the last two.
+            db.discard()
+            raise MustWait from None
+        except BaseException:
+            db.close()
+            raise
+        finally:
+            db.may_wait = True
+            if not is_unfinished:
+                self._release()
+        raise Unfinished(partial(self._finish, action))
+
+    def _finish(self, action: Callable[[Session], T]) -> T:
+        """The rest of a `write`, whose lock is held already."""
+        try:
+            return self._with_reconnection(lambda: self._commit(action))
+        except StoreError as error:
+            error.uncertain = bool(self._in_doubt)
+            raise
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._in_doubt, self._confirm = [], None
+        self._writing.release()
 
     def autocommit(self, sql: str, *params: Any) -> list[Row]:
         """Run a statement that is safe to repeat, as a transaction of its own."""
@@ -170,45 +214,54 @@ class PostgresDatabase(Database):
     def _commit(self, action: Callable[[Session], T]) -> T:
         with _closed_on_error(self._connected_writer()):
             self.require_open()
-            if self._in_doubt and self._was_stored():
-                self.hints.announce(self.to_announce)
-                result: T = self._in_doubt[0]
-                return result
-            self._in_doubt = []
+            confirm: Callable[[], T] | None = self._confirm
+            self._confirm = None
+            if confirm is None and self._in_doubt:
+                if self._was_stored():
+                    self.hints.announce(self.to_announce)
+                    result: T = self._in_doubt[0]
+                    return result
+                self._in_doubt = []
             for _ in range(_CONFLICT_ATTEMPTS):
                 try:
-                    return self._attempt(action)
+                    return (confirm or self._prepare(action))()
+                except Stale:
+                    self._in_doubt = []
                 except psycopg.Error as error:
                     if _is_lost(error):
                         raise
                     self._in_doubt = []
                     if not _is_conflict(error):
                         raise
+                confirm = None
                 self.writer.abort()
         raise StoreError(f"{self}: other commits kept getting in the way. Try again.")
 
-    def _attempt(self, action: Callable[[Session], T]) -> T:
+    def _prepare(self, action: Callable[[Session], T]) -> Callable[[], T]:
+        """Call `action` and queue the transaction's end. The function returned waits for that."""
         db = self.writer
-        db.wrote = False
-        db.query(_WRITE)
-        db.query(self._settings)
+        db.begin(_WRITE, self._settings)
         result = action(db)
-        if not db.wrote:
-            db.end("ROLLBACK")  # Committing the row locks would cost a flush.
+        if db.wrote:
+            self._serial += 1
+            recorded = db.query(self._record, self.client, self._serial)
+            self._in_doubt = [result]
+        db.query("COMMIT" if db.wrote else "ROLLBACK")  # Committing only row locks costs a flush.
+
+        def confirm() -> T:
+            db.sync()
+            if db.wrote:
+                db.transaction_id.value = scalar(recorded)
+                self.hints.announce(self.to_announce)
             return result
-        self._serial += 1
-        db.execute(_RECORD, self.client, self._serial)
-        self._in_doubt = [result]
-        db.end("COMMIT")
-        self.hints.announce(self.to_announce)
-        return result
+
+        return confirm
 
     def _was_stored(self) -> bool:
         """The fate of the commit in doubt. If it has not happened, this sees that it never will."""
         db = self.writer
-        db.query(_WRITE)
-        db.query(self._settings)
-        stored = db.query(_VOID, self.client, self._serial)
+        db.begin(_WRITE, self._settings)
+        stored = db.query(self._void, self.client, self._serial)
         db.end("COMMIT")
         return bool(scalar(stored) == self._serial)
 
@@ -240,10 +293,9 @@ class PostgresDatabase(Database):
             except IndexError:
                 db = self._connect()
             with _closed_on_error(db):
-                db.query(_READ)
-                db.query(_SETTINGS)
+                db.begin(_READ, self._read_settings)
                 result = action(db)
-                db.end("ROLLBACK")
+                db.end_reading()
             self._idle_readers.append(db)
             if self.closed.is_set():
                 self._close_readers()

@@ -8,14 +8,15 @@ import select
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from itertools import count
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import psycopg
 from psycopg.adapt import Transformer
 from psycopg.errors import ConnectionTimeout, error_from_result
-from psycopg.pq import ConnStatus, ExecStatus, Format
+from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from perdure.plugins.postgres import dialect
@@ -55,6 +56,27 @@ class Silence(psycopg.OperationalError):
         self.since = since
 
 
+class Stale(Exception):
+    """What the transaction assumed was wrong, and it has changed nothing."""
+
+
+class MustWait(Exception):
+    """The transaction needs an answer, and may not wait. Nothing of it has been sent."""
+
+
+class Assumed(NamedTuple):
+    """What a transaction takes for granted, in place of asking."""
+
+    check: Iterable[Row]  # A query whose answer is true if any of it is wrong.
+    now: int
+    uids: range
+
+
+@dataclass(slots=True)
+class TransactionId:
+    value: str = ""  # Until the transaction has committed.
+
+
 class _Answer:
     __slots__ = ("_session", "rows")
 
@@ -81,13 +103,26 @@ class PostgresSession:
         self._pid = os.getpid()
         self._target = target
         self._may_ask = beside is None
-        self.wrote = False  # Since the owner last cleared it.
+        # Of the latest transaction.
+        self.wrote = False
+        self.transaction_id = TransactionId()
+        self.assumed: Assumed | None = None
+        self.was_stale = False  # The latest check failed.
+        self.next_uid: int | None = None  # Known while no other connection is taking uids.
+        self._last_uid = 0
+        self._is_checked = self._is_configured = False
+        self._offset = (time.time_ns() - time.monotonic_ns()) // 1000  # To the server's clock.
+        self.may_wait = True
         self.direct = False
         self._schema = target.schema
         self._clock = clock
         self._closed = closed
         self._loader = Transformer(self.connection)
-        self._queue: list[tuple[_Signature, list[bytes], _Answer]] = []
+        self._queue: list[tuple[_Signature, list[bytes | None], _Answer]] = []
+        # Whose each result will be: a query's, or that of a statement being prepared.
+        self._expected: list[_Answer | _Signature] = []
+        self._results: list[PGresult] = []
+        self._unread_batches = 0
         self._queued_bytes = 0
         self._prepared: dict[_Signature, bytes] = {}
         self._names = count()
@@ -100,24 +135,44 @@ class PostgresSession:
             self.close()
             raise
 
+    def begin(self, statement: str, settings: str) -> None:
+        """`settings` never varies. Its parameter says whether they end with the transaction."""
+        if self.direct and not self._is_configured:
+            list(self.query(settings, "false"))
+            self._is_configured = True
+        self.wrote, self.transaction_id = False, TransactionId()
+        self.assumed, self._is_checked = None, False
+        self.query(statement)
+        if not self.direct:
+            self.query(settings, "true")
+
     def query(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> Iterable[Row]:
+        return self._enqueue(sql, params, rows, False)
+
+    def _enqueue(
+        self, sql: str, params: tuple[Any, ...], rows: Collection[Row] | None, unless_stale: bool
+    ) -> Iterable[Row]:
         if rows is not None and not rows:
             return ()
         if self._queued_bytes > _QUEUE_BYTES:
             self.sync()
-        text, kinds = dialect.translate(sql, self._schema)
+        one_row = rows is not None and len(rows) == 1
+        text, kinds = dialect.translate(sql, self._schema, one_row, unless_stale)
         oids, values = dialect.bind(params, kinds, rows)
         answer = _Answer(self)
         self._queue.append(((text, oids), values, answer))
-        self._queued_bytes += sum(map(len, values))
+        self._queued_bytes += sum(map(len, filter(None, values)))
         return answer
 
     def execute(self, sql: str, *params: Any, rows: Collection[Row] | None = None) -> None:
+        if self.assumed is not None and not self._is_checked:
+            self.sync()  # Unlike a `change`, this would take effect even if the check had failed.
         self.wrote = True
         self.query(sql, *params, rows=rows)
 
     def change(self, statement: Statement, rows: Collection[Row]) -> None:
-        self.execute(dialect.shared_sql(statement), rows=rows)
+        self.wrote = True
+        self._enqueue(dialect.shared_sql(statement, len(rows) == 1), (), rows, True)
 
     def stream(self, sql: str) -> Iterator[Row]:
         self.sync()
@@ -135,36 +190,75 @@ class PostgresSession:
             yield from loader.load_rows(0, result.ntuples, tuple)
 
     def now(self) -> int:
-        if self._clock is None:
-            return int(scalar(self.query(CLOCK)))
-        self.sync()  # The time must be read after the locks are held.
-        return self._clock()
+        if self.assumed is not None:
+            return self.assumed.now
+        if self._clock is not None:
+            self.sync()  # The time must be read after the locks are held.
+            return self._clock()
+        asked = time.monotonic_ns() // 1000
+        now: int = scalar(self.query(CLOCK))
+        answered = time.monotonic_ns() // 1000
+        self._offset = min(max(self._offset, now - answered), now - asked)
+        return now
+
+    def estimate_now(self) -> tuple[int, bool]:
+        """The time without asking, and whether it is that of the server's clock."""
+        if self._clock is not None:
+            return self._clock(), False
+        return time.monotonic_ns() // 1000 + self._offset, True
 
     def new_uids(self, count: int) -> Iterable[Row]:
-        return self.query(_UIDS, count)
+        if self.assumed is not None and (uids := self.assumed.uids):
+            self.assumed = self.assumed._replace(uids=range(0))
+            return self._noting_uids([(uid,) for uid in uids])
+        return self._noting_uids(self.query(_UIDS, count))
+
+    def _noting_uids(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for (uid,) in rows:
+            self.next_uid = uid + 1 if uid == self._last_uid + 1 else None
+            self._last_uid = uid
+            yield (uid,)
 
     def end(self, verb: str) -> None:
         """COMMIT or ROLLBACK."""
         self.query(verb)
         self.sync()
 
-    def abort(self) -> None:
+    def end_reading(self) -> None:
+        """ROLLBACK, whose answer is left for the next round trip to read."""
+        if self._queue:
+            self.sync()
+        self.query("ROLLBACK")
+        self._send()
+
+    def discard(self) -> None:
+        """Drop what has not been sent."""
         self._queue.clear()
-        self.end("ROLLBACK")
+        self._queued_bytes, self.assumed = 0, None
+
+    def abort(self) -> None:
+        self.discard()
+        if self.connection.pgconn.transaction_status != TransactionStatus.IDLE:
+            self.end("ROLLBACK")
 
     def close(self) -> None:
         if self._pid == os.getpid():  # In a forked child it would end the parent's session.
+            if self._unread_batches:
+                with suppress(psycopg.Error):  # With input unread, closing resets the connection.
+                    self.connection.pgconn.consume_input()
             self.connection.close()
 
     def sync(self) -> None:
         """Make one round trip for all that is waiting, and raise the first error."""
-        if not self._queue:
+        if self._queue:
+            if not self.may_wait:
+                raise MustWait
+            self._send()
+        elif not self._expected:
             return
-        pgconn = self.connection.pgconn
-        pgconn.enter_pipeline_mode()
-        expected = self._send()
-        results = self._receive()
-        pgconn.exit_pipeline_mode()
+        self._receive(wait=True)
+        expected, results, self._expected, self._results = self._expected, self._results, [], []
+        self.connection.pgconn.exit_pipeline_mode()
         failure = None
         for owner, result in zip(expected, results, strict=True):
             status = result.status
@@ -179,14 +273,30 @@ class PostgresSession:
             else:
                 owner.rows = []
         self._loader.set_pgresult(None)
+        if self.assumed is not None and not self._is_checked:
+            self._is_checked, self.was_stale = True, bool(scalar(self.assumed.check))
+            if self.was_stale:
+                self.next_uid = None
+                raise Stale
         if failure is not None:
             raise failure
 
-    def _send(self) -> list[_Answer | _Signature]:
-        """Returns whose each result will be: a query's, or that of a statement being prepared."""
+    def succeeds_within(self, milliseconds: int) -> bool:
+        """Send all that is waiting. After True, `sync` needs no wait and meets no error."""
+        self._send()
+        poller = select.poll()
+        poller.register(self.connection.pgconn.socket, select.POLLIN)
+        poller.poll(milliseconds)
+        self.connection.pgconn.consume_input()
+        self._receive(wait=False)
+        failed = any(result.status == ExecStatus.FATAL_ERROR for result in self._results)
+        return not (self._unread_batches or failed)
+
+    def _send(self) -> None:
         pgconn = self.connection.pgconn
+        pgconn.enter_pipeline_mode()
         queue, self._queue, self._queued_bytes = self._queue, [], 0
-        expected: list[_Answer | _Signature] = []
+        expected = self._expected
         for signature, values, answer in queue:
             text, oids = signature
             formats = [Format.BINARY] * len(values)
@@ -200,18 +310,24 @@ class PostgresSession:
                 pgconn.send_query_params(text, values, oids, formats, Format.BINARY)
             expected.append(answer)
         pgconn.pipeline_sync()
-        return expected
+        self._unread_batches += 1
 
-    def _receive(self) -> list[PGresult]:
-        results: list[PGresult] = []
-        while True:
-            if (result := self._next_result()) is None:  # It ends each statement's results.
-                if self.connection.pgconn.status != ConnStatus.OK:
+    def _receive(self, wait: bool) -> None:
+        pgconn = self.connection.pgconn
+        while self._unread_batches:
+            if not pgconn.is_busy():
+                result = pgconn.get_result()
+            elif wait:
+                result = self._next_result()
+            else:
+                return
+            if result is None:  # It ends each statement's results.
+                if pgconn.status != ConnStatus.OK:
                     raise psycopg.OperationalError("the connection was lost")
             elif result.status == ExecStatus.PIPELINE_SYNC:
-                return results
+                self._unread_batches -= 1
             else:
-                results.append(result)
+                self._results.append(result)
 
     def _next_result(self) -> PGresult | None:
         pgconn = self.connection.pgconn

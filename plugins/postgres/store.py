@@ -7,10 +7,14 @@ from typing import Any, Final
 from perdure.journal.hints import ANY_WORKER
 from perdure.journal.notices import Receipt
 from perdure.journal.rows import WorkerRow
-from perdure.journal.store import StoreOptions
+from perdure.journal.store import LocalStore, StoreOptions
 from perdure.journal.writes import KEY_LIFETIME, Beat, Write
 from perdure.plugins.postgres.database import PostgresDatabase
-from perdure.plugins.postgres.session import CLOCK
+from perdure.plugins.postgres.recall import Backoff, Recall
+from perdure.plugins.postgres.session import CLOCK, MustWait
+from perdure.plugins.sql.cache import ActorKey
+from perdure.plugins.sql.commit import needs_of
+from perdure.plugins.sql.hinting import HintingTransaction
 from perdure.plugins.sql.leases import AFFINITY_LIFETIME
 from perdure.plugins.sql.store import SqlStore
 
@@ -18,8 +22,7 @@ from perdure.plugins.sql.store import SqlStore
 # commits of other processes, and the worker's row.
 _RENEW: Final = f"""
     WITH clock AS (
-        SELECT coalesce(nullif(?, -1), ({CLOCK})) AS now,
-            set_config('synchronous_commit', {{durability}}, true)
+        SELECT coalesce(nullif(?, -1), ({CLOCK})) AS now, {{durably}}
     ), renewed AS (
         UPDATE @workers SET load = ?, expires = now + ? FROM clock WHERE id = ?
         RETURNING id, load, expires
@@ -34,19 +37,45 @@ _RENEW: Final = f"""
     FROM clock, @workers AS t LEFT JOIN renewed AS r USING (id) ORDER BY id"""
 
 
-class PostgresStore(SqlStore):
+class PostgresStore(SqlStore, LocalStore):
     database: PostgresDatabase
 
     def __init__(self, database: PostgresDatabase, options: StoreOptions) -> None:
         super().__init__(database, options)
-        self._renewal = _RENEW.format(durability=database.synchronous_commit)
+        self._renewal = _RENEW.format(durably=database.durably)
         self._clock = options.clock or (lambda: -1)
         self._others_commits: int | None = None
+        self._recall = Recall()
+        self._backoff = Backoff()  # From commits on the event loop.
 
     def commit(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt:
         if worker is not None and len(writes) == 1 and type(beat := writes[0]) is Beat:
             return self._renew(worker, beat) or super().commit(worker, writes)
         return super().commit(worker, writes)
+
+    def commit_now(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt | None:
+        recall, needs = self._recall, needs_of(writes, ())
+        if recall.backoff.left or not recall.covers(self.database.writer, worker, needs):
+            return None
+        if not self._backoff.allows():
+            return None
+        try:
+            return self.commit_through(self.database.write_now, worker, writes, True)
+        except MustWait:
+            self._backoff.failed()
+            return None
+
+    def apply(
+        self, tx: HintingTransaction, writes: Sequence[Write[Any]], lock: list[ActorKey]
+    ) -> Receipt:
+        self._recall.before(tx, self.database.writer, needs_of(writes, lock))
+        receipt = super().apply(tx, writes, lock)
+        self._recall.after(tx, self.database.writer, receipt.changed)
+        return receipt
+
+    def forget(self) -> None:
+        super().forget()
+        self._recall.forget()
 
     def _renew(self, worker: str, beat: Beat) -> Receipt | None:
         """None if a lease has run out, or some row is old enough to drop."""

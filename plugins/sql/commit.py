@@ -23,10 +23,7 @@ def apply(
     tx: HintingTransaction, writes: Sequence[w.Write[Any]], lock: Iterable[ActorKey]
 ) -> Receipt:
     """`lock` names actors to take with the first locks, besides those that the writes name."""
-    needs = Needs([*lock])
-    for write in writes:
-        NEEDS[type(write)](needs, write)
-    _load(tx, needs)
+    _load(tx, needs_of(writes, lock))
     without_lease = w.ClientWrite if tx.worker is None else (w.ClientWrite, w.Join)
     outcomes = [
         RULES[type(write)](tx, write) if tx.leased or isinstance(write, without_lease) else w.FENCED
@@ -36,6 +33,13 @@ def apply(
     if tx.fetches:
         mail.fill_fetches(tx)
     return Receipt(tx.now, outcomes, tx.notices, tx.due, tx.changed())
+
+
+def needs_of(writes: Sequence[w.Write[Any]], lock: Iterable[ActorKey]) -> Needs:
+    needs = Needs([*lock])
+    for write in writes:
+        NEEDS[type(write)](needs, write)
+    return needs
 
 
 def _load(tx: Transaction, needs: Needs) -> None:

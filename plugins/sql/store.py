@@ -7,7 +7,7 @@ from typing import Any, Final
 from perdure.journal.errors import StoreError
 from perdure.journal.hints import Changes
 from perdure.journal.notices import Receipt
-from perdure.journal.store import StoreOptions, Table
+from perdure.journal.store import StoreOptions, Table, Unfinished
 from perdure.journal.writes import Beat, Fetch, Poll, Write
 from perdure.plugins.sql import commit, transfer
 from perdure.plugins.sql.cache import ActorKey, RowCache
@@ -54,22 +54,38 @@ class SqlStore(Reads):
                 self.cache.clear_rows()
             if self._unconfirmed or db is not self._cached_from:  # After a failure or a failover.
                 self._unconfirmed.clear()
-                self.cache.clear()
+                self.forget()
             self._unconfirmed.add(token)
             self._cached_from = db
             admit, presence = self._options.admit, self.database.presence
             tx = HintingTransaction(db, self.cache, worker, admit, presence)
             try:
-                receipt = commit.apply(tx, writes, lock)
+                receipt = self.apply(tx, writes, lock)
             finally:
                 lock.extend(tx.locked_late)
             self.database.to_announce = receipt.changed
             return receipt
 
+        def confirmed(receipt: Receipt) -> Receipt:
+            self._unconfirmed.discard(token)
+            return receipt
+
         self.require_writable()
-        receipt = write(attempt, durable)
-        self._unconfirmed.discard(token)
-        return receipt
+        try:
+            return confirmed(write(attempt, durable))
+        except Unfinished as unfinished:
+            finish = unfinished.finish
+            raise Unfinished(lambda: confirmed(finish())) from None
+
+    def apply(
+        self, tx: HintingTransaction, writes: Sequence[Write[Any]], lock: list[ActorKey]
+    ) -> Receipt:
+        """One attempt at a commit, inside its transaction."""
+        return commit.apply(tx, writes, lock)
+
+    def forget(self) -> None:
+        """Drop all that earlier commits left in memory."""
+        self.cache.clear()
 
     def load(self, tables: Iterable[Table]) -> None:
         self.require_writable()

@@ -84,7 +84,7 @@ def test_hot_paths_take_a_few_statements_however_wide(rig, monkeypatch, width):
         verbs = spy.verbs(rig.a, *writes)
         written = sum(verb in WRITES for verb in verbs)
         if spy.is_postgres:  # It also records a receipt.
-            assert (spy.trips, written) == (2, changes + 1)
+            assert (spy.trips, written) == (1 + (type(writes[0]) is w.Spawn), changes + 1)
         else:
             assert (verbs.count("SELECT"), written) == (reads, changes)
 
@@ -239,7 +239,7 @@ def postgres_scans(store, sql, params):
     """Scans of a whole table, or of an index without a bound on its first column."""
     db, (oids, values) = store.database.writer, params
     db.query("BEGIN")
-    db.query(store.database._settings)
+    db.query(store.database._settings, "true")
     first_columns = dict(
         db.query(
             """SELECT CAST(relname AS text), pg_get_indexdef(oid, 1, true) FROM pg_class

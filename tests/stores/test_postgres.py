@@ -110,17 +110,23 @@ def test_a_stores_repr_has_no_password(postgres_server):
 
 
 @pytest.mark.parametrize(("durability", "setting"), [("full", "on"), ("process", "off")])
-def test_g1_durability_does_not_depend_on_the_servers_default(postgres_url, durability, setting):
-    seen = []
-
-    def admit(actor, envelope):
-        seen.extend(store.database.writer.query("SHOW synchronous_commit"))
-
+def test_g1_durability_does_not_depend_on_the_servers_default(
+    postgres_server, postgres_url, durability, setting
+):
+    schema = schema_of(postgres_url)
+    note_each_commit = f"""
+        CREATE TABLE {schema}.seen (setting text DEFAULT current_setting('synchronous_commit'));
+        CREATE FUNCTION {schema}.note() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN INSERT INTO {schema}.seen DEFAULT VALUES; RETURN NULL; END';
+        CREATE CONSTRAINT TRIGGER note AFTER INSERT ON {schema}.actors
+            INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {schema}.note()"""
     default = "off" if setting == "on" else "on"
     url = f"{postgres_url}&options=-csynchronous_commit%3D{default}"
-    with open_store(url, durability=durability, admit=admit) as store:
-        Party(store, None).spawn("x", send=message("x"))
-    assert seen == [(setting,)]
+    with open_store(url, durability=durability) as store:
+        postgres_server.sql(note_each_commit)
+        for id in "xyz":  # The first reads before it writes, and the others do not.
+            Party(store, None).spawn(id)
+    assert postgres_server.sql(f"TABLE {schema}.seen") == [(setting,)] * 3
 
 
 def test_pgbouncer_in_transaction_mode_and_nothing_leaks(postgres_server):

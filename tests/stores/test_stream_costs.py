@@ -54,4 +54,4 @@ def test_a_commit_of_many_jobs_items_and_steps_takes_a_few_statements(rig, monke
     writes = [record(job, 1, items(b"1"), SaveStep("k", "k", b"")) for job in jobs]
     spy = Spy(rig.a.store, monkeypatch)
     written = sum(verb in WRITES for verb in spy.verbs(rig.a, *writes))
-    assert (written, spy.trips) == ((5, 2) if spy.is_postgres else (4, 0))
+    assert (written, spy.trips) == ((5, 1) if spy.is_postgres else (4, 0))

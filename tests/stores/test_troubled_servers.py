@@ -55,10 +55,14 @@ def test_silence_at_the_commit_is_uncertain_unless_the_server_can_be_asked(
     store, postgres_server, postgres_url, postmaster, monkeypatch
 ):
     suspension = postgres_server.suspended(schema_of(postgres_url), postmaster)
-    end = store.database.writer.end
-    monkeypatch.setattr(
-        store.database.writer, "end", lambda verb: (suspension.__enter__(), end(verb))
-    )
+    query = store.database.writer.query
+
+    def suspend_before_the_commit(sql, *params, **rows):
+        if sql == "COMMIT":
+            suspension.__enter__()
+        return query(sql, *params, **rows)
+
+    monkeypatch.setattr(store.database.writer, "query", suspend_before_the_commit)
     try:
         error = in_thread(store.commit, None, [message("x")]).exception(PATIENCE)
         if not postmaster:

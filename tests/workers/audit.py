@@ -12,7 +12,7 @@ from workers import inside
 
 import perdure
 from perdure.journal import writes
-from perdure.journal.store import LocalStore
+from perdure.journal.store import LocalStore, Unfinished
 from perdure.plugins.sealing import Sealer
 
 _ID = 32  # The length of a lease's id.
@@ -91,10 +91,17 @@ def _witness(commit, lease, batch):
         inside.note("ambushed", lease=lease)
         signal.raise_signal(signal.SIGSTOP)
     sealer = Sealer([lambda data: lease.encode() + data], [Signatures().perdure_decode_payload])
-    receipt = sealer.unseal(commit(lease, sealer.seal(list(batch))))
-    if receipt and (fenced := sum(receipt.outcomes[i] == writes.FENCED for i in turns)):
-        inside.note("fenced", turns=fenced)
-    return receipt
+
+    def finish(rest):
+        try:
+            receipt = sealer.unseal(rest())
+        except Unfinished as unfinished:
+            raise Unfinished(partial(finish, unfinished.finish)) from None
+        if receipt and (fenced := sum(receipt.outcomes[i] == writes.FENCED for i in turns)):
+            inside.note("fenced", turns=fenced)
+        return receipt
+
+    return finish(partial(commit, lease, sealer.seal(list(batch))))
 
 
 def _walks_into_ambush():

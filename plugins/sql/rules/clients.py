@@ -59,6 +59,8 @@ def send(tx: Transaction, write: w.Send, asker: str = "") -> w.Answer:
 def spawn_needs(needs: Needs, write: w.Spawn) -> None:
     needs.actors.append(write.id)
     needs.spawned.append(write.id)
+    if not write.exist_ok:
+        needs.fresh.append(write.id)
     if write.send is not None and write.send.key is not None:
         needs.keys.append((write.id, write.send.key))
 

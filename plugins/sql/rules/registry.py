@@ -17,6 +17,7 @@ class Needs:
     def __init__(self, actors: list[ActorKey]) -> None:
         self.actors = actors
         self.spawned: list[str] = []
+        self.fresh: list[str] = []  # Those of `spawned` that are not expected to exist.
         self.ending: list[ActorKey] = []
         self.keys: list[tuple[str, str]] = []  # Actor ids and send keys.
         self.jobs: list[Address] = []
