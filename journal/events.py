@@ -16,6 +16,7 @@ import orjson
 from perdure.journal import codec
 from perdure.journal.details import Detail, target_of
 from perdure.journal.errors import CorruptJournal
+from perdure.journal.large import pieces
 from perdure.journal.signature import plain_arguments
 from perdure.journal.time import to_datetime
 
@@ -131,14 +132,16 @@ _header_of: Final = itemgetter(slice(-1))
 
 def pack(events: list[Event]) -> bytes:
     """A checksum, a line of JSON for all the headers, and a line for each payload."""
-    body = b"\n".join([orjson.dumps([*map(_header_of, events)]), *map(_payload_of, events)])
-    return b"%08x%b" % (zlib.crc32(body), body)
+    lines = [orjson.dumps([*map(_header_of, events)]), *map(_payload_of, events)]
+    # The first join is freed before the second, which reuses its memory.
+    lines[0] = b"%08x%b" % (zlib.crc32(b"\n".join(lines)), lines[0])
+    return b"\n".join(lines)
 
 
 def unpack(chunk: bytes) -> list[Event]:
     body = chunk[8:]
     if chunk[:8] != b"%08x" % zlib.crc32(body):
         raise CorruptJournal("its checksum does not match")
-    headers, *payloads = body.split(b"\n")
+    headers, *payloads = pieces(body, b"\n")
     rows = zip(orjson.loads(headers), payloads, strict=True)
     return [new_event((*header, payload)) for header, payload in rows]

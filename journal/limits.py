@@ -1,6 +1,7 @@
 """The limits that can be set when opening, and the checks that enforce them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from itertools import accumulate
@@ -11,6 +12,7 @@ from perdure.journal.codec.line import parts_of
 from perdure.journal.codec.lowering import MAX_DEPTH
 from perdure.journal.codec.unfit import brief
 from perdure.journal.errors import LimitError, PayloadError, UsageError
+from perdure.journal.large import pieces
 
 MIB: Final = 1024 * 1024
 MAX_NAME: Final = 1024  # A PostgreSQL index entry holds 2,704 bytes, and may need two names.
@@ -19,6 +21,7 @@ MAX_LABEL: Final = 512  # A key, a value and an id share an index entry.
 
 _NOTE_ROOM: Final = 4  # A note can be longer than the JSON that it describes.
 _STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes.
+_ESCAPED: Final = re.compile(rb'\\[\\"]')  # A backslash or quote inside a string.
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'[]{}"'))
 
 
@@ -46,7 +49,7 @@ class Limits:
         size = len(data)
         if size <= 2 * self.depth and size <= self.payload:
             return
-        for text, _, note in map(parts_of, data.split(SEPARATOR)):
+        for text, _, note in map(parts_of, pieces(data, SEPARATOR)):
             if len(note) > _NOTE_ROOM * max(self.payload, MIB // 16):
                 raise PayloadError(
                     f"the note of the types in {what} takes {len(note):,} bytes, over {_NOTE_ROOM} "
@@ -57,8 +60,7 @@ class Limits:
                     f"{what} takes {len(text):,} bytes, and the limit is {self.payload:,}; store "
                     "it elsewhere and pass a reference, or raise the payload limit"
                 )
-            outline = text.translate(_STEPS, _NOT_STRUCTURE)
-            if outline.count(1) > self.depth and (depth := _depth(text, outline)) > self.depth:
+            if depth := _depth_over(self.depth, text):
                 raise PayloadError(
                     f"{what} is nested {depth} deep, and the limit is {self.depth}; flatten it, "
                     "or raise the depth limit"
@@ -116,10 +118,11 @@ def require_labels(labels: object, removing: bool) -> dict[str, Any]:
     }
 
 
-def _depth(text: bytes, outline: bytes) -> int:
-    """The nesting of JSON `text`, whose `outline` is its quotes and a step for each bracket."""
-    if b'\\"' in text:
-        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-        outline = unescaped.translate(_STEPS, _NOT_STRUCTURE)
+def _depth_over(limit: int, text: bytes) -> int:
+    """The nesting of JSON `text` if that is over `limit`, or else 0."""
+    if not text.startswith((b"[", b"{")) or text.count(b"[") + text.count(b"{") <= limit:
+        return 0
+    outline = (_ESCAPED.sub(b"", text) if b"\\" in text else text).translate(_STEPS, _NOT_STRUCTURE)
     outside_strings = b"".join(outline.replace(b'""', b"").split(b'"')[::2])
-    return max(accumulate(memoryview(outside_strings).cast("b")), default=0)
+    depth = max(accumulate(memoryview(outside_strings).cast("b")), default=0)
+    return depth if depth > limit else 0

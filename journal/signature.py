@@ -21,6 +21,7 @@ from perdure.journal.codec.fields import agree, field_paths, unknown_fields
 from perdure.journal.codec.hints import members_of
 from perdure.journal.codec.line import refuse_sealed
 from perdure.journal.errors import PayloadError, UsageError
+from perdure.journal.large import pieces
 
 _NO_KEYWORDS: Final = b"[]"
 _POSITIONAL: Final = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -94,7 +95,7 @@ class Signature:
 
     def decode(self, data: bytes) -> tuple[list[Any], dict[str, Any]]:
         plan = self._plan
-        keywords, *payloads = data.split(SEPARATOR)
+        keywords, *payloads = pieces(data, SEPARATOR)
         if keywords == _NO_KEYWORDS and len(payloads) in plan.counts and not plan.mutable_defaults:
             try:
                 return list(map(call, plan.decoders, payloads)), {}

@@ -51,10 +51,10 @@ def encoder(hint: Any) -> Encoder:
     if read is untyped:
         return encode
     # Where the hint names only JSON's classes, a value of one of them need not be read back.
-    members = list(hints.members_of(hint))
-    certain = members if all(member in _JSON_CLASSES for member in members) else []
+    shape = shape_of(hint)
+    certain = shape.classes if shape.is_json and not shape.untyped else []
     # orjson writes an enum as its value, which it may equal.
-    named = shape_of(hint).outside_records
+    named = shape.outside_records
     enums = any(isinstance(cls, type) and issubclass(cls, Enum) for cls in named)
 
     def write(value: Any) -> bytes:

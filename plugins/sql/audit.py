@@ -92,7 +92,7 @@ def broken_invariants(db: Session) -> list[str]:
         found.append(f"Table labels has rows for {id!r}, which has no labels.")
     for uid, id in list(db.query("SELECT uid, id FROM @actors WHERE large = 1")):
         if large.missing(db, uid):
-            found.append(f"Actor {id!r} refers to a large value that is missing.")
+            found.append(f"Actor {id!r} refers to a large value that is missing or damaged.")
     for table in schema.OF_ACTORS:
         rows = db.query(
             f"""SELECT DISTINCT uid FROM @{table.name} AS t

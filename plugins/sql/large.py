@@ -1,11 +1,14 @@
-"""Large values, each kept once for an actor however many of its rows carry it.
+"""Large values, each compressed and kept once for an actor however many of its rows carry it.
 
 Such a row's body is a mark, a listing of the values' ids, and the rest of what was written.
 """
 
 from collections.abc import Iterable, Sequence
-from hashlib import sha256
+from contextlib import suppress
 from typing import Final
+
+import zstandard
+from blake3 import blake3
 
 from perdure.journal import large
 from perdure.journal.codec import SEALED
@@ -22,7 +25,7 @@ _FRAMED: Final = _REFERS + b"!"
 
 _CARRIERS: Final = (schema.MAIL, schema.DEAD, schema.JOBS)  # `large_uses` lists the journal's.
 
-_ADD_VALUE: Final = Insert(schema.LARGE_VALUES)
+ADD_VALUE: Final = Insert(schema.LARGE_VALUES)
 _ADD_USE: Final = Insert(schema.LARGE_USES)
 _DROP_VALUE: Final = Delete(schema.LARGE_VALUES, ("uid =", "id ="))
 _NAMED: Final = "FROM [uid, id] JOIN @large_values AS t ON <<t.uid = v.uid AND t.id = v.id>>"
@@ -76,16 +79,15 @@ class NewValues:
         for key in db.query(f"SELECT t.uid, t.id {_NAMED}", rows=[*values]):
             del values[key]
         if values:
-            db.change(_ADD_VALUE, [(*key, value) for key, value in values.items()])
+            compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+            db.change(ADD_VALUE, [(*key, compress(value)) for key, value in values.items()])
         if self._uses:
             db.change(_ADD_USE, self._uses)
 
 
 def _id(actor: Actor, content: bytes) -> str:
     """Equal values of different actors get unrelated ids."""
-    digest = sha256(b"%d %d " % (actor.uid, actor.created))
-    digest.update(content)
-    return digest.hexdigest()[:32]
+    return blake3(b"%d %d " % (actor.uid, actor.created)).update(content).hexdigest(16)
 
 
 # Reading
@@ -106,14 +108,22 @@ def apart(body: bytes) -> tuple[bytes, list[int]]:
     return body[start:], [size for _, size in listed]
 
 
+def _read(db: Session, keys: Sequence[Row]) -> dict[Row, bytes]:
+    """The values of these uids and ids, but for any that are missing or damaged."""
+    values: dict[Row, bytes] = {}
+    for uid, id, body in db.query(f"SELECT t.uid, t.id, t.body {_NAMED}", rows=keys):
+        with suppress(zstandard.ZstdError):
+            values[uid, id] = zstandard.decompress(body)
+    return values
+
+
 def fill_in(db: Session, rows: Iterable[tuple[int, Chunk | Job | Envelope]]) -> None:
     """Give each row, which comes with its actor's uid, the values that it refers to."""
     referring = [(uid, row, *_listed(row.body)) for uid, row in rows if row.body[:1] == SEALED]
     wanted = {(uid, id) for uid, _, listed, _ in referring for id, _ in listed}
     if not wanted:
         return
-    found = db.query(f"SELECT t.uid, t.id, t.body {_NAMED}", rows=sorted(wanted))
-    values = {(uid, id): body for uid, id, body in found}
+    values = _read(db, sorted(wanted))
     for uid, row, listed, start in referring:
         if not listed or any((uid, id) not in values for id, _ in listed):
             continue  # With a value missing it stays unreadable, and `check` reports it.
@@ -154,6 +164,5 @@ def drop_unused(db: Session, actor: Actor) -> None:
 
 
 def missing(db: Session, uid: int) -> bool:
-    """Whether a row of the actor refers to a value that is not there."""
-    stored = {id for (id,) in db.query("SELECT id FROM @large_values WHERE uid = ?", uid)}
-    return not _ids_in(db, uid, (schema.JOURNAL, *_CARRIERS)) <= stored
+    """Whether a row of the actor refers to a value that is not there, or is damaged."""
+    return not all(_read(db, [(uid, id)]) for id in _ids_in(db, uid, (schema.JOURNAL, *_CARRIERS)))

@@ -31,6 +31,8 @@ _FAILURES: Final = (sqlite3.Error, OSError, OverflowError, UnicodeError)
 _NOT_WRITTEN: Final = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 _PAGE_BYTES: Final = 2048  # Of a new file. A commit writes the whole of each page that it touches.
 _WAL_BYTES: Final = 4 << 20
+_CHECKPOINT_WHEN_FULL: Final = f"wal_autocheckpoint = {_WAL_BYTES // _PAGE_BYTES}"
+_LARGE_BYTES: Final = _WAL_BYTES // 2  # So much of large values brings a checkpoint forward.
 _WAL_BYTES_KEPT: Final = 16 << 20
 _CACHE_KIB: Final = 16 << 10
 
@@ -119,7 +121,7 @@ class SqliteDatabase(Database):
         self._set_durable(self._options.durability == "full")
         for pragma in (
             f"page_size = {_PAGE_BYTES}",
-            f"wal_autocheckpoint = {_WAL_BYTES // _PAGE_BYTES}",
+            _CHECKPOINT_WHEN_FULL,
             "fullfsync = ON",
             f"journal_size_limit = {_WAL_BYTES_KEPT}",
             "busy_timeout = 0",  # `_retry_while_busy` does any waiting.
@@ -158,7 +160,10 @@ class SqliteDatabase(Database):
                     self._check_data_version()
                 self.to_announce = True
                 result = action(self.writer)
-                self._end()
+                if file_lock is not None and self.writer.large_bytes >= _LARGE_BYTES:
+                    self._end_and_checkpoint_later(file_lock)
+                else:
+                    self._end()
                 if self._hints is not None and self.to_announce:
                     self._hints.announce(self.to_announce)
                 return result
@@ -187,6 +192,29 @@ class SqliteDatabase(Database):
         except sqlite3.Error as error:
             uncertain = files.error_code(error) not in _NOT_WRITTEN
             raise files.explain(self.location, error, uncertain=uncertain) from error
+
+    def _end_and_checkpoint_later(self, file_lock: WriteLock) -> None:
+        """A checkpoint takes as long as the commits that it folds in, so let the caller go on."""
+        self.writer.query("PRAGMA wal_autocheckpoint = 0")
+        try:
+            self._end()
+        finally:
+            self.writer.query(f"PRAGMA {_CHECKPOINT_WHEN_FULL}")
+        self.writer.large_bytes = 0
+        thread = threading.Thread(
+            target=self._checkpoint, args=[file_lock], name="perdure-checkpoint", daemon=True
+        )
+        with suppress(RuntimeError):  # Python is exiting, or has no room for a thread.
+            thread.start()
+
+    def _checkpoint(self, file_lock: WriteLock) -> None:
+        """If this fails or another writer comes first, a later commit makes the checkpoint."""
+        with self._writing, suppress(*_FAILURES):
+            if not self.closed.is_set() and file_lock.acquire(wait=False):
+                try:
+                    self.writer.query("PRAGMA wal_checkpoint(PASSIVE)")
+                finally:
+                    file_lock.release()
 
     def _check_data_version(self) -> None:
         """The writer's `data_version` moves with every commit but its own."""

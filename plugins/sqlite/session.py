@@ -14,6 +14,7 @@ from itertools import chain, islice
 from typing import Any, Final
 
 from perdure.plugins.sql import session
+from perdure.plugins.sql.large import ADD_VALUE
 from perdure.plugins.sql.schema import NEWEST_UID, kind_of
 
 STATEMENT_CACHE: Final = 512
@@ -25,6 +26,7 @@ class SqliteSession:
     def __init__(self, connection: sqlite3.Connection, clock: Callable[[], int] | None) -> None:
         self.connection = connection
         self.run = connection.cursor().execute
+        self.large_bytes = 0  # Of the large values added since the owner last cleared it.
         self._clock = clock or (lambda: time.time_ns() // 1000)
 
     def query(
@@ -42,6 +44,8 @@ class SqliteSession:
         self.query(sql, *params, rows=rows)
 
     def change(self, statement: session.Statement, rows: Collection[session.Row]) -> None:
+        if statement is ADD_VALUE:
+            self.large_bytes += sum(len(body) for _, _, body in rows)
         if len(rows) == 1:
             self.run(_render(statement, 1), *rows)
             return

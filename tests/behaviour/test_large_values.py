@@ -7,6 +7,7 @@ import re
 
 import pydantic
 import pytest
+import zstandard
 from behaviour.harness import both_stores, info_when, on, once, until, waiting
 from store_tools import open_store
 
@@ -62,7 +63,8 @@ def tables(url):
 
 def blobs(url):
     rows = [(name, row) for name, rows in tables(url).items() for row in rows]
-    return [(name, cell) for name, row in rows for cell in row if isinstance(cell, bytes)]
+    cells = [(name, cell) for name, row in rows for cell in row if isinstance(cell, bytes)]
+    return [(n, zstandard.decompress(cell) if n == "large_values" else cell) for n, cell in cells]
 
 
 def holders(url):
@@ -124,6 +126,7 @@ async def test_a_value_is_stored_once_and_comes_back(rig, app, keeper, plugins, 
         testing.replay(app, await ref.history())
     assert holders(rig.url) == ["large_values"]
     assert any(b"PRIVATE" in cell for _, cell in blobs(rig.url)) == (not plugins)
+    assert len(tables(rig.url)["large_values"][0][-1]) < SIZE / 10  # Compressed.
     async with perdure.connect(rig.url) as client, perdure.connect(copy) as target:
         await client.copy_to(target)
     for url in (rig.url, copy):
@@ -215,16 +218,38 @@ async def test_what_a_plugin_left_in_clear_needs_no_plugin(rig, app, keeper):
 
 
 @on("sqlite-asyncio")
-async def test_a_missing_value_is_reported_and_stalls_its_actor(rig, app, keeper, plugins):
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "DELETE FROM large_values",
+        "UPDATE large_values SET body = substr(body, 1, length(body) - 1)",
+        "UPDATE large_values SET body = flip(body)",
+    ],
+    ids=["missing", "cut", "flipped"],
+)
+async def test_a_lost_value_is_reported_and_stalls_its_actor(rig, app, keeper, plugins, harm):
+    def flip(body):
+        middle = len(body) // 2
+        return body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
+
     async with rig.open(app, plugins) as rt:
         await waiting(await rt.spawn(keeper, document(), id="keeper"), "message")
     with open_store(rig.url) as store:
-        store.database.writer.connection.execute("DELETE FROM large_values")
+        store.database.writer.connection.create_function("flip", 1, flip)
+        store.database.writer.connection.execute(harm)
     async with rig.open(app, plugins, intact=False) as rt:
-        assert "large value that is missing" in " ".join(await rt.check())
+        assert "large value that is missing or damaged" in " ".join(await rt.check())
         await rt.ref("keeper").send("do", "run")
         with pytest.raises(perdure.ActorStalled):
             await rt.ref("keeper").result()
+
+
+def test_pieces_are_those_of_a_plain_split():
+    pick = random.Random(0).choice
+    parts = [b"\n", b"\n" * 9, b"x", b"y" * 5000, b"z" * large.LARGE]
+    for length in range(300):
+        data = b"".join(pick(parts) for _ in range(length % 12))
+        assert large.pieces(data, b"\n") == data.split(b"\n")
 
 
 def test_any_bytes_split_and_join_again():

@@ -1,4 +1,6 @@
+import base64
 import os
+import random
 import resource
 import signal
 import sqlite3
@@ -320,6 +322,53 @@ def test_a_pruned_file_and_its_wal_stop_growing(path):
             worker.do(w.Prune(uid, 2**62))
         assert path.stat().st_size < 500_000
         assert Path(f"{path}-wal").stat().st_size < 5_000_000
+
+
+def checkpoints():
+    return [thread for thread in threading.enumerate() if thread.name == "perdure-checkpoint"]
+
+
+def test_large_values_are_folded_in_after_their_commit_and_under_the_lock(path, monkeypatch):
+    noise, go, locked = random.Random(0), threading.Event(), []
+    checkpoint = sqlite.database.SqliteDatabase._checkpoint
+    monkeypatch.setattr(
+        sqlite.database.SqliteDatabase, "_checkpoint", lambda *args: go.wait() and checkpoint(*args)
+    )
+
+    def commit_5_mb():
+        go.clear()
+        worker.turn("x", chunk=base64.b64encode(noise.randbytes(5_000_000)))
+
+    def let_it_run():
+        go.set()
+        wait_until(lambda: not checkpoints(), "the checkpoint to end")
+
+    def trace(sql):
+        if "wal_checkpoint" in sql:
+            locked.append(not other.acquire(wait=False))
+
+    with open_store(path) as store, closing(WriteLock(str(path))) as other:
+        store.database.writer.connection.set_trace_callback(trace)
+        worker = Party(store, "a")
+        worker.join()
+        worker.spawn("x")
+        commit_5_mb()
+        assert path.stat().st_size < 1_000_000
+        let_it_run()
+        assert path.stat().st_size > 5_000_000 and locked == [True]
+
+        commit_5_mb()
+        assert other.acquire()
+        let_it_run()
+        other.release()
+        assert path.stat().st_size < 6_000_000
+        worker.spawn("y")  # Any commit makes up for a checkpoint that was left out.
+        assert path.stat().st_size > 10_000_000
+
+        commit_5_mb()
+    let_it_run()
+    assert locked == [True]
+    assert not Path(f"{path}-wal").exists()
 
 
 def test_closing_after_a_write_that_found_the_store_busy_leaves_no_file_open(path):

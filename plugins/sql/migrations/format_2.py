@@ -60,6 +60,8 @@ STEPS: Final[tuple[Step, ...]] = (
     *_columns("quotas", _ZERO, "concurrency spacing group_concurrency group_spacing"),
     table("group_rates", "name:TEXT group_name:TEXT", "next_claim"),
     table("large_values", "uid id:TEXT", "body:BLOB"),
+    # The values come compressed, so the server need not try.
+    OnPostgres("ALTER TABLE @large_values ALTER COLUMN body SET STORAGE EXTERNAL"),
     table("large_uses", "uid turn id:TEXT"),
     table(
         "stream_items",
