@@ -3,7 +3,7 @@
 A hint may be lost or may name too much, so it only ever says where to look.
 """
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Set
 from typing import Final, TypeAlias
 from zlib import crc32
 
@@ -16,8 +16,3 @@ ANY_WORKER: Final = 0  # The topic of work that has no owner.
 def topic(id: str) -> int:
     """The 32 bits that stand for an actor or a worker."""
     return crc32(id.encode("utf-8", "surrogatepass"))
-
-
-def topics_of(ids: Iterable[str]) -> Iterator[int]:
-    """The `topic` of each of these stored ids, in half the time."""
-    return map(crc32, map(str.encode, ids))

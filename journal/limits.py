@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, Final
 
@@ -44,10 +45,14 @@ class Limits:
         if self.name > MAX_NAME:
             raise UsageError(f"the name limit can be at most {MAX_NAME}, to fit in an index")
 
+    @cached_property
+    def safe_size(self) -> int:
+        """A payload of up to so many bytes is neither too large nor too deep."""
+        return min(2 * self.depth, self.payload)
+
     def check_payload(self, data: bytes, what: str) -> None:
         """Check the size and depth of a payload, or of each one in a bundle."""
-        size = len(data)
-        if size <= 2 * self.depth and size <= self.payload:
+        if len(data) <= self.safe_size:
             return
         for text, _, note in map(parts_of, pieces(data, SEPARATOR)):
             if len(note) > _NOTE_ROOM * max(self.payload, MIB // 16):

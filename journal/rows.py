@@ -3,7 +3,9 @@
 Times are microseconds since the epoch on the store's clock. A store never looks inside `bytes`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 from perdure.mailbox.envelope import Envelope
@@ -32,6 +34,10 @@ class Address(NamedTuple):
     def ticket(self) -> str:
         """The address as an envelope carries it. A client's tickets start with a letter."""
         return f"{self.uid}.{self.incarnation}.{self.op}"
+
+
+# Takes the three fields as a tuple, in half the time of `Address(...)`.
+new_address: Final[Callable[[tuple[int, int, int]], Address]] = partial(tuple.__new__, Address)
 
 
 @dataclass(slots=True)

@@ -98,7 +98,7 @@ class Signature:
         keywords, *payloads = pieces(data, SEPARATOR)
         if keywords == _NO_KEYWORDS and len(payloads) in plan.counts and not plan.mutable_defaults:
             try:
-                return list(map(call, plan.decoders, payloads)), {}
+                return [*map(call, plan.decoders, payloads)], {}
             except PayloadError:
                 pass
         bound = self._bind(*_split(data), "the stored arguments do not fit")

@@ -26,6 +26,8 @@ def counts_as_unread(channel: str) -> bool:
 
 def in_rows(payloads: list[bytes]) -> list[tuple[int, bytes]]:
     """The payloads as bodies of a bounded size, a payload to a line, each with its count."""
+    if len(payloads) == 1:
+        return [(1, payloads[0])]
     if 0 < len(payloads) <= ROW_PAYLOADS and sum(map(len, payloads)) <= ROW_BYTES:
         return [(len(payloads), b"\n".join(payloads))]
     rows, first, size = [], 0, 0

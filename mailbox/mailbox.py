@@ -128,7 +128,7 @@ class Mailbox:
                         return channel
                     heapreplace(fronts, (channel.next, name))
                     continue
-                if channel.paged_out:
+                if channel.loaded < channel.known:
                     self.missing[channel] = None
             heappop(fronts)
             channel.listed = False
@@ -146,7 +146,7 @@ class Mailbox:
             self.size -= len(channel.envelopes.popleft().body) + _OVERHEAD
             if channel.envelopes:
                 self._open_first(channel)
-            else:
+            elif not channel.listed:
                 self._forget_if_empty(channel)
         return payload
 
@@ -193,5 +193,5 @@ class Mailbox:
         channel.next = envelope.last - envelope.count + 1
 
     def _forget_if_empty(self, channel: Channel) -> None:
-        if not (channel.count or channel.listed or channel.paged_out):
+        if not (channel.count or channel.listed or channel.loaded < channel.known):
             del self.channels[channel.name]

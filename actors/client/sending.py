@@ -77,9 +77,11 @@ def scoped(host: Host, action: str, channel: str, key: str) -> str:
 def encode_message(
     host: Host, id: str, action: str, name: str, value: Any, encode: codec.Encoder = codec.encode
 ) -> bytes:
-    host.limits.check_name(name, "a queue or signal name")
-    payload = encode(value)
-    host.limits.check_payload(payload, "a message")
+    if name is not host.good_name:
+        host.limits.check_name(name, "a queue or signal name")
+        host.good_name = name
+    if len(payload := encode(value)) > host.limits.safe_size:
+        host.limits.check_payload(payload, "a message")
     if host.plugins.traces and (trace := host.plugins.trace(action, id)):
         return codec.with_trace(payload, trace)
     return payload

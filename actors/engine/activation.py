@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import chain
+from operator import attrgetter
 from sys import intern
 from typing import Final, Literal
 
@@ -34,7 +35,6 @@ from perdure.mailbox.envelope import (
     SIGNAL,
     WITHDRAWALS,
     Envelope,
-    counts_as_unread,
 )
 from perdure.mailbox.mailbox import Mailbox
 from perdure.mailbox.waits import UNUSED
@@ -46,6 +46,7 @@ _MOST_DEFERRED: Final = 32  # A turn with this many events is not deferred.
 _CARRIED_CLOSED: Final = 100  # The most closed streams that a fresh start remembers.
 _OWN_TRAFFIC: Final = frozenset({RESULTS, CANCEL, WITHDRAWALS})
 _NO_OUTPUTS: Final[TurnOutputs] = ([], None, [], None)
+_claim_of: Final = attrgetter("address", "claim")
 
 
 class Phase(Enum):
@@ -65,11 +66,12 @@ class Activation:
         "uid", "id", "name", "incarnation", "version", "number", "unread", "config", "phase",
         "mailbox", "results", "chooser", "effects", "buffer", "kv", "opening", "engine", "claimed",
         "busy", "dirty", "stamp", "ending", "fault", "events", "advice", "withdrawn", "reported",
-        "wrote_arguments", "place", "least_op", "label_keys",
+        "wrote_arguments", "place", "least_op", "label_keys", "size_before",
     )  # fmt: skip
 
     opening: Event
     kv: Entries
+    size_before: int  # Of the incarnation's journal, up to `opening`.
 
     def __init__(self, claimed: Claimed, config: EngineConfig) -> None:
         row = claimed.actor
@@ -103,7 +105,7 @@ class Activation:
 
     def deliver(self, envelope: Envelope, room: int) -> None:
         self.dirty = True
-        if counts_as_unread(envelope.channel):
+        if envelope.channel not in _OWN_TRAFFIC:
             self.unread += envelope.count
         self.mailbox.deliver(envelope, room)
 
@@ -200,7 +202,8 @@ class Activation:
         kind, name = intern(opening.kind), intern(opening.name)
         self.opening = new_event((kind, 0, name, *opening[3:-1], arguments))
         detail = opening_of(opening)
-        self.buffer.count, self.buffer.size = detail.get("events", 1), detail.get("size", 0)
+        self.buffer.count = detail.get("events", 1)
+        self.buffer.size = self.size_before = detail.get("size", 0)
         self.kv = Entries(claimed.kv)
         self.effects = Effects(self.id, self.opening)
         self.phase = UNSTARTED
@@ -284,7 +287,7 @@ class Activation:
             self.opening = new_event((*opening, closing.payload))
             fresh[-1] = self.opening if changed else new_event((*opening, b""))
             detail["events"], detail["size"] = self.buffer.measure()
-            detail["ops"] = engine.ops
+            detail["ops"], self.size_before = engine.ops, detail["size"]
             return
         last, unread = self.mailbox.last, self.unread - _messages(self.mailbox.taken)
         fresh[-1] = closing._replace(position=last, detail=unread)
@@ -293,7 +296,7 @@ class Activation:
         detail["unread"] = unread
         header = (events.CREATED, 0, self.name, engine.now, 0, last, detail)
         self.opening = Event(*header, closing.payload)
-        self.ending = Continue(pack([self.opening]))
+        self.ending, self.size_before = Continue(pack([self.opening])), 0
 
     def _pin_version(self, engine: Incarnation) -> None:
         if (version := engine.definition.version) != self.version:
@@ -341,39 +344,44 @@ class Activation:
             self._pin_version(engine)
         taken, read = UNUSED, 0
         if mailbox.taken:
-            taken = {name: (position, left) for name, position, left in mailbox.taken}
-            read, mailbox.taken[:] = _messages(mailbox.taken), ()
-        self.dirty, in_turn = False, self.results.in_turn
+            taken = {}
+            for name, position, left in mailbox.taken:
+                taken[name] = position, left
+                read += name not in _OWN_TRAFFIC
+            mailbox.taken.clear()
+        self.dirty, in_turn, ending = False, self.results.in_turn, self.ending
         undelivered = cancelled and (engine is None or engine.cancellable)
-        probing, cancel_waits = due and not fresh, self.fault is not None or undelivered
+        effects, new_base, changes, status = _NO_OUTPUTS
+        size = 0  # About how many bytes of journal and KV its next replay would read.
+        if fresh and self.effects is not None:
+            effects, new_base, changes, status = self.effects.of(fresh)
+            size = len(self.opening.payload) + self.kv.size
+            if type(ending) is not Continue:
+                size += self.buffer.size - self.size_before
         return Turn(
             self.uid,
             self.number,
             mailbox.last,
             wake,
             pack(fresh) if fresh else b"",
-            waiting.waits_of(engine) if engine is not None and self.ending is None else b"",
+            waiting.waits_of(engine) if engine is not None and ending is None else b"",
             taken,
             read,
-            [(result.address, result.claim) for result in in_turn] if in_turn else (),
-            *(self.effects.of(fresh) if self.effects is not None else _NO_OUTPUTS),
-            None if type(self.ending) is Continue else self.stamp,
-            self.ending,
-            probing,
-            cancel_waits,
+            [*map(_claim_of, in_turn)] if in_turn else (),
+            effects,
+            new_base,
+            changes,
+            status,
+            None if type(ending) is Continue else self.stamp,
+            ending,
+            due and not fresh,
+            self.fault is not None or undelivered,
             not self.wrote_arguments,
             engine is not None and engine.watching > 0,
             self.withdrawn,
             blocked_on,
-            self._size() if fresh and self.effects is not None else 0,
+            size,
         )
-
-    def _size(self) -> int:
-        """About how many bytes of journal and KV its next replay would read."""
-        if type(self.ending) is Continue:
-            return len(self.opening.payload) + self.kv.size
-        journal = self.buffer.size - opening_of(self.opening).get("size", 0)
-        return journal + len(self.opening.payload) + self.kv.size
 
     def _blocked_on(self, engine: Incarnation, now: int) -> Sequence[Dependency]:
         """The actors that it waits for, once it has waited only for them for a while."""
@@ -387,7 +395,8 @@ class Activation:
         return waiting.dependencies_of(engine, self.uid)
 
     def committed(self, turn: Turn, now: int) -> None:
-        self.number += bool(turn.chunk)
+        if turn.chunk:
+            self.number += 1
         self.unread -= turn.read
         self.events = self.withdrawn = ()
         self.stamp, self.wrote_arguments = None, False

@@ -39,7 +39,9 @@ def check_automatic_id(engine: Incarnation, name: str) -> None:
 
 def check_payload(engine: Incarnation, what: str, payload: bytes) -> None:
     engine.checks += 1
-    _check(engine, engine.checks, engine.config.limits.check_payload, payload, what)
+    limits = engine.config.limits
+    if len(payload) > limits.safe_size or engine.recording is not None or not engine.running:
+        _check(engine, engine.checks, limits.check_payload, payload, what)
 
 
 def check_kv_entry(engine: Incarnation, key: str, payload: bytes) -> None:

@@ -35,8 +35,11 @@ class Chooser:
         self.taking: Group[Listener[Any]] | None = None  # A group whose reads are partly answered.
         self._prefix = f"{uid}.{incarnation}."
 
-    def choose(self, engine: Incarnation, now: int) -> Event | None:
-        """The next input. None if there is none, or `mailbox.missing` must be fetched first."""
+    def choose(self, engine: Incarnation, now: int, filled: bool = False) -> Event | None:
+        """The next input. None if there is none, or `mailbox.missing` must be fetched first.
+
+        With `filled`, no open read is waiting for its batch to fill.
+        """
         mailbox = self.mailbox
         if engine.paused:
             if self.taking is None and engine.cancellable and mailbox.unread(CANCEL):
@@ -51,9 +54,23 @@ class Chooser:
         self.wake = None
         if CANCEL in mailbox.channels and engine.cancellable and mailbox.unread(CANCEL):
             return self.take_cancel(now)
-        if engine.has_slow_reads:
+        if engine.has_slow_reads and not filled:
             return self._choose_beside_slow(engine, now)
-        return self._earliest(engine, now)
+        while True:
+            channel = mailbox.earliest()
+            if engine.deadlines or engine.finished or engine.groups:
+                other = self._earliest_other(engine, channel)
+                if other is not None and not mailbox.missing:
+                    return self._choose_other(engine, other, now)
+            if channel is None or mailbox.missing:
+                return None
+            if channel.name != RESULTS:
+                readers = engine.waits.readers[channel.name]
+                if engine.has_fresh_waits and readers:
+                    return self._take(channel, _timely(readers, channel), now, unwanted=EARLY)
+                return self._take(channel, readers, now)
+            if (result := self._take_result(engine, channel, now)) is not None:
+                return result
 
     def _choose_beside_slow(self, engine: Incarnation, now: int) -> Event | None:
         """Choose as if the reads that wait for their batches to fill were not open.
@@ -65,7 +82,7 @@ class Chooser:
             if (end := self._filled_by(self.mailbox.channels[name], readers[name])) is not None:
                 waiting[name] = readers.pop(name)
                 ends.append(end)
-        event = None if self.mailbox.missing else self._earliest(engine, now)
+        event = None if self.mailbox.missing else self.choose(engine, now, filled=True)
         readers.update(waiting)
         for name in waiting:
             self.mailbox.want(name)
@@ -88,26 +105,6 @@ class Chooser:
         if channel.paged_out:
             self.mailbox.missing[channel] = None
         return end
-
-    def _earliest(self, engine: Incarnation, now: int) -> Event | None:
-        mailbox = self.mailbox
-        while True:
-            channel = mailbox.earliest()
-            if engine.deadlines or engine.finished or engine.groups:
-                other = self._earliest_other(engine, channel)
-                if other is not None and not mailbox.missing:
-                    return self._choose_other(engine, other, now)
-            if channel is None or mailbox.missing:
-                return None
-            if channel.name != RESULTS:
-                readers = engine.waits.readers[channel.name]
-                if engine.has_fresh_waits and readers:
-                    arrival = channel.envelopes[0].time, channel.next
-                    timely = [reader for reader in readers if not reader.is_early(*arrival)]
-                    return self._take(channel, timely, now, unwanted=EARLY)
-                return self._take(channel, readers, now)
-            if (result := self._take_result(engine, channel, now)) is not None:
-                return result
 
     def _take_local_result(self, engine: Incarnation, now: int) -> Event | None:
         """Apply a local result directly. If another input could come first, queue it instead."""
@@ -273,6 +270,11 @@ class Chooser:
     def _op_of(self, results: Channel) -> int:
         ticket = results.envelopes[0].ticket
         return int(ticket[len(self._prefix) :]) if ticket.startswith(self._prefix) else 0
+
+
+def _timely(readers: _Readers, channel: Channel) -> _Readers:
+    """Those for which the channel's next message did not come too early."""
+    return [each for each in readers if not each.is_early(channel.envelopes[0].time, channel.next)]
 
 
 def _earlier(one: Candidate | None, other: Candidate) -> Candidate:

@@ -119,7 +119,8 @@ class Context(Branching, Messaging):
             raise unregistered(activity, "@app.activity")
         engine = self._engine
         arguments = activity.signature.encode(args, kwargs)
-        require_no_namesake(engine, activity)
+        if engine.config.catalog.activities.get(activity.name) is not activity:
+            require_no_namesake(engine, activity)
         check_payload(engine, "an activity's argument", arguments)
         if activity.call_options and "affinity" in activity.call_options:
             check_name(engine, activity.call_options["affinity"], "an affinity key")

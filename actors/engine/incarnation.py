@@ -175,9 +175,7 @@ class Incarnation:
             op = self.open.get(number)
             if op is None or kind not in op.answers:
                 self._accept(event)
-            elif (
-                self.rules_version == 1
-            ):  # The root's context tells the codec which format to follow.
+            elif self.rules_version == 1:  # The root's context tells the codec the format.
                 self.root.context.copy().run(op.accept, event)
             else:
                 op.accept(event)
@@ -256,9 +254,10 @@ class Incarnation:
             raise JournalMismatch(f"the code waits for {', '.join(waits[:5]) or 'nothing'}")
 
     def _run(self) -> None:
-        ready = self.ready
-        for done, (step, value, error) in enumerate(ready, 1):  # Steps append to the list.
+        ready, done = self.ready, 0
+        for step, value, error in ready:  # Steps append to the list.
             step(value, error)
+            done += 1  # noqa: SIM113 (`enumerate` costs more than the usual one step)
             if done < len(ready) and self.must_pause():
                 del ready[:done]
                 return
@@ -278,12 +277,11 @@ class Incarnation:
         Only commands add to `issued`, so a pause comes at the first chance after the command
         before it, in replay too.
         """
-        if not self.paused:
+        if not self.paused and (self.recording is not None or self.issued > _MOST_ISSUED):
             if self.recording is not None:
                 self.paused = self.recording.is_at(events.PAUSED)
             else:  # An entity's method commits what it holds in one turn.
-                whole = self.dead or (self.method is not None and self.method.held)
-                self.paused = self.issued > _MOST_ISSUED and not whole
+                self.paused = not (self.dead or (self.method is not None and self.method.held))
             if self.paused:
                 self.record(events.PAUSED)
         return self.paused
@@ -452,12 +450,13 @@ class Incarnation:
             task.cancel()
 
     def _close_if_done(self, ending: tuple[str, bytes]) -> None:
-        while not self.cleaning and any(not task.cancelled for task in self.tasks):
+        while self.tasks and not self.cleaning and any(not task.cancelled for task in self.tasks):
             self._cancel_tasks()  # Those that clean-up code started and left.
             self._run()
         if self.cleaning or self.paused:
             return
-        self._discard_fibers()  # Branches that were made and never started.
+        if self.fibers:  # Branches that were made and never started.
+            self._discard_fibers()
         kind, payload = ending
         if kind in (events.CONTINUED, events.CHECKPOINT):
             payload = payload if self.last_arguments is None else self.last_arguments()

@@ -22,7 +22,8 @@ class LocalResults:
         self.queued[:0], self.in_turn[kept:] = self.in_turn[kept:], ()
 
     def take_in_turn(self) -> tuple[Finish, ...]:
-        taken, self.in_turn[:] = (*self.in_turn,), ()
+        taken = tuple(self.in_turn)
+        self.in_turn.clear()
         return taken
 
     def take_queued(self) -> list[Finish]:

@@ -121,10 +121,10 @@ class Read(Listener[T_co]):
     def open(self) -> None:
         engine = self.engine
         self.group: Group[Listener[Any]] | None = None
-        if engine.groups and any(
-            _clash(self.decode, grouped) for grouped in engine.groups.types.get(self.channel, ())
-        ):
-            return self.complete(None, UsageError(_CLASH))
+        if engine.groups:
+            for grouped in engine.groups.types.get(self.channel, ()):
+                if _clash(self.decode, grouped):
+                    return self.complete(None, UsageError(_CLASH))
         self.register()
         engine.waits.open(self)
         if self.optional:

@@ -1,6 +1,7 @@
 """A journal being replayed: its inputs in order, and the commands and decisions to expect."""
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from perdure.journal import codec, errors, events, large, writes
@@ -23,6 +24,7 @@ _DECISIONS = frozenset(
         events.ABANDONED,
     }
 )
+_turn_of = attrgetter("turn")
 _REFUSALS = {
     cls.__name__: cls
     for cls in (
@@ -110,14 +112,16 @@ def read_turns(chunks: list[Chunk], first: int, last: int) -> Iterator[list[Even
 
     It empties `chunks` as it goes, so that replay frees a journal.
     """
-    if [chunk.turn for chunk in chunks] != list(range(first, last + 1)):
+    if [*map(_turn_of, chunks)] != [*range(first, last + 1)]:
         raise errors.CorruptJournal(f"the journal lacks some of its rows {first} to {last}")
     chunks.reverse()
     while chunks:
         chunk = chunks.pop()
         try:
-            body, *values = map(codec.require_unsealed, (chunk.body, *chunk.values))
-            turn = unpack(large.join(body, values))
+            body = codec.require_unsealed(chunk.body)
+            if chunk.values:
+                body = large.join(body, [*map(codec.require_unsealed, chunk.values)])
+            turn = unpack(body)
         except errors.CorruptJournal as error:
             problem = f"row {chunk.turn} of the journal is unreadable: {error}"
             raise errors.CorruptJournal(problem) from None

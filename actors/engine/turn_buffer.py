@@ -18,9 +18,10 @@ class TurnBuffer:
         self._measured = 0
 
     def account(self, events: list[Event]) -> None:
-        self.count += len(events)
+        size = self.size + _HEADER * len(events)
         for event in events:
-            self.size += len(event.payload) + _HEADER
+            size += len(event.payload)
+        self.count, self.size = self.count + len(events), size
 
     def measure(self) -> tuple[int, int]:
         """Events and bytes, fresh ones included."""
@@ -31,6 +32,6 @@ class TurnBuffer:
     def drain(self) -> list[Event]:
         fresh = self.fresh
         if fresh:
-            self.account(fresh[self._measured :])
+            self.account(fresh[self._measured :] if self._measured else fresh)
             self.fresh, self._measured, self.urgent = [], 0, False
         return fresh

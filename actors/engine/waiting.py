@@ -1,6 +1,5 @@
 """What a turn tells the store about an actor's open operations."""
 
-from itertools import islice
 from typing import Final
 
 import orjson
@@ -18,7 +17,12 @@ _WAITS_SHOWN: Final = 20
 
 
 def waits_of(engine: Incarnation) -> bytes:
-    waits = [(*op.describe(), op.since) for op in islice(engine.open.values(), _WAITS_SHOWN)]
+    waits: list[tuple[str, str, int | None, int]] = []
+    for op in engine.open.values():
+        kind, name, deadline = op.describe()
+        waits.append((kind, name, deadline, op.since))
+        if len(waits) == _WAITS_SHOWN:
+            break
     return orjson.dumps(waits)[:-1] + b"]"  # A copy, as what orjson returns holds 4 KB.
 
 

@@ -179,7 +179,7 @@ class Run(Work[T_co]):
             options = opening_of(engine.opening).get("options", options)
             if engine.rules_version > 1:  # Whole, as the worker that runs it may know more fields.
                 arguments = engine.opening.payload
-        super().__init__(engine, events.ACTIVITY, activity.name, options, arguments)
+        Work.__init__(self, engine, events.ACTIVITY, activity.name, options, arguments)
         self._activity = activity
         self._stopping = self._raced = False
 

@@ -95,12 +95,13 @@ class Activities:
 
     def room(self, slots: int) -> int:
         """How many more jobs to take."""
-        return max(0, self._threads.usable(slots) - self.tasks)
+        free = self._threads.usable(slots) - self.tasks
+        return free if free > 0 else 0
 
     def start(self, job: Job) -> None:
         running = self.running[job.address] = Running(job, self._env.backend)
         self.tasks += 1
-        self._env.backend.detach(self._run, running)
+        running.task = self._env.backend.detach(self._run, running)
 
     def stop(self, address: Address) -> None:
         if (running := self.running.get(address)) is not None:
@@ -146,7 +147,7 @@ class Activities:
         except BaseException as error:
             self.on_crash(error)
         finally:
-            self._env.backend.leave()
+            self._env.backend.leave(running.task)
             self.tasks -= 1
             if not self.tasks and self._drained is not None:
                 self._drained.set()
@@ -170,8 +171,9 @@ class Activities:
             reason = describe("NoThread", refusal)
             return Reschedule(job.address, job.claim, _PUT_OFF_FOR, reason, attempted=False)
         retry = Retry(*options["retry"]) if "retry" in options else None
-        attempt = name, job.actor_id, job.attempt, key, retry, trace
-        context = running.context = ActivityContext(*attempt, self, running.threaded)
+        context = running.context = ActivityContext(
+            name, job.actor_id, job.attempt, key, retry, trace, self, running.threaded
+        )
         context.job, context.function = job, activity.function
         CURRENT.set(context)
         if activity.at_most_once and job.begun == job.attempt:
@@ -209,7 +211,7 @@ class Activities:
         timeout = None if seconds is None else Timeout(running, self._env, micros(seconds))
         overrun: BaseException | None = None
         try:
-            with self._env.backend.cancel_scope() as running.scope:
+            with self._env.backend.cancel_scope(running.task) as running.scope:
                 value = await (call() if timeout is None else Watched(call(), timeout, running))
                 if not running.timed_out or running.is_shielded():
                     return value
@@ -255,7 +257,8 @@ class Activities:
             result = value if activity.process else activity.signature.encode_result(value)
             if isinstance(result, PayloadError):
                 raise result
-            self.limits.check_payload(result, "the activity's result")
+            if len(result) > self.limits.safe_size:
+                self.limits.check_payload(result, "the activity's result")
         except PayloadError as error:  # No retry, which would only repeat the effects.
             return Finish(job.address, job.claim, writes.ERROR, encode_error(error))
         return Finish(job.address, job.claim, writes.OK, result)

@@ -4,7 +4,8 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
-from typing import Any, NoReturn, Protocol, Self
+from functools import partial
+from typing import Any, NoReturn, Protocol, Self, cast
 
 import anyio.lowlevel
 
@@ -30,14 +31,15 @@ class Backend:
         self._native: Any = anyio.lowlevel.current_token().native_token
         self.is_trio = not isinstance(self._native, asyncio.AbstractEventLoop)
         # anyio's event looks up the backend each time, which costs more than the event itself.
-        self.event: Callable[[], Flag] = sys.modules["trio"].Event if self.is_trio else _Event
+        self.event: Callable[[], Flag] = (
+            sys.modules["trio"].Event if self.is_trio else partial(_Event, self._native)
+        )
         self._blank = Context()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def let_others_run(self) -> None:
-        """Return once every task that is runnable now has had a turn."""
-        for _ in range(1 + self.is_trio):  # Trio runs each batch of tasks in any order.
-            await (sys.modules["trio"].lowlevel.checkpoint() if self.is_trio else asyncio.sleep(0))
+    def let_others_run(self) -> Awaitable[None]:
+        """Ends once every task that is runnable now has had a turn."""
+        return _two_checkpoints() if self.is_trio else asyncio.sleep(0)
 
     def post(self, callback: Callable[[], object]) -> None:
         """Call back on the loop, from any thread, without waiting as `anyio.from_thread` does."""
@@ -49,51 +51,78 @@ class Backend:
         except RuntimeError:  # The loop has ended, and with it whoever was waiting.
             pass
 
-    def detach(self, main: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
+    def detach(self, main: Callable[..., Coroutine[Any, Any, None]], *args: object) -> Any:
         """Start a task outside the caller's task groups, cancel scopes and context variables.
 
         That lets a runtime be opened in one task and closed in another, and lets the host's own
         exception pass through without being wrapped in a group. It is also several times cheaper
         than anyio's `start_soon`. `main` must not raise, and never starts before this returns.
+        Passing the result to `leave` and `cancel_scope` spares them looking up the current task.
         """
         if self.is_trio:
-            sys.modules["trio"].lowlevel.spawn_system_task(main, *args, context=Context())
-        else:
-            # Not `create_task`: the host's task factory could start it eagerly, inside the caller.
-            task = asyncio.Task(main(*args), loop=self._native, context=Context())
-            self._tasks.add(task)  # The loop's own reference is weak.
+            return sys.modules["trio"].lowlevel.spawn_system_task(main, *args, context=Context())
+        # Not `create_task`: the host's task factory could start it eagerly, inside the caller.
+        task = asyncio.Task(main(*args), loop=self._native, context=Context())
+        self._tasks.add(task)  # The loop's own reference is weak.
+        return task
 
     def protect(self, task: Callable[..., object]) -> None:
         """Have Ctrl-C go to the host's main task. Trio raises it in whichever task is running."""
         if self.is_trio:
             sys.modules["trio"].lowlevel.enable_ki_protection(task)
 
-    def leave(self) -> None:
+    def leave(self, task: Any = None) -> None:
         """Drop the reference to the current detached task, which calls this last."""
         if not self.is_trio:
-            self._tasks.discard(asyncio.current_task(self._native))
+            self._tasks.discard(task or asyncio.current_task(self._native))
 
-    def cancel_scope(self) -> Scope:
+    def cancel_scope(self, task: Any = None) -> Scope:
         """A scope that cancels natively, so that an asyncio `finally` block can still await."""
-        trio = self.is_trio and sys.modules["trio"]
-        return trio.CancelScope() if trio else _TaskScope(self._native)
+        if self.is_trio:
+            return cast(Scope, sys.modules["trio"].CancelScope())
+        return _TaskScope(task or asyncio.current_task(self._native))
 
 
-class _Event(asyncio.Event):
-    _loop: Any
+async def _two_checkpoints() -> None:
+    """One is not enough, as trio runs each batch of tasks in any order."""
+    await sys.modules["trio"].lowlevel.checkpoint()
+    await sys.modules["trio"].lowlevel.checkpoint()
 
-    def _get_loop(self) -> Any:
-        """Ask once, and not for each waiter, because on Python 3.11 that is a system call."""
-        self._loop = self._loop or asyncio.get_running_loop()
-        return self._loop
+
+class _Event:
+    """Like `asyncio.Event`, with no coroutine for each wait and no deque for each event."""
+
+    __slots__ = ("_loop", "_waiters")
+
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        self._waiters: list[asyncio.Future[None]] | None = []  # None once it is set.
+
+    def is_set(self) -> bool:
+        return self._waiters is None
+
+    def set(self) -> None:
+        waiters, self._waiters = self._waiters, None
+        for waiter in waiters or ():
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def wait(self) -> Awaitable[None]:
+        waiter: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+        if (waiters := self._waiters) is None:
+            waiter.set_result(None)
+        elif waiters and waiters[-1].done():  # A caller that keeps timing out leaves one future.
+            waiters[-1] = waiter
+        else:
+            waiters.append(waiter)
+        return waiter
 
 
 class _TaskScope:
     __slots__ = ("_task", "_cancelled")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        # Naming the loop spares a system call on Python 3.11.
-        self._task, self._cancelled = asyncio.current_task(loop), False
+    def __init__(self, task: asyncio.Task[Any] | None) -> None:
+        self._task, self._cancelled = task, False
 
     def __enter__(self) -> Self:
         return self

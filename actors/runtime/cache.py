@@ -43,12 +43,10 @@ class ActorCache:
     ready: OrderedDict[Resident, None] = field(default_factory=OrderedDict)
     # Actors with no turn since their claim. They are not evicted, or none might progress.
     newly_claimed: dict[Resident, int] = field(default_factory=dict)  # With their crash counts.
-    active: dict[Resident, None] = field(
-        default_factory=dict
-    )  # Those that have run since the last beat.
-    deferred: dict[Resident, int] = field(
-        default_factory=dict
-    )  # Those whose turn is deferred, and since when.
+    # Those that have run since the last beat.
+    active: dict[Resident, None] = field(default_factory=dict)
+    # Those whose turn is deferred, and since when.
+    deferred: dict[Resident, int] = field(default_factory=dict)
     surplus: list[Resident] = field(default_factory=list)  # To be left to other workers.
     current: Resident | None = None
     _rotation: Rotation = field(init=False)
@@ -90,7 +88,7 @@ class ActorCache:
             with Isolation():
                 while ready and now <= end and size < COMMIT_BYTES:
                     # The oldest goes first, so that no priority stops all others for good.
-                    actor = rotation.pop(not stepped) if rotation else ready.popitem(last=False)[0]
+                    actor = rotation.pop(not stepped) if rotation else ready.popitem(False)[0]
                     self.current, lease.step = actor, (now, actor.uid)
                     size += actor.step(clock, now + share)
                     began, now = now, clock()
@@ -106,8 +104,9 @@ class ActorCache:
             rotation.clear()
         for actor in stepped:
             if crowded and actor.can_defer(now) and actor not in self.newly_claimed:
-                deferred.setdefault(actor, now)
-                self._residency.note_run(actor)
+                if actor not in deferred or actor.mailbox.size:  # Or its turn will note the run.
+                    deferred.setdefault(actor, now)
+                    self._residency.note_run(actor)
             else:
                 deferred.pop(actor, None)
                 self._collect(actor, now, plan)
@@ -141,8 +140,7 @@ class ActorCache:
             if turn.stamp is not None and not turn.stamp[1]:  # Rerouted to a newer version.
                 return self.evict(actor, plan)
         missing = actor.mailbox.missing
-        progressed = not turn.probing if turn else not (actor.busy or missing)
-        if crashes is not None and progressed:
+        if crashes is not None and not (turn.probing if turn else actor.busy or missing):
             del self.newly_claimed[actor]
         if missing:
             self._fetch(actor, plan)
@@ -164,7 +162,8 @@ class ActorCache:
         actor.busy = True
 
     def _room(self) -> int:
-        return max(8192, min(1 << 20, _BUFFERS // (len(self.by_uid) or 1)))
+        share = _BUFFERS // (len(self.by_uid) or 1)
+        return 8192 if share < 8192 else 1 << 20 if share > 1 << 20 else share
 
     def evict_surplus(self, plan: Plan) -> None:
         """Evict what does not fit, and what other workers should have."""

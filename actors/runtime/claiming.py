@@ -60,9 +60,13 @@ class Claiming:
     def should_search(self) -> bool:
         if self.stopped:  # Only to hear whether a running activity has been cancelled.
             return bool(self._activities.running) and self._search_at <= self._env.now()
-        return (
-            (self._jobs_wait and self._free_slots() > 0)
-            or (self._actors_wait and self._free_places(_MOST_CLAIMED) > 0)
+        return bool(
+            (self._jobs_wait and self._free_slots())
+            or (
+                self._actors_wait
+                and self._free_places(_MOST_CLAIMED)
+                and self._cache.claim_budget()
+            )
             or self._search_at <= self._env.now()
         )
 
@@ -73,18 +77,27 @@ class Claiming:
             self._search_at = _NEVER
         if self.stopped or not (search or may_create_work):
             return Poll(self.actor_routes, {}, 0, 0, False) if search else None
-        jobs, actors = self._free_slots(), self._free_places(_MOST_CLAIMED) if search else 0
-        new_actors = 0 if self._actors_wait else self._free_places(_MOST_NEW)
-        new_jobs = 0 if self._jobs_wait or (turns and _must_choose(turns, jobs)) else jobs
-        suspect, patience = self.suspect is None, _PATIENCE if self._leave_share else 0
-        room = actors, jobs, suspect, patience, search, new_actors, new_jobs, self._leave_share
-        job_bytes = self._free_job_bytes() if self._large_jobs else _JOB_BYTES
-        sizes = self._cache.claim_budget(), job_bytes
-        code = self._outdated_routes, self._actor_quotas
-        return Poll(self.actor_routes, self.job_routes, *room, *code, *sizes, self._turns)
+        jobs, actor_bytes = self._free_slots(), self._cache.claim_budget()
+        return Poll(
+            self.actor_routes,
+            self.job_routes,
+            self._free_places(_MOST_CLAIMED) if search and actor_bytes else 0,
+            jobs,
+            self.suspect is None,
+            _PATIENCE if self._leave_share else 0,
+            search,
+            0 if self._actors_wait or not actor_bytes else self._free_places(_MOST_NEW),
+            0 if self._jobs_wait or (turns and _must_choose(turns, jobs)) else jobs,
+            self._leave_share,
+            self._outdated_routes,
+            self._actor_quotas,
+            actor_bytes,
+            self._free_job_bytes() if self._large_jobs else _JOB_BYTES,
+            self._turns,
+        )
 
     def _free_slots(self) -> int:
-        alone = isinstance(self.suspect, Job) and self.suspect.crashes >= ALONE_AT
+        alone = type(self.suspect) is Job and self.suspect.crashes >= ALONE_AT
         if alone or (self._large_jobs and self._free_job_bytes() <= 0):
             return 0
         return self._activities.room(self._slots)
@@ -98,8 +111,9 @@ class Claiming:
         self._large_jobs[job.address] = len(job.body)
 
     def _free_places(self, most: int) -> int:
-        room = max(0, min(most, self._cache.capacity) - len(self._cache.newly_claimed))
-        return room if self._cache.claim_budget() > 0 else 0
+        cache = self._cache
+        room = (most if most < cache.capacity else cache.capacity) - len(cache.newly_claimed)
+        return room if room > 0 else 0
 
     def handle_result(self, poll: Poll | None, polled: Polled | None, receipt: Receipt) -> None:
         if polled is not None:

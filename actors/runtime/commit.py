@@ -105,7 +105,7 @@ class Commit:
         for each in self.requests:
             clients += (each.freeze(),) if isinstance(each, PendingSend) else each
         # Put a cancel before the turns, or a turn could start activities after `cancel()` returns.
-        clients_first = plan.turns and Cancel in map(type, clients)
+        clients_first = clients and plan.turns and Cancel in map(type, clients)
         self.writes = [*clients, *plan.writes] if clients_first else [*plan.writes, *clients]
         if plan.poll is not None:
             self.writes.append(plan.poll)
@@ -147,5 +147,5 @@ class Commit:
 
 def _size_of(write: Write[Any] | None) -> int:
     if type(write) is Spawn:
-        return len(write.chunk) + _size_of(write.send)
+        return len(write.chunk) + (_size_of(write.send) if write.send else 0)
     return sum(len(body) for _, body in write.parts) if type(write) is Send else 0

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from perdure.definitions.places import refuse_client_in_actor
+from perdure.definitions.places import INSIDE_ACTOR, refuse_client_in_actor
 from perdure.journal.errors import RuntimeClosed, StoreError, UsageError, WriteRejected
 from perdure.journal.generics import R
 from perdure.journal.notices import Receipt
@@ -54,7 +54,8 @@ class GroupCommitter:
     # For callers
 
     def require_usable(self) -> None:
-        refuse_client_in_actor()
+        if INSIDE_ACTOR.get():
+            refuse_client_in_actor()
         if self.closed is not None:
             raise RuntimeClosed(str(self.closed)) from self.closed.__cause__
         if threading.get_ident() != self._thread:

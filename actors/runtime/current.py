@@ -34,13 +34,14 @@ class Surroundings(Protocol):
 class ActivityContext(Attempt):
     """What `current_activity()` gives. `perdure.ActivityContext` describes it."""
 
-    __slots__ = (
-        "_cancelled", "saw_cancel",
-        "blocking", "recording", "job", "around", "_key", "_keys", "_items", "_stream",
-        "function", "shields", "on_unshield",
-    )  # fmt: skip
-
+    # An instance sets these only when they change, which makes it quicker to create.
     job: Job  # Only in the worker.
+    function: Callable[..., Any] | None = None  # The activity's. None in a process.
+    recording: Any = None  # Its `Recorder`, once it has needed one.
+    on_unshield: Callable[[], object] | None = None  # Set before `shields` is read.
+    saw_cancel = _cancelled = False
+    _items = 0
+    _stream: object = None  # The last name to be checked.
 
     def __init__(
         self,
@@ -55,14 +56,8 @@ class ActivityContext(Attempt):
     ) -> None:
         self.name, self.actor_id, self.attempt, self._key = name, actor_id, attempt, key
         self.retry, self.trace, self.around, self.blocking = retry, trace, around, blocking
-        self._cancelled = self.saw_cancel = False
-        self.recording: Any = None  # Its `Recorder`, once it has needed one.
-        self.function: Callable[..., Any] | None = None  # The activity's. None in a process.
         self.shields: list[None] = []  # Not a count, because threads change it without a lock.
-        self.on_unshield: Callable[[], object] | None = None  # Set before `shields` is read.
         self._keys: dict[str, object] = {}  # Of the steps so far.
-        self._items = 0
-        self._stream: object = None  # The last name to be checked.
 
     @property
     def cancelled(self) -> bool:

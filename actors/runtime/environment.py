@@ -66,7 +66,10 @@ class Environment:
 
     def observe(self, asked: int, answer: int) -> None:
         """Correct `now()`, given that the store's clock read `answer` between `asked` and now."""
-        self._offset += answer - asked if answer < asked else max(0, answer - self.now())
+        if answer < asked:
+            self._offset += answer - asked
+        elif (ahead := answer - self.now()) > 0:
+            self._offset += ahead
 
     def elapsed(self) -> int:
         """Monotonic time, in microseconds."""
@@ -131,9 +134,7 @@ class Environment:
             with anyio.move_on_after(self._until(self.next_alarm())) as self._sleep:
                 await anyio.sleep_forever()
             self._sleep = None
-            await (
-                self.backend.let_others_run()
-            )  # If the loop was blocked, what was ready goes first.
+            await self.backend.let_others_run()  # What a blocked loop has left goes first.
 
     async def rest(self, duration: int) -> None:
         """Wait between rounds of upkeep. Virtual time may skip past the end of the wait."""

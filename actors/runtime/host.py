@@ -85,6 +85,7 @@ class Host:
         self.env = env
         env.backend.protect(Host._guard)
         self.limits = options.limits or Limits()
+        self.good_name: object = Host  # The last queue name to pass; at first, what none can be.
         defaults = Defaults(self.limits, options.retention, env.random)
         self.plugins = Plugins(options.plugins, defaults)
         self._background = Background(env.backend)

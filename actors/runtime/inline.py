@@ -32,7 +32,7 @@ class InlineCommitPolicy:
             return False
         size = 0.0
         for write in writes:
-            size += _size(write)
+            size += len(write.chunk) if type(write) is Turn else _size(write)
         return size <= _MOST_BYTES
 
     def took(self, began: int, now: int, finished: bool = True) -> None:
@@ -43,8 +43,6 @@ class InlineCommitPolicy:
 
 
 def _size(write: Write[Any]) -> float:
-    if type(write) is Turn:
-        return len(write.chunk)
     if type(write) is Poll:
         return math.inf if write.search else 0
     if type(write) is Send:

@@ -7,7 +7,6 @@ from perdure.definitions.definition import Definition
 from perdure.engine.activation import LOADING, REPLAYING, Activation
 from perdure.engine.incarnation import EngineConfig, Incarnation
 from perdure.engine.kv import Entries
-from perdure.journal.details import opening_of
 from perdure.journal.notices import Claimed
 from perdure.journal.writes import Fetch, Finish, Poll, Reschedule, Turn, WorkerWrite
 from perdure.mailbox.mailbox import Channel, Mailbox
@@ -34,7 +33,7 @@ class Resident(Activation):
     last_run: int  # On a count of the runs of all actors.
 
     def __init__(self, claimed: Claimed, config: EngineConfig) -> None:
-        super().__init__(claimed, config)
+        Activation.__init__(self, claimed, config)
         self.alarm: Alarm | None = None
         size = 0
         values: dict[int, int] = {}  # The sizes of those that chunks share, by identity.
@@ -42,7 +41,8 @@ class Resident(Activation):
             size += len(chunk.body)
             if chunk.values:
                 values.update((id(value), len(value)) for value in chunk.values)
-        size += sum(values.values())
+        if values:
+            size += sum(values.values())
         for entry in claimed.kv:
             size += len(entry.value or b"") + _PER_KEY
         self.claimed_bytes = size  # Of journal and KV. 0 once the journal has been replayed.
@@ -63,7 +63,7 @@ class Resident(Activation):
             self.claimed_bytes = 0
         self.unweighed = 0
         arguments, kv, engine = len(self.opening.payload), self.kv, self.engine
-        read = arguments + self.buffer.size - opening_of(self.opening).get("size", 0)
+        read = arguments + self.buffer.size - self.size_before
         weight = arguments + kv.size + _PER_KEY * len(kv.by_key) + self.mailbox.size
         if read < _MEASURED_FROM:
             return weight

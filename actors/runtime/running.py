@@ -16,9 +16,11 @@ class NeverBegan(Exception):
 
 class Running:
     __slots__ = (
-        "job", "scope", "context", "on_cancel", "threaded", "waiting", "waited_until",
+        "job", "task", "scope", "context", "on_cancel", "threaded", "waiting", "waited_until",
         "cancelled", "timed_out", "stopped", "abandoned", "described", "_backend",
     )  # fmt: skip
+
+    task: object  # From `Backend.detach`.
 
     def __init__(self, job: Job, backend: Backend) -> None:
         self.job, self._backend = job, backend

@@ -57,6 +57,8 @@ class Threads:
 
     def usable(self, slots: int) -> int:
         """How many of the slots to fill, given that any job's thread may be abandoned too."""
+        if not self._abandoned:
+            return slots
         return min(slots, max(slots, MOST_ABANDONED) - min(len(self._abandoned), _MANY_ABANDONED))
 
     def refusal(self, activity: str) -> str | None:

@@ -184,10 +184,11 @@ class Waiters:
         """This process has committed."""
         if self._by_topic:
             for notice in notices:
-                if type(notice) is ActorStopped and notice.status == "stalled":
-                    self.check(notice.id, RESULT)  # Another process may have resumed it since.
-                elif type(notice) is ActorStopped:
-                    self._tell((notice.id, RESULT), notice)
+                if type(notice) is ActorStopped:
+                    if notice.status == "stalled":  # Another process may have resumed it since.
+                        self.check(notice.id, RESULT)
+                    else:
+                        self._tell((notice.id, RESULT), notice)
                 elif type(notice) is Answered:
                     self._tell((notice.id, notice.ticket), notice)
         if self._followed:

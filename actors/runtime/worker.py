@@ -144,9 +144,7 @@ class Worker:
                 cache.collect_turns(plan, client_writes >= _CROWD and not self._plugins.admits)
             except StuckStep:
                 plan = self._blame_stuck_actor(plan)
-        if (
-            self._recordings.waiting
-        ):  # First, so that items come before a turn that mutes their job.
+        if self._recordings.waiting:  # First, so items come before a turn that mutes their job.
             plan.writes[:0] = self._recordings.take()
         if self.state is RESETTING:
             cache.drop_all(plan)

@@ -14,9 +14,9 @@ from perdure.plugins.postgres.recall import Backoff, Recall
 from perdure.plugins.postgres.session import CLOCK, MustWait
 from perdure.plugins.sql.cache import ActorKey
 from perdure.plugins.sql.commit import needs_of
-from perdure.plugins.sql.hinting import HintingTransaction
 from perdure.plugins.sql.leases import AFFINITY_LIFETIME
 from perdure.plugins.sql.store import SqlStore
+from perdure.plugins.sql.transaction import Transaction
 
 # For each worker: the time, whether a whole commit has more to do, a number that moves with the
 # commits of other processes, and the worker's row.
@@ -65,9 +65,7 @@ class PostgresStore(SqlStore, LocalStore):
             self._backoff.failed()
             return None
 
-    def apply(
-        self, tx: HintingTransaction, writes: Sequence[Write[Any]], lock: list[ActorKey]
-    ) -> Receipt:
+    def apply(self, tx: Transaction, writes: Sequence[Write[Any]], lock: list[ActorKey]) -> Receipt:
         self._recall.before(tx, self.database.writer, needs_of(writes, lock))
         receipt = super().apply(tx, writes, lock)
         self._recall.after(tx, self.database.writer, receipt.changed)

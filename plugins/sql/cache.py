@@ -36,6 +36,8 @@ class RowCache:
         self.taken_until.clear()
 
     def trim(self) -> None:
+        if len(self.actors) + len(self.jobs) + len(self.taken_until) <= _MOST_ENTRIES:
+            return
         for entries in (self.actors, self.jobs, self.taken_until):
             if len(entries) > _MOST_ENTRIES:
                 entries.clear()

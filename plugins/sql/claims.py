@@ -216,11 +216,12 @@ class _Jobs(Claimer[JobState]):
             tx.save()
             rows = tx.db.query(_PAYLOADS, rows=[job.address for _, job in self._taken])
         super().finish(ordinary, suspects, has_suspect)
-        payloads, claimed = {each[:3]: each[3:] for each in rows}, []
+        payloads, claimed = {each[:3]: each for each in rows}, []
         for route, job in self._taken:
-            actor_id, body, error = payloads[job.address]
+            _, _, _, actor_id, body, error = payloads[job.address]
             claim = job.claim, job.attempt, job.crashes, job.owner, None, error
-            row: Row = actor_id, route, job.affinity, body, *claim, *_job_details(job)
-            claimed.append(Job(job.address, *row))
+            claimed.append(
+                Job(job.address, actor_id, route, job.affinity, body, *claim, *_job_details(job))
+            )
         large.fill_in(tx.db, [(job.address.uid, job) for job in claimed])
         tx.notices += claimed

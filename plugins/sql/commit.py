@@ -9,7 +9,6 @@ from perdure.journal.rows import Address
 from perdure.journal.time import CLOCK_STEP
 from perdure.plugins.sql import claims, leases  # noqa: F401 (they register rules)
 from perdure.plugins.sql.cache import ActorKey
-from perdure.plugins.sql.hinting import HintingTransaction
 from perdure.plugins.sql.rules import batches, mail, progress, removal, repairs, turns  # noqa: F401
 from perdure.plugins.sql.rules.registry import NEEDS, RULES, Needs
 from perdure.plugins.sql.session import Row, scalar
@@ -19,20 +18,18 @@ _LEASE: Final = "SELECT 1 FROM @workers WHERE id = ? {share}"
 _WITH_NEWS: Final = "SELECT uid FROM @actors WHERE owner = ? AND due IS NOT NULL"
 
 
-def apply(
-    tx: HintingTransaction, writes: Sequence[w.Write[Any]], lock: Iterable[ActorKey]
-) -> Receipt:
+def apply(tx: Transaction, writes: Sequence[w.Write[Any]], lock: Iterable[ActorKey]) -> Receipt:
     """`lock` names actors to take with the first locks, besides those that the writes name."""
     _load(tx, needs_of(writes, lock))
     without_lease = w.ClientWrite if tx.worker is None else (w.ClientWrite, w.Join)
-    outcomes = [
-        RULES[type(write)](tx, write) if tx.leased or isinstance(write, without_lease) else w.FENCED
-        for write in writes
-    ]
-    tx.end()
+    outcomes: list[Any] = []
+    for write in writes:
+        allowed = tx.leased or isinstance(write, without_lease)
+        outcomes.append(RULES[type(write)](tx, write) if allowed else w.FENCED)
+    changed = tx.end()
     if tx.fetches:
         mail.fill_fetches(tx)
-    return Receipt(tx.now, outcomes, tx.notices, tx.due, tx.changed())
+    return Receipt(tx.now, outcomes, tx.notices, tx.due, changed)
 
 
 def needs_of(writes: Sequence[w.Write[Any]], lock: Iterable[ActorKey]) -> Needs:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any, Final
 
+from perdure.journal.hints import topic
 from perdure.journal.rows import ActorRow, Address, Job
 from perdure.plugins.sql.schema import ACTORS, JOBS
 from perdure.plugins.sql.session import Row
@@ -40,13 +41,14 @@ class Actor(ActorRow):
     stored_hot: Row = ()
     stored_common: Row = ()
     stored_rare: Row = ()
+    topic: int = 0  # Of its id, once it has been stored.
 
     def public(self) -> ActorRow:
         return ActorRow(*_public(self))
 
     def note_stored(self) -> None:
         self.stored_hot, self.stored_common = hot_row(self), common_row(self)
-        self.stored_rare = rare_row(self)
+        self.stored_rare, self.topic = rare_row(self), topic(self.id)
 
 
 # No index covers a hot column, and most commits change no other.
@@ -79,7 +81,7 @@ usual_row: Final = attrgetter(*USUAL)
 own_row: Final = attrgetter(*(column for column in ACTORS.columns if column not in USUAL))
 
 ACTOR_COLUMNS: Final = ", ".join(
-    f"t.{f.name}" if f.name in ACTORS.columns else "NULL" for f in fields(Actor)[:-3]
+    f"t.{f.name}" if f.name in ACTORS.columns else "NULL" for f in fields(Actor)[:-4]
 )
 
 

@@ -12,10 +12,10 @@ from perdure.journal.writes import Beat, Fetch, Poll, Write
 from perdure.plugins.sql import commit, transfer
 from perdure.plugins.sql.cache import ActorKey, RowCache
 from perdure.plugins.sql.database import Database
-from perdure.plugins.sql.hinting import HintingTransaction
 from perdure.plugins.sql.migrator import migrate
 from perdure.plugins.sql.reads import Reads
 from perdure.plugins.sql.session import Session
+from perdure.plugins.sql.transaction import Transaction
 
 _Writer = Callable[[Callable[[Session], Receipt], bool], Receipt]
 
@@ -58,7 +58,7 @@ class SqlStore(Reads):
             self._unconfirmed.add(token)
             self._cached_from = db
             admit, presence = self._options.admit, self.database.presence
-            tx = HintingTransaction(db, self.cache, worker, admit, presence)
+            tx = Transaction(db, self.cache, worker, admit, presence)
             try:
                 receipt = self.apply(tx, writes, lock)
             finally:
@@ -77,9 +77,7 @@ class SqlStore(Reads):
             finish = unfinished.finish
             raise Unfinished(lambda: confirmed(finish())) from None
 
-    def apply(
-        self, tx: HintingTransaction, writes: Sequence[Write[Any]], lock: list[ActorKey]
-    ) -> Receipt:
+    def apply(self, tx: Transaction, writes: Sequence[Write[Any]], lock: list[ActorKey]) -> Receipt:
         """One attempt at a commit, inside its transaction."""
         return commit.apply(tx, writes, lock)
 

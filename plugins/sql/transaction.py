@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Any, Final, cast
 
 from perdure.journal.codec import SEALED
+from perdure.journal.hints import ANY_WORKER, Changes, topic
 from perdure.journal.large import FRAMED, LARGE
 from perdure.journal.notices import Advice, Claimed, News, Notice
-from perdure.journal.rows import FALLBACK, LIVE, SUSPECT_AT, Address, Chunk, KvEntry
+from perdure.journal.rows import FALLBACK, LIVE, SUSPECT_AT, Address, Chunk, KvEntry, new_address
 from perdure.journal.store import Admit
 from perdure.journal.writes import Fetch, Poll
 from perdure.mailbox.envelope import Envelope
@@ -53,11 +55,20 @@ _CHANNELS: Final = """
     ) FROM c WHERE channel IS NOT NULL"""
 
 _STAMP: Final = len(records.STAMP)
+_address: Final = attrgetter("address")
 _rank: Final = attrgetter("rank")
 
 
 class Transaction:
     """The rows in memory are the truth, and the database catches up at `flush` and `save`."""
+
+    __slots__ = (
+        "db", "cache", "worker", "admit", "presence", "leased", "poll", "new_actors", "new_jobs",
+        "new_actor_bytes", "new_job_bytes", "left_new_job", "deadline", "new_values", "now", "due",
+        "notices", "pending", "kv", "found", "touched", "created", "locked_late", "uids",
+        "fetches", "no_jobs", "dropped_jobs", "key_times", "closed_streams", "open_requests",
+        "topics", "changed_unloaded_rows",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -93,36 +104,38 @@ class Transaction:
         self.key_times: dict[tuple[int, str], int | None] = {}
         self.closed_streams: dict[tuple[int, str], bool] = {}  # By uid and name.
         self.open_requests: dict[tuple[int, str], str] = {}  # With their `askers`.
+        # Of the actors that have changed, and of the workers that have been left something to do.
+        self.topics: set[int] = set()
+        self.changed_unloaded_rows = False
 
     @property
     def worker_id(self) -> str:
         """The committing worker, for writes that only a worker gets to apply."""
         return cast(str, self.worker)
 
-    def end(self) -> None:
+    def end(self) -> Changes:
         """Store what is left, and keep ended or large actors out of the cache."""
         self.save()
         cached = self.cache.actors
         for actor in self.touched:
-            if actor.owner is None and actor.due is not None:
+            if actor.due is not None and actor.owner is None:
                 self.note_due(actor.due)
-            size = (
-                len(actor.waiting)
-                + len(actor.custom_status)
-                + len(actor.result)
-                + len(actor.blocked_on)
-            )
+            size = len(actor.waiting) + len(actor.custom_status)
+            size += len(actor.result) + len(actor.blocked_on)
             if (size > _MOST_CACHED_BYTES or actor.status not in LIVE) and actor.uid in cached:
                 del cached[actor.uid], cached[actor.id]
         self.cache.trim()
+        return self.changed_unloaded_rows or self.topics
 
     def clear_rows(self) -> None:
         """Drop the loaded rows, which must have been saved, after SQL has changed the tables."""
         self.cache.clear_rows()
         self.found.clear()
         self.touched.clear()
+        self.changed_unloaded_rows = True
 
     def note_due(self, time: int) -> None:
+        self.topics.add(ANY_WORKER)
         if self.due is None or time < self.due:
             self.due = time
 
@@ -138,6 +151,7 @@ class Transaction:
             for actor in self.created:
                 rows[actor.uid] = (records.own_row if usual else records.whole_row)(actor)
                 actor.note_stored()
+                self.topics.add(actor.topic)
             self.created.clear()
         if self.new_values is not None:
             self.new_values.store(self.db)
@@ -154,7 +168,7 @@ class Transaction:
     def save(self) -> None:
         """Bring the database up to date."""
         for actor in self.touched:
-            if actor.owner is not None or not self._is_ready(actor):
+            if actor.due is None or actor.owner is not None or not self._is_ready(actor):
                 actor.lane = None
             elif actor.lane is None or actor.lane == WAITED:
                 actor.lane = actor.parent_uid or ALONE
@@ -165,13 +179,17 @@ class Transaction:
                 self.pending[changes.SAVE_ACTOR][actor.uid] = rare + common + hot
                 actor.stored_rare = rare
             elif common == actor.stored_common:
-                if hot != actor.stored_hot:
-                    self.pending[changes.SAVE_HOT][actor.uid] = hot
+                if hot == actor.stored_hot:
+                    continue
+                self.pending[changes.SAVE_HOT][actor.uid] = hot
             elif common[_STAMP:] == actor.stored_common[_STAMP:]:
                 self.pending[changes.SAVE_STAMP][actor.uid] = common[:_STAMP] + hot
             else:
                 self.pending[changes.SAVE_COMMON][actor.uid] = common + hot
             actor.stored_hot, actor.stored_common = hot, common
+            self.topics.add(actor.topic)
+            if actor.due is not None and actor.owner is not None:
+                self.topics.add(topic(actor.owner))
         self.flush()
 
     def _is_ready(self, work: records.Actor | records.JobState) -> bool:
@@ -197,8 +215,8 @@ class Transaction:
         self.accept_actors(keys, self.request_actors(keys, late=True))
 
     def request_actors(self, keys: Collection[ActorKey], *, late: bool) -> Iterable[Row]:
-        missing = [key for key in keys if key not in self.cache.actors and key not in self.found]
-        if not missing:
+        uncached = filterfalse(self.cache.actors.__contains__, keys)
+        if not (missing := [*filterfalse(self.found.__contains__, uncached)]):
             return ()
         if late:
             self.locked_late += missing
@@ -298,6 +316,8 @@ class Transaction:
         self.created.append(actor)
 
     def drop_actor(self, uid: int) -> None:
+        if (actor := self.found.get(uid)) is not None:
+            self.topics.add(actor.topic)
         if (actor := self.cache.actors.pop(uid, None)) is not None:
             del self.cache.actors[actor.id]
             self.found[uid] = self.found[actor.id] = None
@@ -313,21 +333,23 @@ class Transaction:
     # Jobs
 
     def job(self, address: Address) -> records.JobState | None:
-        if address not in self.cache.jobs and address not in self.no_jobs:
-            self.flush()
-            self.accept_jobs(self.request_jobs([address]))
+        if (job := self.cache.jobs.get(address)) is not None or address in self.no_jobs:
+            return job
+        self.flush()
+        self.accept_jobs(self.request_jobs([address]))
         return self.cache.jobs.get(address)
 
     def request_jobs(self, addresses: Iterable[Address]) -> Iterable[Row]:
-        missing = [address for address in addresses if address not in self.cache.jobs]
+        missing = [*filterfalse(self.cache.jobs.__contains__, addresses)]
         self.no_jobs.update(missing)  # Until the answer shows otherwise.
         return self.db.query(_JOBS, rows=missing) if missing else ()
 
     def accept_jobs(self, rows: Iterable[Row]) -> list[records.JobState]:
         """Take rows of JOB_STATE_COLUMNS, read since the last flush."""
-        jobs = [records.JobState(Address(*row[:3]), *row[3:]) for row in rows]
-        for job in jobs:
-            self.cache_job(job)
+        jobs = [records.JobState(new_address(row[:3]), *row[3:]) for row in rows]
+        addresses = [*map(_address, jobs)]
+        self.cache.jobs.update(zip(addresses, jobs, strict=True))
+        self.no_jobs.difference_update(addresses)
         return jobs
 
     def cache_job(self, job: records.JobState) -> None:
@@ -342,8 +364,10 @@ class Transaction:
     def select_jobs(self, condition: str, *params: Any) -> list[records.JobState]:
         self.flush()
         sql = f"SELECT {records.JOB_STATE_COLUMNS} FROM @jobs AS t WHERE {condition}"
-        return sorted(self.accept_jobs(self.db.query(sql, *params)), key=attrgetter("address"))
+        return sorted(self.accept_jobs(self.db.query(sql, *params)), key=_address)
 
     def save_job(self, job: records.JobState) -> None:
+        if job.due is not None:
+            self.topics.add(ANY_WORKER if job.owner is None else topic(job.owner))
         job.lane = (job.lane or ALONE) if job.owner is None and self._is_ready(job) else None
         self.pending[changes.SAVE_JOB][job.address] = records.job_state_row(job) + job.address

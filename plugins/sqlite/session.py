@@ -47,7 +47,8 @@ class SqliteSession:
         if statement is ADD_VALUE:
             self.large_bytes += sum(len(body) for _, _, body in rows)
         if len(rows) == 1:
-            self.run(_render(statement, 1), *rows)
+            [row] = rows
+            self.run(_render(statement, 1), row)
             return
         for count, values in _batches(rows):
             self.run(_render(statement, count), _native(statement, count, values))

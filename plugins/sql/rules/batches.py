@@ -27,9 +27,7 @@ def _needs(needs: Needs, batch: Batch) -> None:
 
 @rule(Batch, _needs)
 def batch(tx: Transaction, write: Batch) -> LatestBatch:
-    tx.db.execute(
-        _ADD_IF_NEW, rows=[(write.source, 0, "", _pack([]))]
-    )  # So there is a row to lock.
+    tx.db.execute(_ADD_IF_NEW, rows=[(write.source, 0, "", _pack([]))])  # A row to lock.
     [(number, digest, body)] = tx.db.query(_LATEST, write.source)
     if write.number <= number:
         return LatestBatch(number, digest, _unpack(body))

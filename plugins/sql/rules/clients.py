@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from perdure.journal import writes as w
+from perdure.journal.hints import topic
 from perdure.journal.large import LARGE
 from perdure.journal.notices import Claimed, Delivered, Lost
 from perdure.journal.rows import LIVE, Address, Chunk
@@ -154,6 +155,7 @@ def terminate(tx: Transaction, write: w.Terminate) -> w.Outcome:
             tx.notices.append(Lost(actor.uid))
         else:
             tx.pending[changes.ADD_LOST][actor.uid] = (actor.owner, actor.uid)
+            tx.topics.add(topic(actor.owner))
     tx.add_chunk(actor, write.chunk)
     endings.end(tx, actor, "cancelled", write.reason)
     return w.OK

@@ -5,7 +5,7 @@ from perdure.journal.codec import SEALED
 from perdure.journal.large import LARGE
 from perdure.journal.notices import JobStopped
 from perdure.journal.progress import Progress
-from perdure.journal.rows import BY_ALL, Address, Job
+from perdure.journal.rows import BY_ALL, Address, Job, new_address
 from perdure.plugins.sql import changes
 from perdure.plugins.sql.records import MUTED, Actor, JobState, job_state_row
 from perdure.plugins.sql.rules import limits, streams
@@ -17,7 +17,7 @@ from perdure.plugins.sql.workers import next_worker
 
 
 def schedule(tx: Transaction, actor: Actor, effect: w.Schedule, lane: int) -> None:
-    address = Address(actor.uid, actor.incarnation, effect.op)
+    address = new_address((actor.uid, actor.incarnation, effect.op))
     route, affinity, body = effect.route, effect.affinity, effect.body
     group = actor.group_name if effect.group is None else effect.group
     priority = actor.priority if effect.priority is None else effect.priority
@@ -35,17 +35,21 @@ def schedule(tx: Transaction, actor: Actor, effect: w.Schedule, lane: int) -> No
     if size or body[:1] == SEALED:
         body = tx.stored_body(actor, body)
     actor.jobs += 1
-    tx.cache_job(job)
     pending, old = tx.pending, tx.dropped_jobs.pop(address[:2], None)
     # In a sequence of activities, each takes over the row of the last, which spares a statement.
     # One statement can move a row only once.
-    alike = old and owner and job_state_row(old) == job_state_row(job)
-    movable = old and alike and old.address not in pending[changes.REUSE_JOB]
-    if old and movable and pending[changes.DROP_JOB].pop(old.address, None):
+    if (
+        old
+        and owner
+        and job_state_row(old) == job_state_row(job)
+        and old.address not in pending[changes.REUSE_JOB]
+        and pending[changes.DROP_JOB].pop(old.address, None)
+    ):
         pending[changes.REUSE_JOB][address] = (effect.op, route, body, *old.address)
     else:
-        state = claim, owner, due, affinity, group, priority, place, size
-        pending[changes.ADD_JOB][address] = (*address, *state, route, actor.id, body)
+        own = claim, owner, due, affinity, group, priority, place, size
+        pending[changes.ADD_JOB][address] = (*address, *own, route, actor.id, body)
+    tx.cache_job(job)
 
 
 def claimed_job(tx: Transaction, address: Address, claim: int) -> JobState | None:
@@ -54,12 +58,12 @@ def claimed_job(tx: Transaction, address: Address, claim: int) -> JobState | Non
     return job if job is not None and job.claim == claim and job.owner == tx.worker else None
 
 
-def remove(tx: Transaction, job: JobState) -> None:
+def remove(tx: Transaction, job: JobState, actor: Actor | None = None) -> None:
     address = job.address
     if job.quota or job.affinity:
         _end_claim(tx, job)
     tx.drop_job(address)
-    if (actor := tx.actor(address.uid)) is not None:
+    if actor := actor or tx.actor(address.uid):
         actor.jobs -= 1
 
 

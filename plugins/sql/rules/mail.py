@@ -5,6 +5,7 @@ from typing import Final
 
 from perdure.journal import codec
 from perdure.journal import writes as w
+from perdure.journal.large import LARGE
 from perdure.journal.notices import Answered, Delivered
 from perdure.journal.outcomes import read_outcome
 from perdure.journal.rows import LIVE, Address
@@ -53,7 +54,8 @@ def address_of(ticket: str) -> Address | None:
 
 
 def arrival_time(tx: Transaction, actor: Actor) -> int:
-    return max(tx.now, actor.clock, tx.cache.promised_time)
+    time, promised = tx.now if tx.now > actor.clock else actor.clock, tx.cache.promised_time
+    return time if time > promised else promised
 
 
 def mark_runnable(tx: Transaction, actor: Actor) -> None:
@@ -76,7 +78,9 @@ def deliver(tx: Transaction, actor: Actor, envelope: Envelope) -> None:
 
 
 def store(tx: Transaction, actor: Actor, envelope: Envelope) -> None:
-    actor.last, actor.clock = envelope.last, envelope.time
+    actor.last, actor.clock, body = envelope.last, envelope.time, envelope.body
+    if len(body) >= LARGE or body[:1] == codec.SEALED:  # Spares most envelopes the call.
+        body = tx.stored_body(actor, body)
     tx.pending[changes.ADD_MAIL][actor.uid, envelope.last] = (
         actor.uid,
         envelope.channel,
@@ -85,7 +89,7 @@ def store(tx: Transaction, actor: Actor, envelope: Envelope) -> None:
         envelope.time,
         envelope.ticket,
         envelope.outcome,
-        tx.stored_body(actor, envelope.body),
+        body,
     )
 
 
@@ -228,6 +232,7 @@ def answer(
     else:
         tx.pending[changes.PUT_REQUEST][request] = (*request, tx.now, outcome, body, "", 0)
         tx.notices.append(Answered(actor.id, ticket, outcome, body))
+        tx.topics.add(actor.topic)  # Though its row may be as it was.
 
 
 def load_request(tx: Transaction, actor: Actor, ticket: str) -> tuple[list[str], int] | None:

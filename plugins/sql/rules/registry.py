@@ -14,6 +14,18 @@ F = TypeVar("F", bound=Callable[..., object])
 class Needs:
     """The rows that a commit's writes name, so that a few statements can load them all."""
 
+    __slots__ = (
+        "actors",
+        "spawned",
+        "ending",
+        "keys",
+        "jobs",
+        "stops",
+        "requests",
+        "poll",
+        "fresh",
+    )
+
     def __init__(self, actors: list[ActorKey]) -> None:
         self.actors = actors
         self.spawned: list[str] = []

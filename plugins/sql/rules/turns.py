@@ -1,7 +1,7 @@
 """An owner's writes to its actor: a turn with its effects, and giving the actor up."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from perdure.journal import writes as w
 from perdure.journal.large import LARGE
@@ -64,27 +64,30 @@ def turn(tx: Transaction, write: w.Turn) -> w.Outcome:
         return w.FENCED
     if actor.cancelling and cancelling.refuses(actor, write):
         return w.FENCED
-    finished = [jobs.claimed_job(tx, *each) for each in dict.fromkeys(write.finished)]
-    if not all(finished):
-        return w.FENCED
+    finished = {}
+    for address, token in write.finished:
+        if (job := jobs.claimed_job(tx, address, token)) is None:
+            return w.FENCED
+        finished[address] = job
     if write.effects and (refused := held.first_refusal(tx, write.effects)):
         [claim] = tx.give([actor])
         claim.advice = Advice(refused)
         return w.FENCED
-    for job in filter(None, finished):
-        jobs.remove(tx, job)
+    for job in finished.values():
+        jobs.remove(tx, job, actor)
 
     _record(tx, actor, write)
     ending = write.ending
     if write.effects:
-        closing = isinstance(ending, w.Continue) or (
-            ending is not None and ending.status not in LIVE
+        closing = ending is not None and (
+            isinstance(ending, w.Continue) or ending.status not in LIVE
         )
         apply_effects(tx, actor, write.effects, closing)
-    if isinstance(ending, w.Continue):
-        endings.continue_as_new(tx, actor, ending.chunk)
-    elif ending is not None and not (ending.offer and _hand_on(tx, actor, ending.fallback)):
-        endings.end(tx, actor, ending.status, ending.result)
+    if ending is not None:
+        if isinstance(ending, w.Continue):
+            endings.continue_as_new(tx, actor, ending.chunk)
+        elif not (ending.offer and _hand_on(tx, actor, ending.fallback)):
+            endings.end(tx, actor, ending.status, ending.result)
     if actor.cancelling and actor.status in LIVE:
         cancelling.unpause_after(tx, actor, write)
     if write.blocked_on:
@@ -109,23 +112,25 @@ def _record(tx: Transaction, actor: Actor, write: w.Turn) -> None:
     if write.seen < actor.last and (wake is None or wake > now):
         wake = now if actor.wake is None else min(actor.wake, now)
     if write.chunk or wake != actor.wake:
-        actor.clock = max(actor.clock, now)
-    else:
-        tx.cache.promised_time = max(tx.cache.promised_time, now)  # Spares the fsync.
+        if now > actor.clock:
+            actor.clock = now
+    elif now > tx.cache.promised_time:
+        tx.cache.promised_time = now  # Spares the fsync.
     actor.wake, actor.start = wake, None
     if not write.probing:
         actor.crashes = 0
     if write.chunk:
         tx.add_chunk(actor, write.chunk)
-        actor.watching, actor.declined, actor.blocked_on = int(write.watching), "", ""
+        actor.watching, actor.declined, actor.blocked_on = 1 if write.watching else 0, "", ""
         # Rounded up, so that it seldom changes and most turns store only the hot columns.
         actor.size = 1 << write.size.bit_length() if write.size >= LARGE else 0
     if write.chunk or write.waiting:
         actor.waiting = write.waiting
     for withdrawal in write.withdrawn:  # Before the reads, which remove all up to a position.
         withdrawing.complete(tx, actor, withdrawal)
-    for channel, (position, left) in write.taken.items():
-        mail.take(tx, actor.uid, channel, position, left)
+    if write.taken:
+        for channel, (position, left) in write.taken.items():
+            mail.take(tx, actor.uid, channel, position, left)
     actor.unread -= write.read
     if write.new_base is not None:
         kv.merge_into_base(tx, actor, write.new_base)
@@ -145,8 +150,14 @@ def apply_effects(
     tx: Transaction, actor: Actor, effects: Sequence[w.Effect], closing: bool
 ) -> None:
     """A `closing` incarnation starts no job, and hears no outcome."""
-    stopped = {e.op for e in effects if isinstance(e, w.StopJob)} if len(effects) > 1 else ()
-    lane = actor.uid if actor.jobs or (len(effects) > 1 and _has_several_jobs(effects)) else ALONE
+    stopped: Container[int] = ()
+    lane = actor.uid if actor.jobs else ALONE
+    if len(effects) > 1:
+        kinds = [*map(type, effects)]
+        if w.StopJob in kinds:
+            stopped = {effect.op for effect in effects if isinstance(effect, w.StopJob)}
+        if kinds.count(w.Schedule) > 1:
+            lane = actor.uid
     for effect in effects:
         if isinstance(effect, w.Schedule) and effect.op not in stopped:
             if not closing:
@@ -169,10 +180,6 @@ def apply_effects(
             outcome = _operate(tx, actor, address, effect)
             if outcome is not None and not closing:
                 mail.post_result(tx, address, outcome)
-
-
-def _has_several_jobs(effects: Sequence[w.Effect]) -> bool:
-    return sum(isinstance(effect, w.Schedule) for effect in effects) > 1
 
 
 def _operate(tx: Transaction, actor: Actor, address: Address, effect: w.Effect) -> w.Answer | None:
