@@ -148,6 +148,12 @@ class PostgresServer:
         finally:
             send(signal.SIGCONT)
 
+    def crash_backend(self, pid):
+        """The server ends every connection, and recovers from its WAL without restarting."""
+        if self._process is None:
+            pytest.skip("the server in PERDURE_TEST_POSTGRES is not this test run's to crash")
+        os.kill(pid, signal.SIGKILL)
+
     def stop(self, crash=False):
         if self._process is None:
             pytest.skip("the server in PERDURE_TEST_POSTGRES is not this test run's to stop")

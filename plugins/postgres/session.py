@@ -19,7 +19,7 @@ from psycopg.errors import ConnectionTimeout, error_from_result
 from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from perdure.plugins.postgres import dialect
+from perdure.plugins.postgres import dialect, presence
 from perdure.plugins.postgres.url import Target
 from perdure.plugins.sql.session import Row, Statement, scalar
 
@@ -127,6 +127,7 @@ class PostgresSession:
         self._prepared: dict[_Signature, bytes] = {}
         self._names = count()
         try:
+            self.query(presence.HOLD, target.lock_key, self.connection.info.backend_pid)
             # A pooler makes up the process id that it announces. Behind one, nothing that lasts
             # longer than a transaction is safe.
             [(pid, self.standby)] = self.query("SELECT pg_backend_pid(), pg_is_in_recovery()")

@@ -1,4 +1,4 @@
-"""A `SqlStore` whose usual heartbeat is one statement, so that an idle worker costs little."""
+"""A `SqlStore` whose usual heartbeat is one statement, and whose usual commit is one round trip."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from perdure.journal.hints import ANY_WORKER
 from perdure.journal.notices import Receipt
 from perdure.journal.rows import WorkerRow
 from perdure.journal.store import LocalStore, StoreOptions
-from perdure.journal.writes import KEY_LIFETIME, Beat, Write
+from perdure.journal.writes import KEY_LIFETIME, Beat, Join, Write
+from perdure.plugins.postgres import presence
 from perdure.plugins.postgres.database import PostgresDatabase
 from perdure.plugins.postgres.recall import Backoff, Recall
 from perdure.plugins.postgres.session import CLOCK, MustWait
@@ -24,9 +25,9 @@ _RENEW: Final = f"""
     WITH clock AS (
         SELECT coalesce(nullif(?, -1), ({CLOCK})) AS now, {{durably}}
     ), renewed AS (
-        UPDATE @workers SET load = ?, expires = now + ? FROM clock WHERE id = ?
-        RETURNING id, load, expires
-    )
+        UPDATE @workers SET load = ?, expires = now + ?, {presence.NOTE}
+        FROM clock WHERE id = ? RETURNING id, load, expires
+    ), shortened AS ({presence.SHORTEN})
     SELECT now,
         NOT EXISTS (SELECT FROM renewed) OR coalesce(r.expires, t.expires) <= now OR now >= least(
             (SELECT min(time) FROM @send_keys) + {KEY_LIFETIME},
@@ -35,6 +36,9 @@ _RENEW: Final = f"""
         (SELECT CAST(sum(stored) AS bigint) FROM @receipts WHERE client <> ?),
         id, route_list, coalesce(r.load, t.load), coalesce(r.expires, t.expires)
     FROM clock, @workers AS t LEFT JOIN renewed AS r USING (id) ORDER BY id"""
+_JOIN: Final = f"""
+    WITH clock AS (SELECT ? AS now), noted AS (UPDATE @workers SET {presence.NOTE} WHERE id = ?)
+    {presence.SHORTEN}"""
 
 
 class PostgresStore(SqlStore, LocalStore):
@@ -68,6 +72,8 @@ class PostgresStore(SqlStore, LocalStore):
     def apply(self, tx: Transaction, writes: Sequence[Write[Any]], lock: list[ActorKey]) -> Receipt:
         self._recall.before(tx, self.database.writer, needs_of(writes, lock))
         receipt = super().apply(tx, writes, lock)
+        if Join in map(type, writes):
+            tx.db.execute(_JOIN, tx.now, tx.worker_id, tx.worker_id)
         self._recall.after(tx, self.database.writer, receipt.changed)
         return receipt
 
@@ -79,7 +85,7 @@ class PostgresStore(SqlStore, LocalStore):
         """None if a lease has run out, or some row is old enough to drop."""
         self.require_writable()
         database = self.database
-        params = self._clock(), beat.load, beat.lease, worker, database.client
+        params = self._clock(), beat.load, beat.lease, worker, worker, database.client
         rows = database.autocommit(self._renewal, *params)
         if rows and rows[0][2] != self._others_commits:
             self._others_commits = rows[0][2]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from contextlib import suppress
 from typing import Any, Final
 from urllib.parse import unquote
@@ -47,6 +48,7 @@ class Target:
         hosts = params.get("host") or params.get("hostaddr") or os.environ.get("PGHOST", "")
         if not read_only and ("," in hosts or "service" in params):
             self._params.setdefault("target_session_attrs", "primary")
+        self.lock_key = secrets.randbits(63)  # Of the lock that shows this process to be connected.
         self.hung = False  # A call gave up on its silence, and none has succeeded since.
         self.silent_backends: set[int] = set()  # Given up on, and perhaps still holding locks.
 

@@ -18,7 +18,8 @@ POSTGRES_COLUMNS = """
             WHERE (k.table_schema, k.table_name, k.column_name)
                 = (c.table_schema, c.table_name, c.column_name)), 0)
     FROM information_schema.columns AS c
-    WHERE table_schema = %(s)s AND table_name NOT IN ('receipts', 'perdure_format')"""
+    WHERE table_schema = %(s)s AND table_name NOT IN ('receipts', 'perdure_format')
+    AND (table_name, column_name) NOT IN (('workers', 'lock_key'), ('workers', 'server_started'))"""
 POSTGRES_LAYOUT = """
     SELECT concat_ws(' ', table_name, ordinal_position, column_name, data_type, is_nullable,
         collation_name, column_default) FROM information_schema.columns WHERE table_schema = %(s)s

@@ -49,6 +49,7 @@ STEPS: Final[tuple[Step, ...]] = (
     *_columns("actors", _EMPTY, "declined blocked_on group_name pin admitted_by labels"),
     *_columns("workers", _ZERO, "started"),
     *_columns("workers", _EMPTY, "about"),
+    OnPostgres("ALTER TABLE @workers ADD lock_key bigint, ADD server_started timestamptz"),
     *_columns("actors", "INTEGER", "lane"),
     *_columns("actors", "TEXT", "quota"),
     *_columns("jobs", _ZERO, "started survived priority size progress begun"),
