@@ -215,10 +215,11 @@ class PostgresSession:
         return self._noting_uids(self.query(_UIDS, count))
 
     def _noting_uids(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for (uid,) in rows:
-            self.next_uid = uid + 1 if uid == self._last_uid + 1 else None
-            self._last_uid = uid
-            yield (uid,)
+        uids = [*rows]
+        (last,) = uids[-1]
+        self.next_uid = last + 1 if last == self._last_uid + len(uids) else None
+        self._last_uid = last
+        yield from uids
 
     def end(self, verb: str) -> None:
         """COMMIT or ROLLBACK."""

@@ -108,6 +108,14 @@ def test_uids_rise_and_ids_stay_unique_whoever_spawns(rig, server_errors):
     assert (rig.a.claiming(w.Spawn("3", "actor", b"")), server_errors) == ([w.EXISTS], [])
 
 
+def test_workers_that_spawn_in_turn_waste_no_round_trip(rig, trips):
+    def spawn_two(party, round):
+        return trips(party, *(w.Spawn(f"{party.id} {round} {n}", "actor", b"") for n in (1, 2)))
+
+    counts = [spawn_two(party, round) for round in range(9) for party in (rig.a, rig.b)]
+    assert counts[3:] == [2] * 15
+
+
 @pytest.mark.parametrize("error", [-SECOND, SECOND])
 def test_a_commit_has_the_servers_time_however_wrong_the_estimate(postgres_url, error):
     with open_store(postgres_url) as store:
