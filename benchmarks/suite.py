@@ -74,6 +74,8 @@ def main(description: str | None, cases: Sequence[Case], columns: Sequence[str] 
     """With `columns`, which are units, a case takes one line of the table."""
     parser = _parser(description, cases)
     args = parser.parse_args()
+    if args.delay < 0 or (args.delay and not args.postgres):
+        parser.error("--delay takes a positive number, and needs --postgres")
     for pattern in args.cases + args.skip:
         if not any(_matches(case, [pattern]) for case in cases):
             parser.error(f"no case matches {pattern!r}; --help lists them")
@@ -83,7 +85,7 @@ def main(description: str | None, cases: Sequence[Case], columns: Sequence[str] 
     if not args.json:
         print(_heading(width, columns))
     rows: dict[str, Row] = {}
-    with _place(args.store, args.postgres) as place:
+    with _place(args.store, args.postgres, args.delay) as place:
         for case in chosen:
             measure = _inline if args.inline else _in_fresh_process
             samples = [measure(case, place, args.scale) for _ in range(args.rounds)]
@@ -109,6 +111,9 @@ def _parser(description: str | None, cases: Sequence[Case]) -> argparse.Argument
         help="a folder for SQLite files (%(default)s), or a PostgreSQL URL to make schemas at",
     )
     where.add_argument("--postgres", action="store_true", help="use a throwaway cluster")
+    parser.add_argument(
+        "--delay", type=float, default=0, help="with --postgres, add so many ms to each round trip"
+    )
     parser.add_argument("--inline", action="store_true", help="stay in one process, to profile")
     parser.add_argument("--json", action="store_true")
     return parser
@@ -132,12 +137,12 @@ def _choose(cases: Sequence[Case], patterns: Sequence[str], baselines: bool) -> 
 
 
 @contextmanager
-def _place(store: str, postgres: bool) -> Iterator[str]:
+def _place(store: str, postgres: bool, delay_ms: float) -> Iterator[str]:
     if not postgres:
         yield store
         return
     with TemporaryDirectory(prefix="bench-", dir=_ON_DISK) as folder, servers.running:
-        yield asyncio.run(servers.postgres(Path(folder)))
+        yield asyncio.run(servers.postgres(Path(folder), delay_ms))
 
 
 @contextmanager

@@ -72,6 +72,14 @@ def test_a_postgres_run_drops_its_schema(postgres_server):
     assert postgres_server.sql("SELECT 1 FROM pg_namespace WHERE nspname LIKE 'bench_%'") == []
 
 
+def test_scale_out_counts_what_workers_send_through_the_delay():
+    options = "--postgres", "--delay=1", "--inline", "--json", "--scale=0.002"
+    [row] = json.loads(run("scale_out.py", "queued/2", *options).stdout)
+    figures = row["figures"]
+    assert figures["statements"] > figures["trips"] > 0
+    assert min(figures["workers µs"], figures["client µs"], figures["server µs"]) > 0
+
+
 def test_the_table_shows_baselines_missed_targets_and_wrong_results(tmp_path):
     script = tmp_path / "toy.py"
     script.write_text(TOY_SUITE)

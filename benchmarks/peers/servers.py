@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 HOST = "127.0.0.1"
+DELAY_MS = float(os.environ.get("BENCH_DELAY_MS", "0"))
 
 running = ExitStack()  # Closing it stops them all.
 
@@ -75,8 +76,11 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-async def postgres(workdir: Path) -> str:
-    """Start a fresh PostgreSQL with its default durability; return its URL."""
+async def postgres(workdir: Path, delay_ms: float = DELAY_MS) -> str:
+    """Start a fresh PostgreSQL with its default durability; return its URL.
+
+    With `delay_ms`, the URL leads through a proxy that adds that much to each round trip.
+    """
     user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
     if user:
         shutil.chown(workdir, user)
@@ -87,4 +91,9 @@ async def postgres(workdir: Path) -> str:
     await serve([*command, "-k", ""], port, workdir, user=user)
     while "ready" not in (workdir / "pg" / "postmaster.pid").read_text():
         await asyncio.sleep(0.01)
+    if delay_ms:
+        (front,) = free_ports(1)
+        proxy = [sys.executable, "-B", str(Path(__file__).with_name("delay.py"))]
+        await serve([*proxy, str(front), str(port), str(delay_ms)], front, workdir)
+        port = front
     return f"postgresql://bench@{HOST}:{port}/postgres"
