@@ -16,6 +16,7 @@ from typing import Any
 
 import anyio
 import suite
+import zstandard
 from gauges import MB, Stopwatch, check, peak_mb, spread
 from suite import Figures, Target, Trial, both
 from workloads import HOUR, app, fanout, run_job, steps, total
@@ -195,8 +196,9 @@ async def shared_argument(differ: bool, trial: Trial) -> Figures:
         check(got, trial.n * 2 * MB + differ * total(trial.n))
     figures = {"MB peak": peak_mb(), "s": watch.seconds}
     with closing(open_store(trial.store)) as store, store.database.snapshot() as db:
-        sizes = (f"SELECT sum(length(body)) FROM @{table}" for table in ("large_values", "journal"))
-        stored = sum(size or 0 for sql in sizes for (size,) in db.query(sql))
+        [(stored,)] = db.query("SELECT sum(length(body)) FROM @journal")
+        for (body,) in db.query("SELECT body FROM @large_values"):
+            stored += zstandard.frame_content_size(body)
     return figures | {"copies stored": stored / (2 * MB)}
 
 

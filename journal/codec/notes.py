@@ -14,13 +14,14 @@ A leaf or container may add details of its own, such as `zone` or `maxlen`.
 """
 
 import math
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from functools import cache
 from typing import Any, Final, TypeAlias
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -197,9 +198,17 @@ def _base64(value: bytes) -> str:
     return b64encode(value).decode()
 
 
+@cache
+def _base64_reader() -> Callable[[str], bytes]:
+    """Five times as fast as the standard library's, and it takes the base64 of URLs too."""
+    from pydantic_core import SchemaValidator
+
+    return SchemaValidator({"type": "bytes"}, {"val_json_bytes": "base64"}).validate_python
+
+
 def _read_bytes(text: str, note: Note) -> bytes:
     """A model may have written them as UTF-8, or in the base64 of URLs."""
-    return text.encode() if "utf8" in note else b64decode(text.replace("-", "+").replace("_", "/"))
+    return text.encode() if "utf8" in note else _base64_reader()(text)
 
 
 # A subclass comes before its base.
@@ -215,7 +224,7 @@ LEAVES: Final = {
         _as_text(date, date.isoformat, date.fromisoformat),
         _as_text(UUID, str, UUID),
         Leaf(bytes, lambda value: (_base64(value), {"is": "bytes"}), _read_bytes),
-        _as_text(bytearray, _base64, lambda text: bytearray(b64decode(text))),
+        _as_text(bytearray, _base64, lambda text: bytearray(_base64_reader()(text))),
         _as_text(
             timedelta,
             lambda value: hints.adapter(timedelta).dump_python(value, mode="json"),
