@@ -21,7 +21,7 @@ test-quick: build/installed-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal -k 'not postgres' $(QUICK:%=tests/%)
 
 test-deep: build/installed-dev
-	$(BIN)/pytest -m deep --timeout 3600
+	$(BIN)/pytest --numprocesses auto --dist worksteal -m deep --timeout 900
 
 test-mutation: build/installed-dev
 	$(BIN)/python tests/mutation/planted.py

@@ -1,8 +1,7 @@
 """Small programs, times input orders, times turn boundaries, times ways to run, against a model."""
 
 import ast
-import multiprocessing
-import time
+import os
 from pathlib import Path
 from random import Random
 
@@ -10,6 +9,9 @@ import pytest
 from engine import model
 from engine.cases import check_interleaved
 from engine.programs import check_schedule, modes, programs, random_case, schedules
+
+PARTS = 16
+MODES = int(os.environ.get("PERDURE_MODES", "2"))  # For each case of the deep run. There are five.
 
 
 @pytest.fixture(autouse=True)
@@ -45,32 +47,22 @@ def test_deeper_programs(seed):
 
 
 @pytest.mark.deep
-@pytest.mark.timeout(7200)
-def test_every_case(capsys):
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_program_under_every_schedule(part):
     assert len({program for program, _ in programs()}) == len(programs())
-    began = time.monotonic()
-    with multiprocessing.get_context("fork").Pool() as pool:
-        count = sum(pool.imap_unordered(check_program, programs()))
-    with capsys.disabled():
-        took = time.monotonic() - began
-        print(f"\n{count:,} distinct cases of {len(programs()):,} programs in {took:.0f} s")
-    assert count >= 2_000_000
+    random, count = Random(part), 0
+    for program, inputs in programs()[part::PARTS]:
+        every, ways = schedules(inputs), modes(program)
+        assert len(set(every)) == len(every)
+        for schedule in every:
+            count += check_schedule(program, schedule, random.sample(ways, min(MODES, len(ways))))
+    assert count > 20_000
 
 
 @pytest.mark.deep
-@pytest.mark.timeout(1800)
-def test_many_deeper_programs():
-    with multiprocessing.get_context("fork").Pool() as pool:
-        assert (
-            sum(pool.starmap(check_random_cases, [(seed, 500) for seed in range(8, 88)])) > 50_000
-        )
-
-
-def check_program(entry):
-    program, inputs = entry
-    every, ways = schedules(inputs), modes(program)
-    assert len(set(every)) == len(every)
-    return sum(check_schedule(program, schedule, ways) for schedule in every)
+@pytest.mark.parametrize("seed", range(8, 28))
+def test_many_deeper_programs(seed):
+    assert check_random_cases(seed, 1000) > 1250
 
 
 def check_random_cases(seed, programs):

@@ -11,6 +11,8 @@ LEASE = 2 * SECOND
 FAULTS = ("crash", "silent crash", "freeze", "outage", "error", "restart", "eviction")
 DEADLY = FAULTS[:4]
 MOST_DEATHS = 6  # Any more, and innocent work could rightly be taken for poison.
+AIMED = range(1000, 10**9, 5)  # With these seeds, a worker crashes after the first commit of each:
+SELDOM_HIT = ("Restore", "Reply", "SaveStep", "checkpoint")
 
 
 class Storm(Chaos):
@@ -24,6 +26,7 @@ class Storm(Chaos):
         self.tick = random.choice([0, 20, 2000])  # How fast time passes while actors step.
         self.calm_until = random.choice([0, random.randrange(150)])  # Or all faults would be early.
         self.at_once_odds = random.choice([0, 0.5, 0.9])
+        self.targets = set(SELDOM_HIT if seed in AIMED else ())
         self.deaths = 0
         self.down_until = 0
         self.side = "before"
@@ -64,7 +67,12 @@ class Storm(Chaos):
         if side == "before" and node.now() < self.down_until:
             node.cluster.commit_failed(node)
             raise StoreError("the store is down")
-        if self.commits >= self.calm_until:
+        hit = self.targets & node.cluster.latest if side == "after" and self.faults else ()
+        if hit and (crash := self.menu(node).get("crash")):
+            self.targets -= hit
+            self.struck.append(f"aimed crash after commit {self.commits}")
+            crash()
+        elif self.commits >= self.calm_until:
             super().strike(node, side)
         else:
             self.commits += side == "before"

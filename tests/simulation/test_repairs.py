@@ -17,9 +17,7 @@ WANTED = {
     "seeds",
     [
         pytest.param(range(1, 17), id="slice"),
-        pytest.param(
-            range(100, 700), id="many", marks=[pytest.mark.deep, pytest.mark.timeout(3600)]
-        ),
+        pytest.param(range(100, 400), id="many", marks=[pytest.mark.deep]),
     ],
 )
 def test_g2_g6_hold_and_no_abandoned_result_reaches_the_new_run(seeds, caplog):

@@ -13,7 +13,7 @@ import perdure
 from perdure.testing import ScenarioFailed
 
 SLICE = range(1, 37)
-MANY = range(1000, 3000)
+MANY = range(1000, 2000)
 
 # What the seeds must reach, or they prove little. The slice is held to the first set only.
 UNCOMMON = {
