@@ -15,7 +15,7 @@ SAVE_STAMP: Final = Update(schema.ACTORS, STAMP + HOT)
 SAVE_COMMON: Final = Update(schema.ACTORS, COMMON + HOT)
 SAVE_ACTOR: Final = Update(schema.ACTORS, RARE + COMMON + HOT)
 ADD_CHUNK: Final = Insert(schema.JOURNAL)
-ADD_LOST: Final = Insert(schema.LOST)
+ADD_LOST: Final = Insert(schema.LOST, replace=True)
 
 ADD_MAIL: Final = Insert(schema.MAIL)
 TAKE_MAIL: Final = Delete(schema.MAIL, ("uid =", "channel =", "last >", "last <="))

@@ -24,7 +24,9 @@ _TIMED_OUT: Final = codec.encode("its timeout has passed")
 
 _ACTORS: Final = Statements("actors", "uid, lane, due, size, crashes, group_name", "due, uid")
 _JOBS: Final = Statements("jobs", JOB_STATE_COLUMNS, "due, uid, op")
-_LOST: Final = "SELECT uid FROM @lost WHERE worker = ? ORDER BY uid"
+_LOST: Final = """
+    SELECT uid, (SELECT owner FROM @actors WHERE uid = t.uid) FROM @lost AS t
+    WHERE worker = ? ORDER BY uid"""
 _DEADLINE: Final = "SELECT deadline FROM @actors WHERE deadline > 0 ORDER BY deadline LIMIT 1"
 _OVERDUE: Final = """
     SELECT uid FROM @actors WHERE deadline > 0 AND deadline <= ?
@@ -92,9 +94,10 @@ def _tell_of_endings(tx: Transaction, lost: Iterable[Row]) -> None:
     for job in tx.select_jobs("owner = ? AND due IS NOT NULL {skip}", tx.worker_id):
         jobs.tell_stopped(tx, job)
     if lost := [*lost]:
-        tx.notices += (Lost(uid) for (uid,) in lost)
+        # After a repair the worker may have been given the actor again, and must then keep it.
+        tx.notices += (Lost(uid) for uid, owner in lost if owner != tx.worker)
         drop = "DELETE FROM @lost WHERE worker = ? AND uid IN <<SELECT v.uid FROM [uid]>>"
-        tx.db.execute(drop, tx.worker_id, rows=lost)
+        tx.db.execute(drop, tx.worker_id, rows=[(uid,) for uid, _ in lost])
 
 
 def _cancel_overdue(tx: Transaction) -> int | None:

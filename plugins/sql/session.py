@@ -66,8 +66,9 @@ class Insert(Statement):
         if not self.replace:
             return ""
         key = self.table.key
-        rest = (f"{column} = excluded.{column}" for column in self.table.columns[len(key) :])
-        return f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {', '.join(rest)}"
+        rest = [f"{column} = excluded.{column}" for column in self.table.columns[len(key) :]]
+        action = f"UPDATE SET {', '.join(rest)}" if rest else "NOTHING"
+        return f"ON CONFLICT ({', '.join(key)}) DO {action}"
 
 
 @dataclass(frozen=True, eq=False)

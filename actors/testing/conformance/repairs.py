@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from perdure.journal import writes as w
-from perdure.journal.notices import Claimed
+from perdure.journal.notices import Claimed, Lost
 from perdure.journal.repairs import Hasten, Obstacle, Reissue, Reopen, Repair, Returned
 from perdure.mailbox.envelope import Envelope
+from perdure.testing.conformance.offers import offer
 from perdure.testing.conformance.rig import INBOX, LEASE, Rig, message
 
 JOB = w.Schedule(1, "job", b"work")
@@ -53,6 +54,19 @@ class Repairs:
         assert repair(rig, reopen(rig, "x")) == w.OK
         assert rig.a.do(turn) == w.FENCED
         assert [each.chunks[-1].body for each in rig.a.heard(Claimed)] == [b"repair"]
+
+    def test_a_worker_does_not_lose_a_reopened_actor_to_an_earlier_terminate(
+        self, rig: Rig
+    ) -> None:
+        rig.b.beat()
+        rig.a.spawn("x")
+        for _ in range(2):  # The first owner has not polled since, and is handed the actor.
+            assert rig.client.do(w.Terminate("x", b"end", b"")) == w.OK
+            assert repair(rig, reopen(rig, "x")) == w.OK
+            rig.b.poll(actors=1)
+            offer(rig.b)
+        rig.a.poll()
+        assert (len(rig.a.heard(Claimed)), rig.a.heard(Lost)) == (1, [])
 
     def test_a_job_is_issued_again_only_once_it_has_stopped(self, rig: Rig) -> None:
         uid = rig.a.spawn("x")
