@@ -1,6 +1,6 @@
 """Taking the large payloads out of a chunk, job or envelope, so that each can be kept once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Final, TypeAlias
 
 LARGE: Final = 16_384  # Bytes.
@@ -13,8 +13,11 @@ _BOUNDARIES: Final = b"\n\x1f\t"  # Between lines, between a bundle's payloads, 
 _WORTH_A_FIND: Final = 4096  # Bytes that `bytes.split` scans in the time of several calls.
 
 
-def split(data: bytes) -> tuple[bytes, list[bytes]]:
-    """The rest of `data`, and its distinct large values. With none, the rest is `data` itself."""
+def split(data: bytes, known: Sequence[bytes] = ()) -> tuple[bytes, list[bytes]]:
+    """The rest of `data`, and its distinct large values. With none, the rest is `data` itself.
+
+    A value that equals one of `known` is that object, and no copy.
+    """
     values: list[bytes] = []
     places, kept, done, length = [], [], 0, 0
     start = data.find(b"\n") + 1 if data[8:11] == b'[["' else 0  # Past a chunk's headers.
@@ -22,19 +25,27 @@ def split(data: bytes) -> tuple[bytes, list[bytes]]:
         if (cut := max(data.rfind(mark, start, start + LARGE) for mark in _BOUNDARIES)) >= 0:
             start = cut + 1
             continue
-        end = len(data)
-        for mark in _BOUNDARIES:
-            if (found := data.find(mark, start + LARGE, end)) >= 0:
-                end = found
-        if (value := data[start:end]) not in values:
+        if (value := _value_at(data, start, (*values[-1:], *known))) not in values:
             values.append(value)
         kept.append(data[done:start])
         length += start - done
         places.append(b"%d %d" % (length, values.index(value)))
-        start = done = end
+        start = done = start + len(value)
     if not values:
         return data, values
     return b"".join([b",".join(places), b"\n", *kept, data[done:]]), values
+
+
+def _value_at(data: bytes, start: int, likely: Iterable[bytes]) -> bytes:
+    for value in likely:
+        end = start + len(value)
+        if data[end : end + 1] in _BOUNDARIES and data.startswith(value, start):
+            return value
+    end = len(data)
+    for mark in _BOUNDARIES:
+        if (found := data.find(mark, start + LARGE, end)) >= 0:
+            end = found
+    return data[start:end]
 
 
 def join(rest: bytes, values: Sequence[bytes]) -> bytes:

@@ -91,7 +91,7 @@ class Effects:
     def _activity(self, event: Event, now: int) -> writes.Effect:
         options = details.options_of(event)
         header = orjson.dumps((event.name, f"{self.seed}-{event.op}", self.trace, options))
-        body = b"%b\n%b" % (header, event.payload)
+        body = b"\n".join((header, event.payload))
         if not options:
             return writes.Schedule(event.op, job_route(event.name, None), body)
         route, key = job_route(event.name, options.get("tag")), options.get("affinity")

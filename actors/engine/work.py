@@ -17,6 +17,7 @@ from perdure.journal.failures import read_error, rebuild
 from perdure.journal.outcomes import error_of, read_outcome, reply_error
 from perdure.journal.writes import Outcome
 from perdure.mailbox.envelope import ENDING
+from perdure.mailbox.waits import UNUSED
 
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
@@ -117,8 +118,10 @@ class Work(Effect[T_co]):
 
     def hold(self, payload: bytes) -> None:
         """Keep the payload until the operation opens, sharing its large values with others."""
+        if (shared := self.engine.shared) is UNUSED:  # The first, which is usually the only one.
+            self.engine.shared, self._payload = {}, payload
+            return
         self._payload, values = large.split(payload)
-        shared = self.engine.shared = self.engine.shared or {}
         self._values = [shared.setdefault(value, value) for value in values]
 
     def release(self) -> bytes:

@@ -5,6 +5,7 @@ Such a row's body is a mark, a listing of the values' ids, and the rest of what 
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Final
 
 import zstandard
@@ -58,8 +59,7 @@ class NewValues:
         elif body.startswith(SEALED):
             return body
         else:
-            mark, (rest, plain) = _PLAIN, large.split(body)
-            values = [(self._known(actor, value) or _id(actor, value), value) for value in plain]
+            mark, (rest, values) = _PLAIN, self._split(actor, body)
         if not values:
             return body
         actor.large = 1
@@ -69,10 +69,15 @@ class NewValues:
                 self._uses.append((actor.uid, turn, id))
         return mark + large.listing(values) + rest
 
-    def _known(self, actor: Actor, value: bytes) -> str | None:
-        """Spares hashing a value for both the event and the job that carry it."""
-        latest = zip(range(8), reversed(self._values.items()), strict=False)
-        return next((id for _, ((uid, id), v) in latest if uid == actor.uid and v == value), None)
+    def _split(self, actor: Actor, body: bytes) -> tuple[bytes, list[large.Named]]:
+        """A value that both an event and its job carry is copied and hashed only once."""
+        latest = islice(reversed(self._values.items()), 8)
+        known = [(id, value) for (uid, id), value in latest if uid == actor.uid]
+        rest, values = large.split(body, [value for _, value in known])
+        return rest, [
+            next((each for each in known if each[1] is value), None) or (_id(actor, value), value)
+            for value in values
+        ]
 
     def store(self, db: Session) -> None:
         values = self._values

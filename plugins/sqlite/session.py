@@ -92,7 +92,8 @@ def _native(statement: session.Statement, count: int, values: list[Any]) -> list
 
 @lru_cache(STATEMENT_CACHE)
 def _awkward_columns(statement: session.Statement) -> list[tuple[int, bool]]:
-    if not isinstance(statement, session.Insert | session.Update):
+    """A large value would take longer to copy than to adapt."""
+    if statement is ADD_VALUE or not isinstance(statement, session.Insert | session.Update):
         return []
     table, columns = statement.table, statement.columns
     marked = [(index, kind_of(column) == "bytes") for index, column in enumerate(columns)]

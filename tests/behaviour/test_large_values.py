@@ -262,6 +262,8 @@ def test_any_bytes_split_and_join_again():
         rest, values = large.split(data)
         assert large.join(rest, values) == data
         assert len(values) == len(set(values))
+        assert large.split(data, sized[1:]) == (rest, values)  # Some are only a value's start.
+        assert [*map(id, large.split(data, values)[1])] == [*map(id, values)]
         if named := [(str(number), value) for number, value in enumerate(values)]:
             assert large.unframe(large.frame(rest, named)) == (rest, named)
         found += len(values)

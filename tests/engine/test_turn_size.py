@@ -112,14 +112,15 @@ def test_operations_that_have_yet_to_start_share_a_large_value():
     text, held = "x" * (LARGE - 2), []
 
     async def actor(ctx):
-        ops = [ctx.send("bob", "a", text), ctx.run(work, text), ctx.run(work, "small")]
+        ops = [ctx.send("bob", "a", text), ctx.send("bob", "b", text), ctx.run(work, text)]
+        ops.append(ctx.run(work, "small"))
         held[:] = [op._values for op in ops]
         await ctx.gather(*ops)
 
     rig = start(actor)
-    assert held[0][0] is held[1][0] and not held[2]
-    sent, *run = rig.events(events.SEND, events.ACTIVITY)
-    assert codec.plain(sent.payload) == text
+    assert held[1][0] is held[2][0] and not held[3]
+    first, second, *run = rig.events(events.SEND, events.ACTIVITY)
+    assert codec.plain(first.payload) == codec.plain(second.payload) == text
     assert [event.value for event in run] == [[text], ["small"]]
 
 
