@@ -75,6 +75,7 @@ class SqliteDatabase(Database):
                 files.create_private(path)
         self._file_lock: WriteLock | None = None
         self._hints: HintRing | None = None
+        self._checkpointer = threading.Thread()
         with self._writing, ExitStack() as resources, self._explained():
             if path == MEMORY:
                 self.writer = self.reader = self._connect(resources, "memory")
@@ -201,11 +202,12 @@ class SqliteDatabase(Database):
         finally:
             self.writer.query(f"PRAGMA {_CHECKPOINT_WHEN_FULL}")
         self.writer.large_bytes = 0
-        thread = threading.Thread(
-            target=self._checkpoint, args=[file_lock], name="perdure-checkpoint", daemon=True
-        )
-        with suppress(RuntimeError):  # Python is exiting, or has no room for a thread.
-            thread.start()
+        if not self._checkpointer.is_alive():
+            self._checkpointer = threading.Thread(
+                target=self._checkpoint, args=[file_lock], name="perdure-checkpoint", daemon=True
+            )
+            with suppress(RuntimeError):  # Python is exiting, or has no room for a thread.
+                self._checkpointer.start()
 
     def _checkpoint(self, file_lock: WriteLock) -> None:
         """If this fails or another writer comes first, a later commit makes the checkpoint."""
@@ -309,3 +311,5 @@ class SqliteDatabase(Database):
             self._file_lock.interrupt()
         with self._writing, self._reading, self._explained():
             self._resources.close()
+        if self._checkpointer.is_alive():
+            self._checkpointer.join()

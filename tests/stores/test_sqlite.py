@@ -365,9 +365,9 @@ def test_large_values_are_folded_in_after_their_commit_and_under_the_lock(path, 
         worker.spawn("y")  # Any commit makes up for a checkpoint that was left out.
         assert path.stat().st_size > 10_000_000
 
+        go = store.database.closed  # The last checkpoint gets its turn too late.
         commit_5_mb()
-    let_it_run()
-    assert locked == [True]
+    assert locked == [True] and not checkpoints()
     assert not Path(f"{path}-wal").exists()
 
 
