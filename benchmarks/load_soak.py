@@ -53,8 +53,9 @@ def once(n: int) -> int:
 
 
 @app.activity(process=True)
-def measure_apart(text: str) -> tuple[int, float]:
-    return len(text), peak_mb()
+def measure_apart(text: str) -> tuple[int, int]:
+    gc.collect()
+    return len(text), sys.getallocatedblocks()
 
 
 @app.activity
@@ -196,7 +197,7 @@ class Tally:
 async def archive(ctx: Context, total: int = 0) -> None:
     for _ in range(5):
         for text in await ctx.receive_many("texts", str, limit=10, within=0.01):
-            length, ctx.kv["MB apart"] = await ctx.run(measure_apart, text)
+            length, ctx.kv["blocks"] = await ctx.run(measure_apart, text)
             total += length
             ctx.label(total=str(total))
             ctx.emit("totals", total)
@@ -331,7 +332,7 @@ async def soak(trial: Trial) -> Figures:
         gc.collect()
         now = {
             "MB peak": peak_mb(),
-            "MB peak of a pool process": await rt.ref("archive").wait_for_kv("MB apart"),
+            "blocks in the pool": await rt.ref("archive").wait_for_kv("blocks"),
             "allocated blocks": sys.getallocatedblocks(),
             "threads": threading.active_count(),
             "open files": len(os.listdir("/dev/fd")),
@@ -376,7 +377,8 @@ async def soak(trial: Trial) -> Figures:
 
 FLAT, FLAT_TABLE = Target("<=", 1.1), Target("<=", 1.2)
 TARGETS = {
-    **dict.fromkeys(("x MB peak", "x MB peak of a pool process"), Target("<=", 1.03)),
+    "x MB peak": Target("<=", 1.03),
+    "x blocks in the pool": Target("<=", 1.01),
     **dict.fromkeys(("x rows", "x MB on disk"), FLAT),
     **dict.fromkeys(("x threads", "x open files"), Target("<=", 1.3)),
     # The store's caches of read positions and of turns are bounded, but take long to fill.

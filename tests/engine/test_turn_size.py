@@ -8,8 +8,7 @@ from engine.test_entity_calls import Entity
 
 from perdure import Cancelled, Limits, PayloadError
 from perdure.engine import incarnation
-from perdure.journal import codec, events
-from perdure.journal.large import LARGE
+from perdure.journal import codec, events, large
 from perdure.journal.time import SECOND
 
 
@@ -109,7 +108,7 @@ def test_a_method_that_holds_messages_is_not_paused(three_to_a_turn):
 
 
 def test_operations_that_have_yet_to_start_share_a_large_value():
-    text, held = "x" * (LARGE - 2), []
+    text, held = "x" * (large.LARGE - 2), []
 
     async def actor(ctx):
         ops = [ctx.send("bob", "a", text), ctx.send("bob", "b", text), ctx.run(work, text)]
@@ -122,6 +121,16 @@ def test_operations_that_have_yet_to_start_share_a_large_value():
     first, second, *run = rig.events(events.SEND, events.ACTIVITY)
     assert codec.plain(first.payload) == codec.plain(second.payload) == text
     assert [event.value for event in run] == [[text], ["small"]]
+
+
+def test_replay_puts_back_the_large_values_that_a_store_keeps_apart():
+    async def actor(ctx):
+        return [len(await ctx.receive("a")), await ctx.receive("a")]
+
+    rig = start(actor).send("a", "x" * large.LARGE).work()
+    rig.replays, chunk = False, rig.stored.chunks[-1]
+    chunk.body, chunk.values = large.split(chunk.body)
+    assert chunk.values and rig.restart().send("a", 0).work().result == [large.LARGE, 0]
 
 
 def test_a_turn_says_how_much_a_replay_would_read():
