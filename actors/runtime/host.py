@@ -45,6 +45,8 @@ _SLOW_LOOK: Final = 0.015
 _SWEEP_PERIOD: Final = 0.5
 _SEARCH_PERIOD: Final = 0.5
 _RARE_SEARCH_PERIOD: Final = 5  # On a store that itself notices lost hints.
+_STREAM: Final = 2  # After so many looks in a row that find new work, more is likely to follow.
+_GATHERING: Final = 0.015  # Seconds between searches meanwhile.
 CLOSED: Final = "the client or runtime has been closed"
 _NO_CODE: Final = Catalog(())
 
@@ -97,6 +99,7 @@ class Host:
         self._looked = self._changed = self._swept = self._searched = 0.0
         self._heard = ChangeBuffer()  # On the store's thread, and not yet passed to `hint`.
         self._hint_pending = False
+        self._arrivals = 0  # The looks in a row that have found new work.
         self._last_writes: Sequence[Write[Any]] = ()
 
     @property
@@ -299,8 +302,9 @@ class Host:
             changes = self.store.changed()
         if changes:
             self._changed = now
-            self._heard.add(changes)
         period = _SEARCH_PERIOD if changes is False else _RARE_SEARCH_PERIOD
+        if changes or self._arrivals:
+            self._heard.add(self._gathered(changes, now))
         if self.worker is not None and now > self._searched + period:
             self._searched = now
             self._heard.add({ANY_WORKER})
@@ -310,6 +314,18 @@ class Host:
         if now > self._swept + _SWEEP_PERIOD:
             self._swept = now
             post(self.waiters.sweep)
+
+    def _gathered(self, changes: Changes, now: float) -> Changes:
+        """Hold back the hint of new work while every look brings more, to claim it all at once.
+
+        Otherwise a worker makes several commits for each spawn, and the spawner waits for those.
+        """
+        topics = frozenset() if isinstance(changes, bool) else changes
+        was_held = self._arrivals > _STREAM
+        self._arrivals = self._arrivals + 1 if ANY_WORKER in topics else 0
+        if self._arrivals > _STREAM and now < self._searched + _GATHERING:
+            return topics - {ANY_WORKER}
+        return topics | {ANY_WORKER} if was_held and changes is not True else changes
 
     def _pass_hint(self) -> None:
         self._hint_pending = False
