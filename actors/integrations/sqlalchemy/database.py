@@ -22,7 +22,7 @@ from perdure.integrations.sqlalchemy.cleaning import clean
 from perdure.integrations.sqlalchemy.engines import DIALECTS, Runner
 from perdure.integrations.sqlalchemy.relay import Relay
 from perdure.integrations.sqlalchemy.tables import OUTBOX, WAITING, OutboxRow
-from perdure.integrations.sqlalchemy.transactions import Transaction, refuse_early_commit
+from perdure.integrations.sqlalchemy.transactions import Transaction
 
 log = logging.getLogger("perdure")
 
@@ -84,7 +84,6 @@ class Database:
         self._payloads = Payloads(plugins, limits)
         self._sync_engine = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
         sa.event.listen(self._sync_engine, "handle_error", tables.explain_missing_table)
-        sa.event.listen(self._sync_engine, "commit", refuse_early_commit)
 
     @overload
     def transaction(
@@ -115,15 +114,16 @@ class Database:
             return self.outbox(session())
         if isinstance(session, AsyncSession):
             return self.outbox(session.sync_session)
+        insert: Callable[[bytes], object]
         if isinstance(session, Session | sa.Connection):
-            return self.outbox(partial(self._insert, session))
-        if not inspect.isroutine(session) and not isinstance(session, partial):
+            insert = partial(self._insert, session)
+        elif not inspect.isroutine(session) and not isinstance(session, partial):
             raise UsageError(
                 f"outbox takes a Session, AsyncSession or Connection, not {type(session).__name__}"
             )
-        if inspect.iscoroutinefunction(session):
+        elif inspect.iscoroutinefunction(insert := session):
             raise UsageError("the outbox is never awaited, so it cannot insert with an `async def`")
-        return Outbox(self._payloads, lambda call: session(self._payloads.seal(call.to_bytes())))
+        return Outbox(self._payloads, lambda call: insert(self._payloads.seal(call.to_bytes())))
 
     def _insert(self, session: Session | sa.Connection, body: bytes) -> None:
         if isinstance(session, Session):

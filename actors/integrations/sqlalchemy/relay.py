@@ -31,7 +31,9 @@ _PATIENCE: Final = 0.5  # Seconds for which an open batch is left to the relay t
 
 _IN_BATCH: Final = OUTBOX.c.id.in_(sa.bindparam("ids", expanding=True))
 _FIRST_WAITING: Final = sa.select(OUTBOX.c.id).where(WAITING).order_by(OUTBOX.c.id).limit(1)
-_SIZES: Final = _FIRST_WAITING.add_columns(sa.func.length(OUTBOX.c.body)).limit(_MOST_ROWS)
+_SIZE: Final = sa.func.length(OUTBOX.c.body)
+_SMALL_BODY: Final = sa.case((_SIZE <= _MOST_BYTES // _MOST_ROWS, OUTBOX.c.body))
+_NEXT: Final = _FIRST_WAITING.add_columns(_SIZE, _SMALL_BODY).limit(_MOST_ROWS)
 _BODIES: Final = sa.select(OUTBOX.c.id, OUTBOX.c.body).where(_IN_BATCH).order_by(OUTBOX.c.id)
 _REMOVE: Final = OUTBOX.delete().where(_IN_BATCH)
 _REFUSE: Final = OUTBOX.update().where(OUTBOX.c.id == sa.bindparam("row"))
@@ -150,17 +152,22 @@ class Relay:
     def _open(
         self, db: sa.Connection, transaction: sa.RootTransaction, previous: _Batch
     ) -> _Batch | None:
-        sizes = db.execute(_SIZES).all()
-        before = accumulate((size for _, size in sizes), initial=0)
-        ids = [id for (id, _), total in zip(sizes, before, strict=False) if total < _MOST_BYTES]
+        rows = db.execute(_NEXT).all()
+        before = accumulate((size for _, size, _ in rows), initial=0)
+        fitting = (row for row, total in zip(rows, before, strict=False) if total < _MOST_BYTES)
+        bodies = {id: body for id, _, body in fitting}
+        if large := [id for id, body in bodies.items() if body is None]:
+            bodies.update(db.execute(_BODIES, {"ids": large}).tuples().all())
         batch = _Batch(previous.source, previous.number + 1, [])
-        for id, body in db.execute(_BODIES, {"ids": ids}).all() if ids else ():
+        for id, body in bodies.items():
+            if body is None:  # It was deleted between the two reads.
+                continue
             try:
                 batch.calls.append(self._read(body))
                 batch.ids.append(id)
             except PayloadError as error:
                 self._refuse(db, id, error)
-        if ids or previous.ids:
+        if bodies or previous.ids:
             listed = " ".join(map(str, batch.ids))
             db.execute(_SAVE, {"source": batch.source, "number": batch.number, "batch": listed})
             transaction.commit()

@@ -56,7 +56,6 @@ _ENDED_EARLY: Final = (
 
 # The keys under which each attempt has a transaction that is running or has committed.
 _USED: Final[WeakKeyDictionary[ActivityContext[Any], set[str]]] = WeakKeyDictionary()
-_UNFINISHED: Final[set[sa.Connection]] = set()  # Those on which a function is running.
 
 
 @dataclass(frozen=True)
@@ -129,6 +128,7 @@ class _Run:
         self._shielded = False  # There is a commit, or may be one.
         self._tries = 0
         self._connected = self._lost = self._may_commit = False  # In this try.
+        self._in_function = False
         try:
             self._attempt: Any = current_activity()
         except UsageError:
@@ -197,7 +197,7 @@ class _Run:
                 else:
                     self._write(db, transaction, *call(db))
         finally:
-            _UNFINISHED.discard(db)
+            self._in_function = False
             self._lost = db.invalidated
 
     def _find(self, db: sa.Connection) -> None:
@@ -214,7 +214,9 @@ class _Run:
         session: Session,
         function: Callable[[], Any],
     ) -> None:
-        _UNFINISHED.add(db)
+        # Not on the engine, where a listener would slow every statement of the application's.
+        sa.event.listen(db, "commit", self._refuse_early_commit)
+        self._in_function = True
         with session:
             session.connection()
             value = function()
@@ -226,10 +228,14 @@ class _Run:
             db.execute(_STORE, {"this": self._key, "result": result})
             if not self._shield():
                 raise InterruptedError("the attempt was cancelled, so its writes are rolled back")
-            _UNFINISHED.discard(db)
-            self._may_commit = True
+            self._in_function, self._may_commit = False, True
             session.commit()
             self._stored = lambda: value
+
+    def _refuse_early_commit(self, db: sa.Connection) -> None:
+        if self._in_function:
+            db.connection.rollback()
+            raise UsageError(_ENDED_EARLY)
 
     def failed(self, error: Exception) -> None:
         """After an error that would not pass, one more try only looks for a result."""
@@ -263,13 +269,6 @@ class _Run:
             return self._stored()
         assert self._failure is not None
         raise self._failure
-
-
-def refuse_early_commit(db: sa.Connection) -> None:
-    """For an engine's `commit` event."""
-    if db in _UNFINISHED:
-        db.connection.rollback()
-        raise UsageError(_ENDED_EARLY)
 
 
 @functools.cache
