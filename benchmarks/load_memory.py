@@ -3,6 +3,7 @@
 The slowest of those run only when named.
 """
 
+import secrets
 import sys
 from collections import Counter
 from collections.abc import Generator, Sequence
@@ -137,7 +138,8 @@ async def appends(trial: Trial) -> Figures:
     meter = JournalMeter()
     async with app.open(trial.store, plugins=[meter], retention=0.25) as rt:
         for count in range(1, trial.n + 1):
-            check(await rt.entity(Document, "0").ask(Document.append, "x" * 100), count)
+            line = secrets.token_hex(50)  # So that compression cannot hide the growth.
+            check(await rt.entity(Document, "0").ask(Document.append, line), count)
     disk = {} if "://" in trial.store else {"MB on disk": file_mb(trial.store)}
     return disk | {"MB of journal": meter.size / MB}
 

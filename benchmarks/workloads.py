@@ -195,6 +195,15 @@ async def run_job(rt: Client, actor: perdure.Actor[[int], int], count: int) -> N
     check(await (await rt.spawn(actor, count)).result(), total(count))
 
 
+async def spawns(rt: Client, n: int) -> Figures:
+    """No worker has their code, so that only the spawning is timed."""
+    watch = Stopwatch()
+    await spread(n, IN_FLIGHT, lambda i: rt.spawn("absent", i))
+    figures = watch.rate(n, "spawns")
+    check((await rt.stats()).actors["running"], n)
+    return figures
+
+
 async def workflows(rt: Client, n: int) -> Figures:
     watch = Stopwatch()
     await spread(n, IN_FLIGHT, lambda _: run_job(rt, steps, 3))

@@ -15,6 +15,7 @@ class RowCache:
     """Used by one transaction at a time, which changes the cached rows in place."""
 
     def __init__(self) -> None:
+        self.is_kept = False  # The rows are left from the commit before this one.
         self.actors: dict[ActorKey, Actor] = {}
         self.jobs: dict[Address, JobState] = {}
         self.leaseholders: set[str] = set()

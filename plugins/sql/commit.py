@@ -15,6 +15,7 @@ from perdure.plugins.sql.session import Row, scalar
 from perdure.plugins.sql.transaction import Transaction
 
 _LEASE: Final = "SELECT 1 FROM @workers WHERE id = ? {share}"
+_TAKEN: Final = "SELECT t.id FROM [id] JOIN @actors AS t ON <<t.id = v.id>>"
 _WITH_NEWS: Final = "SELECT uid FROM @actors WHERE owner = ? AND due IS NOT NULL"
 
 
@@ -48,6 +49,8 @@ def _load(tx: Transaction, needs: Needs) -> None:
         if needs.poll is not None and needs.poll.search:
             needs.actors += sorted(uid for (uid,) in db.query(_WITH_NEWS, worker))
     named = dict.fromkeys(needs.actors)
+    if needs.fresh and tx.cache.is_kept:
+        _rule_out(tx, needs.fresh)
     actors = tx.request_actors(named, late=False)
     jobs = tx.request_jobs(needs.jobs) if needs.jobs else ()
     requests = mail.request_open(tx, needs.requests) if needs.requests else ()
@@ -69,6 +72,15 @@ def _load(tx: Transaction, needs: Needs) -> None:
         tx.open_requests[uid, ticket] = askers
     if needs.ending or needs.keys or needs.stops:
         _load_dependents(tx, needs)
+
+
+def _rule_out(tx: Transaction, ids: list[str]) -> None:
+    """Note which ids are free. A query for whole rows is slow to set up, even if it finds none.
+
+    It takes a round trip of its own, so it is for a store that can keep its cache between commits.
+    """
+    taken = {id for (id,) in tx.db.query(_TAKEN, rows=[(id,) for id in ids])}
+    tx.found.update(dict.fromkeys(set(ids) - taken))
 
 
 def _load_dependents(tx: Transaction, needs: Needs) -> None:

@@ -50,7 +50,8 @@ class SqlStore(Reads):
         token = object()
 
         def attempt(db: Session) -> Receipt:
-            if self.database.others_wrote():
+            self.cache.is_kept = not self.database.others_wrote()
+            if not self.cache.is_kept:
                 self.cache.clear_rows()
             if self._unconfirmed or db is not self._cached_from:  # After a failure or a failover.
                 self._unconfirmed.clear()
