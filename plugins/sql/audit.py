@@ -4,7 +4,7 @@ from typing import Final
 
 from perdure.journal.rows import LIVE, SUSPECT_AT
 from perdure.plugins.sql import large, schema
-from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE, PAUSED, PINNED, READY
+from perdure.plugins.sql.schema import BASE, CHANGES, HELD, IS_MESSAGE, PAUSED, PINNED, READY
 from perdure.plugins.sql.session import Session
 
 _EXAMPLES: Final = 20
@@ -64,11 +64,14 @@ _JOB_FAULTS: Final = {
     "is owned by a worker that has no lease": """
         owner IS NOT NULL AND owner NOT IN (SELECT id FROM @workers)""",
     "is pinned to a worker that does not hold its affinity key": f"""
-        {PINNED} AND pin <> '{PAUSED}' AND declined = '' AND NOT EXISTS (
+        {PINNED} AND pin NOT IN ('{PAUSED}', '{HELD}') AND declined = '' AND NOT EXISTS (
             SELECT 1 FROM @affinities WHERE affinity = j.affinity AND worker = j.pin)""",
     "is offered to a worker that has no lease": f"""
-        {PINNED} AND pin <> '{PAUSED}' AND declined <> ''
+        {PINNED} AND pin NOT IN ('{PAUSED}', '{HELD}') AND declined <> ''
         AND pin NOT IN (SELECT id FROM @workers)""",
+    "is held though no job of its group is running": f"""
+        pin = '{HELD}' AND group_name NOT IN (
+            SELECT group_name FROM @jobs WHERE quota IS NOT NULL)""",
     "is paused though no cancel is pending": f"""
         pin = '{PAUSED}' AND (SELECT cancelling FROM @actors WHERE uid = j.uid) = 0""",
     "is in a queue though it cannot be claimed": _MISQUEUED,

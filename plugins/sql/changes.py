@@ -5,7 +5,7 @@ from typing import Any, Final
 from perdure.mailbox.envelope import SIGNAL
 from perdure.plugins.sql import schema
 from perdure.plugins.sql.records import COMMON, HOT, JOB_STATE, RARE, STAMP, USUAL
-from perdure.plugins.sql.schema import BASE, CHANGES, IS_MESSAGE
+from perdure.plugins.sql.schema import BASE, CHANGES, HELD, IS_MESSAGE
 from perdure.plugins.sql.session import Delete, Insert, Script, Update
 
 ADD_ACTOR: Final = Insert(schema.ACTORS)
@@ -44,6 +44,11 @@ SAVE_JOB: Final = Update(schema.JOBS, JOB_STATE)
 SAVE_PROGRESS: Final = Update(schema.JOBS, ("progress", "begun"))
 SAVE_ERROR: Final = Update(schema.JOBS, ("last_error",))
 DROP_JOB: Final = Delete(schema.JOBS, ("uid =", "incarnation =", "op ="))
+# After the statements that end claims. They wait for any commit that is hiding the group's jobs.
+RELEASE_JOBS: Final = Script(
+    f"""UPDATE @jobs SET pin = ''
+    WHERE pin = '{HELD}' AND group_name IN <<SELECT v.group_name FROM [group_name]>>"""
+)
 USE_AFFINITY: Final = Update(schema.AFFINITIES, ("used",))
 SAVE_QUOTA: Final = Update(schema.QUOTAS, schema.QUOTAS.columns[1:])
 PUT_GROUP_RATE: Final = Insert(schema.GROUP_RATES, replace=True)

@@ -10,7 +10,7 @@ from perdure.journal.notices import Lost
 from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Job
 from perdure.journal.writes import Poll, Polled, Quota
 from perdure.plugins.sql import large
-from perdure.plugins.sql.queues import RETRY_LOCKED, Claimer, Queue, Statements
+from perdure.plugins.sql.queues import FOR_ENDS, RETRY_LOCKED, Claimer, Queue, Statements
 from perdure.plugins.sql.quotas import Allowance
 from perdure.plugins.sql.records import JOB_STATE_COLUMNS, Actor, JobState
 from perdure.plugins.sql.rules import cancelling, jobs
@@ -123,7 +123,7 @@ class _DueActor:
 
 
 class _Actors(Claimer[_DueActor]):
-    for_ends = 1  # Any number of groups may be full. Jobs fill no more than the workers have slots.
+    most_full = 32
 
     def __init__(self, tx: Transaction, poll: Poll) -> None:
         queues = [(route, pin) for route in sorted(poll.actor_routes) for pin in ("", NEW)]
@@ -174,6 +174,8 @@ class _Actors(Claimer[_DueActor]):
 
 
 class _Jobs(Claimer[JobState]):
+    most_full = 128  # Jobs end often, and each ending brings back all that its group had hidden.
+
     def __init__(self, tx: Transaction, poll: Poll) -> None:
         queues = [(route, pin) for route in poll.job_routes for pin in ("", tx.worker_id)]
         room = poll.jobs - tx.new_jobs, poll.job_bytes - tx.new_job_bytes
@@ -207,8 +209,14 @@ class _Jobs(Claimer[JobState]):
         return elsewhere
 
     def _put_off(self, allowance: Allowance, groups: list[tuple[Sequence[JobState], int]]) -> None:
+        full = {work[0].group_name: work for work, until in groups if work and until == FOR_ENDS}
+        for group in allowance.lock_full(full):
+            for job in full[group]:
+                job.pin = HELD
+                self.tx.save_job(job)
+                del self.tx.cache.jobs[job.address]  # It is released by SQL alone.
         for work, until in groups:
-            for index, job in enumerate(work):
+            for index, job in enumerate(work if until != FOR_ENDS else ()):
                 job.due = until + index  # It keeps their order.
                 self.tx.save_job(job)
 

@@ -16,11 +16,12 @@ from perdure.journal.generics import T
 from perdure.journal.time import SECOND
 from perdure.journal.writes import Poll, Quota
 from perdure.plugins.sql.quotas import Allowance
-from perdure.plugins.sql.schema import ALONE, NOT_READY, READY, SUSPECT, WAITED
+from perdure.plugins.sql.schema import ALONE, NEW, NOT_READY, READY, SUSPECT, WAITED
 from perdure.plugins.sql.session import Row
 from perdure.plugins.sql.transaction import Transaction
 
 RETRY_LOCKED: Final = 20_000  # When to look again at due work that another commit was holding.
+FOR_ENDS: Final = 1  # In place of the time until which a group waits: until some of its work ends.
 
 _MOST_PROMOTED: Final = 2000  # Of one queue's work that time has made due, in one poll.
 _MOST_ROUNDS: Final = 24  # Of reading, for one priority.
@@ -145,8 +146,8 @@ class Claimer(ABC, Generic[W]):
     _allowances: dict[str, Allowance] = field(default_factory=dict)
     _held_back: set[tuple[str, str]] = field(default_factory=set)  # Queues, by a limit or patience.
 
-    # In place of a time, if work is also hidden while its group waits for other work to end.
-    for_ends: ClassVar[int] = 0
+    # So many groups that wait for some of their work to end are passed, rather than hidden.
+    most_full: ClassVar[int]
 
     @abstractmethod
     def _quota(self, queue: Queue) -> Quota | None: ...
@@ -264,18 +265,21 @@ class Claimer(ABC, Generic[W]):
         """As many groups as may be served. The queue moves on to its next priority."""
         groups: list[list[_Lanes]] = []
         queue.priority, allowance, passed = None, queue.allowance, []
+        for_ends = FOR_ENDS if queue.pin in ("", NEW) else None  # HELD takes the place of the pin.
         wanted = min(self.room, allowance.room()) if allowance else self.room
         for group in self._groups(queue, priority) if self._has_room(queue, None) else ():
             if self._has_room(queue, group.name):
                 groups.append(self._lanes_of(queue, priority, group))
                 if len(groups) == wanted:
                     break
-            elif allowance and (time := allowance.next_time(group.name) or self.for_ends):
+            elif allowance and (time := allowance.next_time(group.name) or for_ends):
                 if self.poll.turns.get((queue.route, queue.pin, group.name, _LONG)) != time:
                     passed.append((group, time))
                 if len(passed) == _MOST_PUT_OFF:
                     self._leave_to_next_poll(queue)
                     break
+        if len(passed) <= self.most_full:
+            passed = [(group, time) for group, time in passed if time != FOR_ENDS]
         if allowance and len(passed) > _PAGE:
             self._put_off(allowance, [*self._short_groups(queue, priority, passed)])
             self._changed = True

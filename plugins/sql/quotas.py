@@ -25,7 +25,7 @@ _GROUP_COUNTS: Final = """
     SELECT v.group_name, (
         SELECT count(*) FROM @{} WHERE quota = v.name AND group_name = v.group_name
     ) FROM [name, group_name]"""
-_HOLDERS: Final = "SELECT uid FROM @actors WHERE quota = ? AND group_name = ? {skip}"
+_HOLDERS: Final = "SELECT uid FROM @{} WHERE quota = ? AND group_name = ? {{skip}}"
 _GROUP_RATES: Final = """
     SELECT t.group_name, next_claim FROM [name, group_name] JOIN @group_rates AS t
     ON <<t.name = v.name AND t.group_name = v.group_name>>"""
@@ -113,7 +113,8 @@ class Allowance:
 
     def lock_full(self, groups: Iterable[str]) -> list[str]:
         """Those in which no holder can end before this commit does, and so miss what it hides."""
-        asked = {group: self._tx.db.query(_HOLDERS, self.name, group) for group in groups}
+        holders = _HOLDERS.format(self._table)
+        asked = {group: self._tx.db.query(holders, self.name, group) for group in groups}
         return [group for group, rows in asked.items() if len([*rows]) >= self._limits[2] > 0]
 
     def save(self) -> None:

@@ -29,7 +29,8 @@ TROUBLED: Final = "status <> 'running' AND status <> 'completed'"
 IS_MESSAGE: Final = f"substr(channel, 1, {len(QUEUE)}) IN ('{QUEUE}', '{SIGNAL}')"
 
 NEW: Final = "new"  # The pin of an actor that has never been claimed, and may need admitting.
-HELD: Final = "held"  # In place of NEW. No claim looks at it until an actor of its group ends.
+# In place of NEW, or of a job's empty pin. No claim looks at it until work of its group ends.
+HELD: Final = "held"
 
 # Work that is due has a lane: the uid of an actor that started much at once, or one of these.
 ALONE: Final = 0

@@ -1,12 +1,13 @@
 """A claim does no more work for a longer queue, or for more groups."""
 
 import pytest
-from store_tools import rig_at
+from store_tools import in_thread, rig_at
 
 from perdure.journal import writes as w
 from perdure.journal.time import SECOND
 from perdure.plugins.postgres.session import PostgresSession
 from perdure.plugins.sql.commit import apply
+from perdure.plugins.sql.session import scalar
 
 HOURLY = {"group_rate": 1 / 3600}
 
@@ -121,6 +122,71 @@ def block(source, groups, each=2):
     """Let each group use its rate, in one poll that has no room to look further."""
     source.schedule(group for group in groups for _ in range(each))
     assert len(source.claim(len(groups))) == len(groups)
+
+
+def end(source, jobs):
+    endings = [w.Finish(job.address, job.claim, w.OK, b"") for job in jobs]
+    assert set(source.worker.commit(*endings)) == {w.OK}
+
+
+def held(source):
+    count = "SELECT count(*) FROM @jobs WHERE pin = 'held'"
+    return source.worker.store.database.read(lambda db: scalar(db.query(count)))
+
+
+def test_a_claim_reads_no_more_for_more_groups_that_are_full(source):
+    source.limit(group_concurrency=1)
+    block(source, range(128))
+    assert source.claim_all() == []
+    before = source.cost()
+    block(source, range(128, 1000), each=3)
+    assert source.claim_all() == []
+    assert_flat(before, source.cost())
+    assert held(source) > 1500 and source.worker.store.check() == []
+
+
+@pytest.mark.parametrize("how", ["finished", "failed", "freed", "joined"])
+def test_the_hidden_jobs_of_a_full_group_are_claimed_in_order_once_it_has_room(source, how):
+    source.limit(group_concurrency=1)
+    block(source, range(200), each=3)
+    assert (source.claim_all(), held(source)) == ([], 400)
+    running = [
+        job for job in source.worker.store.jobs(source.rig.row("source").uid, 600) if job.owner
+    ]
+    if how == "finished":
+        end(source, running)
+    elif how == "failed":
+        source.worker.commit(*(w.Reschedule(j.address, j.claim, SECOND, b"") for j in running))
+    elif how == "freed":
+        source.worker.do(w.Reset([]))
+    else:
+        source.limit(group_concurrency=2)
+        source.rig.b.do(w.Join(["job"], 60 * SECOND))
+    poll = {"job_routes": {"job": source.quota}, "jobs": 500}
+    ops = sorted(job.address.op for job in source.worker.claim_jobs(**poll))
+    assert ops == [*range(2, 601, 3)]
+    assert source.worker.store.check() == []
+
+
+def test_no_job_stays_hidden_when_its_group_gains_room_meanwhile(source, monkeypatch):
+    monkeypatch.setattr("perdure.plugins.sql.claims._Jobs.most_full", 0)
+    source.limit(group_concurrency=1)
+    source.schedule(group for group in range(120) for _ in range(5))
+    ended, hidden = [], []
+
+    def work(worker):
+        running, turns = [], {}
+        while len(ended) < 600:
+            running += worker.claim_jobs(job_routes={"job": source.quota}, jobs=60, turns=turns)
+            hidden.append(held(source))
+            done, running = running[-10:], running[:-10]
+            worker.commit(*(w.Finish(job.address, job.claim, w.OK, b"") for job in done))
+            ended.extend(job.address for job in done)
+
+    for future in [in_thread(work, worker) for worker in (source.rig.a, source.rig.b)]:
+        future.result()
+    assert (len(set(ended)), held(source)) == (600, 0)
+    assert max(hidden) > 100
 
 
 def test_a_claim_reads_no_more_for_more_groups_that_wait_for_their_rates(source):

@@ -96,6 +96,7 @@ STEPS: Final[tuple[Step, ...]] = (
     "CREATE INDEX jobs_quota ON @jobs (quota, group_name) WHERE quota IS NOT NULL",
     "CREATE INDEX jobs_retrying ON @jobs (route, uid, incarnation, op) WHERE attempt > 1",
     "CREATE INDEX actors_held ON @actors (name, group_name) WHERE pin = 'held'",
+    "CREATE INDEX jobs_held ON @jobs (group_name) WHERE pin = 'held'",
     "CREATE INDEX actors_deadline ON @actors (deadline) WHERE deadline > 0",
     "CREATE INDEX group_rates_time ON @group_rates (name, next_claim)",
     "CREATE INDEX actors_watching ON @actors (route, uid) WHERE watching = 1 AND owner IS NULL",

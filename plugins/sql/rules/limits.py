@@ -74,6 +74,7 @@ def free_place(tx: Transaction, actor: Actor) -> None:
 def release_held(tx: Transaction, routes: Iterable[str]) -> None:
     """For a worker that joins, as it may have higher limits."""
     _release(tx, tx.db.query(_ALL_HELD, rows=[(route,) for route in routes]))
+    tx.db.execute(f"UPDATE @jobs SET pin = '' WHERE pin = '{HELD}'")
 
 
 def _release(tx: Transaction, rows: Iterable[Row]) -> None:
