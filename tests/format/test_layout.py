@@ -1,4 +1,4 @@
-"""The migrations make the tables that the rules expect, and the first is frozen."""
+"""The migrations make the tables that the rules expect, and those of the fixtures are frozen."""
 
 import sqlite3
 from contextlib import closing, nullcontext
@@ -79,3 +79,9 @@ def test_the_first_migration_makes_the_released_format_1(old, new, describe, mon
     open_store(new).thing.close()
     assert len(describe(old)) > len(migrator.MIGRATIONS[0]) / 2
     assert describe(new) == describe(old)
+
+
+def test_the_first_two_migrations_make_the_fixtures_of_format_2(second, new, describe, monkeypatch):
+    monkeypatch.setattr(migrator, "MIGRATIONS", migrator.MIGRATIONS[:2])
+    open_store(new).thing.close()
+    assert describe(new) == describe(second)
