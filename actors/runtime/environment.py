@@ -45,7 +45,7 @@ class Environment:
         self._order = count()
         self._sleep: anyio.CancelScope | None = None
         self._threads = anyio.CapacityLimiter(math.inf)  # `max_activities` is the only limit.
-        self._reads = self._readers = 0  # Those awaited, and the threads for them.
+        self._reads = self._readers = 0  # Those awaited or given up, and the threads for them.
         # Looked up in the module, because gevent may patch it after this one is imported.
         self._write_calls: _Calls = queue.SimpleQueue()
         self._read_calls: _Calls = queue.SimpleQueue()
@@ -159,16 +159,17 @@ class Environment:
         turned threads into greenlets since anyio was imported.
         """
         call = _Call(partial(copy_context().run, function), self.backend)
+        if self._readers <= self._reads and self._readers < _MOST_READERS:
+            _start_thread("perdure-reader", self._read_calls, lambda: None)
+            self._readers += 1
         self._reads += 1
         self._read_calls.put(call)
-        if self._readers < min(self._reads, _MOST_READERS):
-            self._readers += 1
-            _start_thread("perdure-reader", self._read_calls, lambda: None)
         try:
             return await call.outcome()
         finally:
             call.function = None
-            self._reads -= 1
+            if call.done.is_set():  # A read that was given up may keep its thread for any time.
+                self._reads -= 1
 
     async def in_thread(self, function: Callable[[], T]) -> T:
         # In a list, because trio refuses a function that returns a coroutine.
@@ -201,13 +202,13 @@ class Environment:
 class _Call(Generic[T]):
     """A function that another thread runs for the event loop."""
 
-    __slots__ = ("function", "_backend", "_done", "_value", "_errors")
+    __slots__ = ("function", "_backend", "done", "_value", "_errors")
 
     _value: T
 
     def __init__(self, function: Callable[[], T], backend: Backend) -> None:
         self.function: Callable[[], T] | None = function  # None once nobody wants it run.
-        self._backend, self._done = backend, backend.event()
+        self._backend, self.done = backend, backend.event()
         self._errors: list[BaseException] = []
 
     def run(self) -> None:
@@ -216,10 +217,10 @@ class _Call(Generic[T]):
                 self._value = function()
             except BaseException as error:
                 self._errors.append(error)
-            self._backend.post(self._done.set)
+            self._backend.post(self.done.set)
 
     async def outcome(self) -> T:
-        await self._done.wait()
+        await self.done.wait()
         if self._errors:
             raise self._errors.pop()  # Kept, the error and its traceback would form a cycle.
         return self._value

@@ -2,6 +2,7 @@
 
 import sqlite3
 import sys
+import threading
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -268,3 +269,37 @@ def test_the_hint_of_new_work_is_held_only_while_more_keeps_coming():
         assert [host._gathered(each, 0) for each in (other, new, True)] == [other, new, True]
 
     anyio.run(main)
+
+
+async def test_a_read_does_not_wait_for_one_that_was_given_up():
+    env, began, go = Environment(), anyio.Event(), threading.Event()
+
+    def slow():
+        env.backend.post(began.set)
+        go.wait()
+
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(env.read, slow)
+            await began.wait()
+            group.cancel_scope.cancel()
+        with anyio.fail_after(10):
+            assert await env.read(lambda: 1) == 1
+    finally:
+        go.set()
+        env.stop_store_threads()
+
+
+async def test_reads_go_on_after_threads_could_not_be_started(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    env = Environment()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        for _ in range(8):
+            with pytest.raises(RuntimeError, match="can't start"):
+                await env.read(lambda: 0)
+    with anyio.fail_after(10):
+        assert await env.read(lambda: 1) == 1
+    env.stop_store_threads()
