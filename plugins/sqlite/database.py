@@ -76,6 +76,7 @@ class SqliteDatabase(Database):
         self._file_lock: WriteLock | None = None
         self._hints: HintRing | None = None
         self._checkpointer = threading.Thread()
+        self._owes_checkpoint = False  # Then the next commit may not put it off again.
         with self._writing, ExitStack() as resources, self._explained():
             if path == MEMORY:
                 self.writer = self.reader = self._connect(resources, "memory")
@@ -161,10 +162,12 @@ class SqliteDatabase(Database):
                     self._check_data_version()
                 self.to_announce = True
                 result = action(self.writer)
-                if file_lock is not None and self.writer.large_bytes >= _LARGE_BYTES:
+                is_large = self.writer.large_bytes >= _LARGE_BYTES
+                if is_large and file_lock is not None and not self._owes_checkpoint:
                     self._end_and_checkpoint_later(file_lock)
                 else:
                     self._end()
+                    self._owes_checkpoint = False
                 if self._hints is not None and self.to_announce:
                     self._hints.announce(self.to_announce)
                 return result
@@ -201,7 +204,7 @@ class SqliteDatabase(Database):
             self._end()
         finally:
             self.writer.query(f"PRAGMA {_CHECKPOINT_WHEN_FULL}")
-        self.writer.large_bytes = 0
+        self.writer.large_bytes, self._owes_checkpoint = 0, True
         if not self._checkpointer.is_alive():
             self._checkpointer = threading.Thread(
                 target=self._checkpoint, args=[file_lock], name="perdure-checkpoint", daemon=True
@@ -215,6 +218,7 @@ class SqliteDatabase(Database):
             if not self.closed.is_set() and file_lock.acquire(wait=False):
                 try:
                     self.writer.query("PRAGMA wal_checkpoint(PASSIVE)")
+                    self._owes_checkpoint = False
                 finally:
                     file_lock.release()
 

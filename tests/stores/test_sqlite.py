@@ -371,6 +371,17 @@ def test_large_values_are_folded_in_after_their_commit_and_under_the_lock(path, 
     assert not Path(f"{path}-wal").exists()
 
 
+def test_the_wal_stops_growing_though_large_commits_always_come_before_the_checkpoint(path):
+    noise = random.Random(0)
+    with open_store(path, durability="process") as store, store.database._writing:
+        worker = Party(store, "a")
+        worker.join()
+        worker.spawn("x")
+        for _ in range(8):
+            worker.turn("x", chunk=base64.b64encode(noise.randbytes(2_500_000)))
+        assert Path(f"{path}-wal").stat().st_size < 10_000_000
+
+
 def test_closing_after_a_write_that_found_the_store_busy_leaves_no_file_open(path):
     before = len(os.listdir("/dev/fd"))
     with open_store(path) as store, closing(sqlite3.connect(path)) as other:
