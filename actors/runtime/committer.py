@@ -182,6 +182,8 @@ class GroupCommitter:
         store, began = self._local, self._env.elapsed()
         if store is None or plan.has_large_write or not self._inline.allows(commit.writes, began):
             return None
+        if self.closed is not None:  # The rest could queue behind the closing, which waits for it.
+            return None
         try:
             if self.worker is None:
                 receipt = store.commit_now(None, commit.writes)

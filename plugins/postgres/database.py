@@ -189,6 +189,8 @@ class PostgresDatabase(Database):
             error.uncertain = bool(self._in_doubt)
             raise
         finally:
+            if self._confirm is not None:  # The store was closed before the answer was read.
+                self.writer.close()
             self._release()
 
     def _release(self) -> None:

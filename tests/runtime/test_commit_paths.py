@@ -97,6 +97,15 @@ async def test_an_ending_that_buries_a_backlog_leaves_the_event_loop(machine):
     assert (machine.row("a").dead, machine.env.hops - before) == (300, 1)
 
 
+async def test_no_commit_begins_on_the_event_loop_once_closing_has_begun(machine):
+    """Its unfinished part could queue behind the closing of the store, which waits for it."""
+    machine.committer.submit(unread())
+    machine.committer.close(perdure.RuntimeClosed("closed"))
+    before = machine.env.hops
+    await machine.committer.commit_once()
+    assert (machine.env.hops - before, machine.row("a").unread) == (1, 1)
+
+
 async def test_an_admission_hook_is_not_called_on_the_event_loop(start):
     class Vet:
         @perdure.hookimpl

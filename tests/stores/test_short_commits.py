@@ -8,7 +8,7 @@ from store_tools import in_thread, open_store
 from stores.test_postgres import link, outsider, rig, wait_for_blocked  # noqa: F401
 
 from perdure.journal import writes as w
-from perdure.journal.errors import WriteRejected
+from perdure.journal.errors import StoreError, WriteRejected
 from perdure.journal.notices import News
 from perdure.journal.rows import Address
 from perdure.journal.store import Unfinished
@@ -217,6 +217,23 @@ def test_a_commit_that_the_server_refuses_fails_off_the_loop(rig, step, outsider
     with pytest.raises(WriteRejected):
         unfinished(rig.a.store.commit_now, "a", [step])()
     assert (rig.a.do(message("x")), rig.row("x").turn) == (w.OK, 1)
+
+
+@pytest.mark.parametrize("closing", ["waits", "gives up"])
+def test_closing_before_a_commit_is_finished_leaves_no_connection(rig, step, outsider, closing):
+    store = rig.a.store
+    rig.client.do(message("x"))
+    outsider.execute("LOCK journal")
+    finish = unfinished(store.commit_now, "a", [step])
+    outsider.execute("ROLLBACK")
+    store.database.closed.set()
+    if closing == "gives up":
+        store.close()
+    with pytest.raises(StoreError) as caught:
+        finish()
+    if closing == "waits":
+        store.close()
+    assert caught.value.uncertain and store.database.writer.connection.closed
 
 
 def test_a_heartbeat_comes_after_an_unfinished_commit(rig, step, outsider):
