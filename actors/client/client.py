@@ -68,11 +68,15 @@ class Client:
         name, arguments, detail, signature = spawn_request(
             actor, args, group, priority, labels, timeout
         )
-        host.catalog.require_no_namesake(actor)
-        limits.check_payload(arguments, "an actor's argument")
+        if signature is not None:
+            host.catalog.require_no_namesake(actor)
+        if len(arguments) > limits.safe_size:
+            limits.check_payload(arguments, "an actor's argument")
         if id is None:
             id = automatic_id(name, host.env.now(), host.env.token())
-        limits.check_name(name, "a name")
+        if name is not host.good_name:
+            limits.check_name(name, "a name")
+            host.good_name = name
         limits.check_name(id, "an id")
         ref: Ref[Any] = Ref(host, id, (name, signature) if signature else None)
         if delay is not None:
@@ -86,7 +90,8 @@ class Client:
             first = writes.Send(id, QUEUE + queue, [(1, payload)], scoped)
         spawn = sending.spawn_write(host, id, name, arguments, detail, trace, first, exist_ok)
         outcome = await host.committer.write(spawn)
-        ref.created = not (exist_ok and outcome is writes.EXISTS) and accepted(id, outcome)
+        if not (exist_ok and outcome is writes.EXISTS):
+            ref.created = outcome is writes.OK or accepted(id, outcome)
         return ref
 
     def ref(self, id: str, actor: Actor[..., V] | Activity[..., V] | None = None) -> Ref[V]:

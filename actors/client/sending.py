@@ -7,7 +7,6 @@ from typing import Any
 
 from perdure.definitions import spawning
 from perdure.engine.effects import opening_chunk
-from perdure.engine.incarnation import derive
 from perdure.journal import codec, events, outcomes, writes
 from perdure.journal.details import SpawnOptions
 from perdure.journal.errors import RuntimeClosed, UsageError
@@ -128,6 +127,5 @@ def spawn_write(
     send: writes.Send | None = None,
     exist_ok: bool = False,
 ) -> writes.Spawn:
-    seed = derive(host.env.token(), id)  # Test runtimes with one seed draw the same tokens.
-    chunk = opening_chunk(name, host.env.now(), seed, trace, options, arguments)
+    chunk = opening_chunk(name, host.env.now(), host.env.seed_for(id), trace, options, arguments)
     return spawning.spawn_write(id, name, chunk, options, send, exist_ok)

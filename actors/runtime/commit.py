@@ -71,7 +71,8 @@ class Commit:
 
     def add(self, writes: Sequence[ClientWrite[Any]]) -> None:
         for write in writes:
-            self._shareable.pop(getattr(write, "id", ""), None)
+            if self._shareable:
+                self._shareable.pop(getattr(write, "id", ""), None)
             self.size += _PER_WRITE + _size_of(write)
         self.requests.append(writes)
 

@@ -55,6 +55,10 @@ class Environment:
     def token(self) -> str:
         return blake2b(b"%b%d" % (self._secret, next(self._order)), digest_size=16).hexdigest()
 
+    def seed_for(self, id: str) -> str:
+        """The seed of a new actor."""
+        return self.token()
+
     def random(self) -> float:
         return random.random()
 

@@ -46,7 +46,7 @@ _SWEEP_PERIOD: Final = 0.5
 _SEARCH_PERIOD: Final = 0.5
 _RARE_SEARCH_PERIOD: Final = 5  # On a store that itself notices lost hints.
 _STREAM: Final = 2  # After so many looks in a row that find new work, more is likely to follow.
-_GATHERING: Final = 0.015  # Seconds between searches meanwhile.
+_GATHERING: Final = 0.03  # Seconds between searches meanwhile.
 CLOSED: Final = "the client or runtime has been closed"
 _NO_CODE: Final = Catalog(())
 
@@ -87,7 +87,7 @@ class Host:
         self.env = env
         env.backend.protect(Host._guard)
         self.limits = options.limits or Limits()
-        self.good_name: object = Host  # The last queue name to pass; at first, what none can be.
+        self.good_name: object = Host  # The last name to pass; at first, what none can be.
         defaults = Defaults(self.limits, options.retention, env.random)
         self.plugins = Plugins(options.plugins, defaults)
         self._background = Background(env.backend)

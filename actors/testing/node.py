@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import anyio
 import anyio.lowlevel
 
+from perdure.engine.incarnation import derive
 from perdure.journal.generics import T
 from perdure.journal.hints import Changes
 from perdure.journal.notices import Receipt
@@ -121,6 +122,9 @@ class Node(Environment):
 
     def token(self) -> str:
         return f"{self.cluster.random.getrandbits(128):032x}"
+
+    def seed_for(self, id: str) -> str:
+        return derive(self.token(), id)  # Test runtimes with one seed draw the same tokens.
 
     def random(self) -> float:
         return self.cluster.random.random()

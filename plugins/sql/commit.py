@@ -79,7 +79,7 @@ def _rule_out(tx: Transaction, ids: list[str]) -> None:
 
     It takes a round trip of its own, so it is for a store that can keep its cache between commits.
     """
-    taken = {id for (id,) in tx.db.query(_TAKEN, rows=[(id,) for id in ids])}
+    taken = {id for (id,) in tx.db.query(_TAKEN, rows=[*zip(ids)])}
     tx.found.update(dict.fromkeys(set(ids) - taken))
 
 

@@ -46,9 +46,10 @@ class Actor(ActorRow):
     def public(self) -> ActorRow:
         return ActorRow(*_public(self))
 
-    def note_stored(self) -> None:
+    def note_stored(self, is_usual: bool = False) -> None:
         self.stored_hot, self.stored_common = hot_row(self), common_row(self)
-        self.stored_rare, self.topic = rare_row(self), topic(self.id)
+        self.stored_rare = _USUAL_RARE if is_usual else rare_row(self)
+        self.topic = topic(self.id)
 
 
 # No index covers a hot column, and most commits change no other.
@@ -77,6 +78,7 @@ USUAL: Final[dict[str, Any]] = {
     for column in (*RARE, "version", "status", "result", "turn", "base", "dead", "waiting", "jobs")
 } | {"children": 0, "kv_changes": 0, "arguments_back": 0, "group_name": "", "priority": 0}
 USUAL_ROW: Final = (*USUAL.values(),)
+_USUAL_RARE: Final = rare_row(_NEW)
 usual_row: Final = attrgetter(*USUAL)
 own_row: Final = attrgetter(*(column for column in ACTORS.columns if column not in USUAL))
 

@@ -118,7 +118,7 @@ class Transaction:
         self.save()
         cached = self.cache.actors
         for actor in self.touched:
-            if actor.due is not None and actor.owner is None:
+            if actor.due is not None and actor.owner is None and actor.due != self.due:
                 self.note_due(actor.due)
             size = len(actor.waiting) + len(actor.custom_status)
             size += len(actor.result) + len(actor.blocked_on)
@@ -146,11 +146,12 @@ class Transaction:
         pending = self.pending
         if self.created:
             # One statement for all, as two could lock their ids in different orders.
-            usual = all(records.usual_row(actor) == records.USUAL_ROW for actor in self.created)
+            usual = all(map(records.USUAL_ROW.__eq__, map(records.usual_row, self.created)))
             rows = pending[changes.ADD_USUAL_ACTOR if usual else changes.ADD_ACTOR]
+            row_of = records.own_row if usual else records.whole_row
             for actor in self.created:
-                rows[actor.uid] = (records.own_row if usual else records.whole_row)(actor)
-                actor.note_stored()
+                rows[actor.uid] = row_of(actor)
+                actor.note_stored(usual)
                 self.topics.add(actor.topic)
             self.created.clear()
         if self.new_values is not None:
