@@ -10,7 +10,7 @@ from store_tools import open_store
 
 import perdure
 
-PROSE = "all work and no play " * 1000
+PROSE = "all work and no play " * 700  # The store itself compresses values from 16 KiB.
 
 app = perdure.App()
 

@@ -164,8 +164,9 @@ async def copy(store: Store, target: str, as_json: bool) -> None:
 def prune(store: Store, **options: Any) -> None:
     """Remove history that replay no longer needs.
 
-    It covers every actor, unless ID or a filter narrows it. That is past incarnations, and what
-    precedes the newest one's last checkpoint. Mailboxes and KVs are never touched.
+    It covers every actor, unless ID or a filter narrows it. That is past incarnations, what
+    precedes the newest one's last checkpoint, and a live actor's stream items. Mailboxes and KVs
+    are never touched.
     """
     _remove(store, perdure.Client.prune, "journal row", "that replay no longer needs", **options)
 

@@ -16,7 +16,7 @@ import perdure
 from perdure.integrations.sqlalchemy import Database
 
 WRITERS = 3
-SIZES = [(240, 2), pytest.param(3600, 12, marks=[pytest.mark.deep, pytest.mark.timeout(600)])]
+SIZES = [(240, 2), pytest.param(10_000, 12, marks=[pytest.mark.deep, pytest.mark.timeout(600)])]
 
 
 class Workers(ExitStack):

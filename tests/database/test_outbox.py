@@ -219,12 +219,12 @@ async def test_a_late_commit_is_not_lost_and_holds_up_nothing(postgres_rig, post
 
 
 @pytest.mark.deep
-async def test_a_transaction_that_stays_open_for_two_leases_holds_up_no_worker(rig, tmp_path):
+async def test_a_transaction_that_stays_open_for_a_minute_holds_up_no_worker(rig, tmp_path):
     db = Database(rig.engine)
     async with app.open(rig.url if rig.is_postgres else tmp_path / "s.db", plugins=[db]) as rt:
         with rig.outbox(db) as outbox:
             outbox.spawn(echo, 1, id="slow")
-            end = anyio.current_time() + 21
+            end = anyio.current_time() + 60
             while anyio.current_time() < end:
                 with anyio.fail_after(5):
                     await (await rt.spawn(echo, 2)).result()

@@ -120,6 +120,10 @@ def test_check_names_every_kind_of_damage(rig, tamper):
             stopped, route, actor_id, last_error, body)
         SELECT 99, 1, 2, 1, 1, 0, 0, 'nobody', 'a', 0, route, 'ghost', last_error, body FROM jobs
         WHERE uid = 99;
+        INSERT INTO jobs (uid, incarnation, op, claim, attempt, crashes, due, pin, group_name,
+            stopped, route, actor_id, last_error, body)
+        SELECT 99, 1, 3, 1, 1, 0, 0, 'held', 'g', 0, route, 'ghost', last_error, body FROM jobs
+        WHERE uid = 99 AND op = 1;
         INSERT INTO stream_items SELECT uid, 1, 's', 1, 0, '', 0, '', result FROM actors;
         INSERT INTO send_keys VALUES (99, 'k', 0);
         """

@@ -285,6 +285,7 @@ def test_every_statement_uses_an_index_whatever_the_statistics(
         sql: params
         for sql, params in spy.statements
         if sql.split()[0] in (*WRITES, "SELECT", "WITH")
+        and not sql.endswith("WHERE pin = 'held'")  # A worker that joins wants all of that index.
     }
     assert len(statements) > 60
     find = postgres_scans if spy.is_postgres else sqlite_scans
