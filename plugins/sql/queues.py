@@ -23,7 +23,7 @@ from perdure.plugins.sql.transaction import Transaction
 RETRY_LOCKED: Final = 20_000  # When to look again at due work that another commit was holding.
 FOR_ENDS: Final = 1  # In place of the time until which a group waits: until some of its work ends.
 
-_MOST_PROMOTED: Final = 2000  # Of one queue's work that time has made due, in one poll.
+_MOST_PROMOTED: Final = 1000  # Of one queue's work that time has made due, in one poll.
 _MOST_ROUNDS: Final = 24  # Of reading, for one priority.
 _MOST_NOTES: Final = 20_000  # In `Poll.turns`.
 _SUSPECTS_READ: Final = 32
