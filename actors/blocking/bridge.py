@@ -8,11 +8,13 @@ import os
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Final, Generic, TypeAlias
 
 import anyio
 
+from perdure.blocking.direct import Direct, NeedsLoop
 from perdure.client.client import Client, host_of
 from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import RuntimeClosed, UsageError
@@ -20,6 +22,7 @@ from perdure.journal.generics import T
 from perdure.journal.time import Duration, seconds
 
 Timeout: TypeAlias = Duration | None
+Work: TypeAlias = Callable[[Client], Awaitable[T]]
 
 _CLOSED: Final = "the client or runtime has been closed"
 _SNIFFIO_VARIABLE: Final = "current_async_library_cvar"  # Names the caller's loop, so not copied.
@@ -29,7 +32,8 @@ _CHECK_INTERVAL: Final = 0.5  # Seconds between checks that the client is still 
 class Link:
     """How a blocking handle reaches its client."""
 
-    def call(self, work: Callable[[Client], Awaitable[T]], timeout: Timeout = None) -> T:
+    def call(self, work: Work[T], timeout: Timeout = None, brief: bool = False) -> T:
+        """A `brief` call is one that `Direct` can make."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -64,13 +68,15 @@ class Link:
 class Bridge(Link):
     """Create it on the event loop of an open client. It works until that client closes."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, direct: bool = False) -> None:
         self._client = client
         self._host = host_of(client)
+        self._direct = Direct(self._host) if direct else None
+        self._unfinished: set[_Call[Any]] = set()  # Also those whose callers have given up.
         self._thread = threading.get_ident()
         self._pid = os.getpid()
 
-    def call(self, work: Callable[[Client], Awaitable[T]], timeout: Timeout = None) -> T:
+    def call(self, work: Work[T], timeout: Timeout = None, brief: bool = False) -> T:
         refuse_client_in_actor()
         if self._pid != os.getpid():
             raise RuntimeClosed(
@@ -83,9 +89,21 @@ class Bridge(Link):
                 "this blocking client would wait for the event loop that it is called on. "
                 "Use it only in the thread of its plain `def` activity"
             )
-        call = _Call(work, self._client)
+        if brief and self._direct and not self._unfinished and host.committer.idle:
+            with suppress(NeedsLoop):
+                # On the main thread a signal's handler could raise while the store is locked.
+                if timeout is None and threading.get_ident() != threading.main_thread().ident:
+                    return self._direct.call(work)
+                return self._wait(work, deadline, self._direct)
+        return self._wait(work, deadline)
+
+    def _wait(self, work: Work[T], deadline: float, direct: Direct | None = None) -> T:
+        """Have the event loop make the call, or with `direct` the store's thread."""
+        host, call = self._host, _Call(work, self._client, self._unfinished)
         try:
-            if host.committer.closed is None:
+            if direct is not None:
+                host.env.post_to_store_thread(partial(call.run_directly, direct))
+            elif host.committer.closed is None:
                 host.env.backend.post(partial(self._start, call))
             while host.committer.closed is None or call.started:
                 left = deadline - time.monotonic()
@@ -110,12 +128,12 @@ class Bridge(Link):
 class _Call(Generic[T]):
     __slots__ = (
         "done", "started", "finished",
-        "_work", "_client", "_context", "_cancelled", "_scope", "_value", "_error",
+        "_work", "_client", "_unfinished", "_context", "_cancelled", "_scope", "_value", "_error",
     )  # fmt: skip
 
     _value: T
 
-    def __init__(self, work: Callable[[Client], Awaitable[T]], client: Client) -> None:
+    def __init__(self, work: Work[T], client: Client, unfinished: set[_Call[Any]]) -> None:
         self.done = threading.Lock()
         self.done.acquire()
         self.started = self.finished = False
@@ -124,7 +142,9 @@ class _Call(Generic[T]):
         self._context = contextvars.copy_context()  # Carries the caller's trace.
         self._cancelled = False
         self._scope: anyio.CancelScope | None = None
-        self._error: BaseException | None = None
+        self._error: BaseException | None = RuntimeClosed(_CLOSED)  # Stands if it is cancelled.
+        self._unfinished = unfinished
+        unfinished.add(self)
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -132,7 +152,6 @@ class _Call(Generic[T]):
             self._scope.cancel()
 
     async def run(self) -> None:
-        self._error = RuntimeClosed(_CLOSED)  # Stands if the work is cancelled.
         try:
             for variable, value in self._context.items():
                 if variable.name != _SNIFFIO_VARIABLE:
@@ -144,8 +163,21 @@ class _Call(Generic[T]):
             self._error = error
         finally:
             host_of(self._client).env.backend.leave()
-            self.finished = True
-            self.done.release()
+            self._finish()
+
+    def run_directly(self, direct: Direct) -> None:
+        self.started = True
+        try:
+            if not self._cancelled:
+                self._value, self._error = self._context.run(direct.call, self._work), None
+        except BaseException as error:
+            self._error = error
+        self._finish()
+
+    def _finish(self) -> None:
+        self._unfinished.discard(self)
+        self.finished = True
+        self.done.release()
 
     def outcome(self) -> T:
         if self._error is None:

@@ -37,18 +37,20 @@ class _Handle(Generic[T]):
     def __init__(self, link: Link, find: Callable[[Client], T], id: str = "") -> None:
         self._link, self._find, self.id = link, find, id
 
-    def _wait(self, call: Callable[[T], Awaitable[R]], timeout: Timeout = None) -> R:
-        return self._link.call(lambda client: call(self._find(client)), timeout)
+    def _wait(
+        self, call: Callable[[T], Awaitable[R]], timeout: Timeout = None, brief: bool = False
+    ) -> R:
+        return self._link.call(lambda client: call(self._find(client)), timeout, brief)
 
 
 def _blocking(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], brief: bool = False
 ) -> Callable[Concatenate[_Handle[Any], P], R]:
     """A method with the same signature as the async `method`, which waits for its result."""
 
     @functools.wraps(method)
     def wait(self: _Handle[Any], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._wait(lambda handle: method(handle, *args, **kwargs))
+        return self._wait(lambda handle: method(handle, *args, **kwargs), None, brief)
 
     return wait
 
@@ -71,17 +73,17 @@ class SyncRef(_Handle[Ref[R_co]]):
     def __repr__(self) -> str:
         return f"SyncRef({self.id!r})"
 
-    send = _blocking(Ref.send)
-    signal = _blocking(Ref.signal)
-    cancel = _blocking(Ref.cancel)
-    terminate = _blocking(Ref.terminate)
+    send = _blocking(Ref.send, brief=True)
+    signal = _blocking(Ref.signal, brief=True)
+    cancel = _blocking(Ref.cancel, brief=True)
+    terminate = _blocking(Ref.terminate, brief=True)
     resume = _blocking(Ref.resume)
     skip = _blocking(Ref.skip)
     retry = _blocking(Ref.retry)
     rewind = _blocking(Ref.rewind)
     redrive = _blocking(Ref.redrive)
-    info = _blocking(Ref.info)
-    kv = _blocking(Ref.kv)
+    info = _blocking(Ref.info, brief=True)
+    kv = _blocking(Ref.kv, brief=True)
     history = _blocking(Ref.history)
     backlog = _blocking(Ref.backlog)
     peek = _blocking(Ref.peek)
@@ -93,7 +95,7 @@ class SyncRef(_Handle[Ref[R_co]]):
         """Store all the messages, in order, or none of them."""
         if isinstance(values, Iterable) and not isinstance(values, str | bytes | dict):
             values = list(values)  # On the caller's thread, which may own a cursor.
-        return self._wait(lambda ref: ref.send_many(queue, values, key=key))
+        return self._wait(lambda ref: ref.send_many(queue, values, key=key), brief=True)
 
     def ask(
         self,
@@ -111,7 +113,7 @@ class SyncRef(_Handle[Ref[R_co]]):
     def result(self, *, timeout: Timeout = None) -> R_co:
         """Wait for the actor to end. A timeout leaves it running."""
         try:
-            return self._wait(Ref[R_co].result, timeout)
+            return self._wait(Ref.result, timeout, brief=True)
         except TimeoutError:  # A short timeout can pass before the store has even been read.
             if self._wait(Ref.info, _RECHECK).status == "running":
                 raise
@@ -175,11 +177,11 @@ class SyncEntityRef(_Handle[EntityRef[E]]):
 
     def tell(self, method: Method[E, *Ts, Any] | str, /, *args: *Ts, key: Key = None) -> bool:
         """Store a call of the method durably. Returns False if `key` was already accepted."""
-        return self._wait(lambda entity: entity.tell(method, *args, key=key))
+        return self._wait(lambda entity: entity.tell(method, *args, key=key), brief=True)
 
     def state(self) -> E:
         """A copy of the state as it was last committed."""
-        return self._wait(EntityRef[E].state)
+        return self._wait(EntityRef.state, brief=True)
 
 
 class SyncClient(_Handle[Client]):
@@ -235,7 +237,7 @@ class SyncClient(_Handle[Client]):
         options: dict[str, Any] = {"id": id, "exist_ok": exist_ok, "send": send, "delay": delay}
         options |= {"key": key, "group": group, "priority": priority}
         options |= {"labels": labels, "timeout": timeout}
-        ref = self._wait(lambda client: client.spawn(actor, *args, **options))
+        ref = self._wait(lambda client: client.spawn(actor, *args, **options), brief=True)
         sync = self.ref(ref.id, None if isinstance(actor, str) else cast(Actor[..., V], actor))
         sync.created = ref.created
         return sync

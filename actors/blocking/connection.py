@@ -7,7 +7,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import AbstractAsyncContextManager
 from functools import cache
@@ -16,7 +16,7 @@ from weakref import WeakSet
 
 # Register SQLite's fork hook before ours, so that stores are locked after idle clients close.
 import perdure.plugins.sqlite.forks  # noqa: F401
-from perdure.blocking.bridge import Bridge, Link, Timeout
+from perdure.blocking.bridge import Bridge, Link, Timeout, Work
 from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import PerdureError, RuntimeClosed
 from perdure.journal.generics import T
@@ -36,7 +36,7 @@ class Connection(Link):
         self._closed = False
         _CONNECTIONS.add(self)
 
-    def call(self, work: Callable[[Client], Awaitable[T]], timeout: Timeout = None) -> T:
+    def call(self, work: Work[T], timeout: Timeout = None, brief: bool = False) -> T:
         refuse_client_in_actor()
         with self._lock:
             if self._closed:
@@ -46,7 +46,7 @@ class Connection(Link):
             loop = self._loop
             self._callers += 1
         try:
-            return _result(loop.bridge).call(work, timeout)
+            return _result(loop.bridge).call(work, timeout, brief)
         finally:
             with self._lock:
                 self._callers -= 1
@@ -98,7 +98,7 @@ class _ClientThread:
     async def _serve(self, connect: Connect) -> None:
         try:
             async with connect() as client:
-                self.bridge.set_result(Bridge(client))
+                self.bridge.set_result(Bridge(client, direct=not _has_gevent()))
                 await asyncio.wrap_future(self._stopping)
         except Exception as error:
             if not self.bridge.done():
@@ -107,10 +107,15 @@ class _ClientThread:
                 raise
 
 
+def _has_gevent() -> bool:
+    """Whether threads are greenlets, which a call that ran in one of them would all hold up."""
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and bool(monkey.is_module_patched("threading"))
+
+
 def _start(main: Coroutine[None, None, None]) -> Callable[[], object]:
     """Run `main` on another thread, and return a function that waits for its end."""
-    monkey = sys.modules.get("gevent.monkey")
-    if monkey is None or not monkey.is_module_patched("threading"):
+    if not _has_gevent():
         thread = threading.Thread(target=asyncio.run, args=[main], daemon=True)
         thread.name = "perdure-client"
         thread.start()

@@ -39,6 +39,7 @@ class GroupCommitter:
         self.commits = 0
         self.closed: RuntimeClosed | None = None
         self.idle = False
+        self.thread = threading.get_ident()  # The only one that may call.
         self._env = env
         self._waiters = waiters
         self._local = store if isinstance(store, LocalStore) and not has_admission_hook else None
@@ -48,7 +49,6 @@ class GroupCommitter:
         self._full: deque[Commit] = deque()  # They go before `_next`.
         self._wakeup: Flag | None = None
         self._unawaited = env.backend.event()  # For commits that hold no caller's write.
-        self._thread = threading.get_ident()
         _COMMITTERS.add(self)
 
     # For callers
@@ -58,7 +58,7 @@ class GroupCommitter:
             refuse_client_in_actor()
         if self.closed is not None:
             raise RuntimeClosed(str(self.closed)) from self.closed.__cause__
-        if threading.get_ident() != self._thread:
+        if threading.get_ident() != self.thread:
             raise UsageError(
                 "this client belongs to the event loop that opened it. "
                 "From another thread, use perdure.connect_sync"

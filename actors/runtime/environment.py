@@ -25,7 +25,7 @@ from perdure.runtime.backend import Backend, Flag
 
 # Its time, a tie-breaker, its callback (None once spent), and whether it was set by `after`.
 Alarm: TypeAlias = list[Any]
-_Calls: TypeAlias = "queue.SimpleQueue[_Call[Any] | None]"
+_Calls: TypeAlias = "queue.SimpleQueue[Callable[[], None] | None]"
 
 _MOST_READERS: Final = 8
 
@@ -167,7 +167,7 @@ class Environment:
             _start_thread("perdure-reader", self._read_calls, lambda: None)
             self._readers += 1
         self._reads += 1
-        self._read_calls.put(call)
+        self._read_calls.put(call.run)
         try:
             return await call.outcome()
         finally:
@@ -199,8 +199,12 @@ class Environment:
     async def write(self, function: Callable[[], T]) -> T:
         """Run `function` on the store's thread, even if the caller is cancelled meanwhile."""
         call = _Call(function, self.backend)
-        self._write_calls.put(call)
+        self._write_calls.put(call.run)
         return await call.outcome()
+
+    def post_to_store_thread(self, callback: Callable[[], None]) -> None:
+        """From any thread. It is never called if that thread has been stopped."""
+        self._write_calls.put(callback)
 
 
 class _Call(Generic[T]):
@@ -241,7 +245,7 @@ def _start_thread(name: str, calls: _Calls, between: Callable[[], float | None])
                 continue
             if call is None:
                 return
-            call.run()
+            call()
             del call  # Free its payloads before waiting for the next.
 
     threading.Thread(target=serve, name=name, daemon=True).start()

@@ -121,6 +121,7 @@ class Waiters:
         del self._waiting[key][waiter]
         if not self._waiting[key]:
             self._readers.pop(key, None)
+            self._failed.pop(key, None)
             index = self._followed if key[1].startswith(_CHANGE) else self._by_topic
             its_topic = topic(key[0])
             del self._waiting[key], self._sweep_order[key], index[its_topic][key]
@@ -246,13 +247,17 @@ class Waiters:
             with anyio.move_on_after(rest_until - time.monotonic() if self._unswept else None):
                 await self._wakeup.wait()
             self._wakeup = anyio.Event()
-            keys, self._unchecked = self._unchecked, {}
-            await self._look([key for key in keys if key in self._waiting])
+            await self.look()
             if self._unswept and (started := time.monotonic()) >= rest_until:
                 await self._look(self._next_to_sweep())
                 if len(self._waiting) > _PAGE:  # Leave nine tenths of the time to other work.
                     ended = time.monotonic()
                     rest_until = ended + min(9 * (ended - started), _LONGEST_REST)
+
+    async def look(self) -> None:
+        """Read the store for those that are to be checked."""
+        keys, self._unchecked = self._unchecked, {}
+        await self._look([key for key in keys if key in self._waiting])
 
     def _next_to_sweep(self) -> list[Key]:
         keys = list(islice(self._sweep_order, min(self._unswept, _PAGE)))
