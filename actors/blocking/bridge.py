@@ -68,11 +68,12 @@ class Link:
 class Bridge(Link):
     """Create it on the event loop of an open client. It works until that client closes."""
 
-    def __init__(self, client: Client, direct: bool = False) -> None:
+    def __init__(self, client: Client, direct: Direct | None = None) -> None:
         self._client = client
         self._host = host_of(client)
-        self._direct = Direct(self._host) if direct else None
+        self._direct = direct
         self._unfinished: set[_Call[Any]] = set()  # Also those whose callers have given up.
+        self._interrupted: _Call[Any] | None = None  # The last direct call that was given up.
         self._thread = threading.get_ident()
         self._pid = os.getpid()
 
@@ -89,20 +90,24 @@ class Bridge(Link):
                 "this blocking client would wait for the event loop that it is called on. "
                 "Use it only in the thread of its plain `def` activity"
             )
-        if brief and self._direct and not self._unfinished and host.committer.idle:
+        is_alone = not self._unfinished and host.committer.idle
+        if brief and is_alone and timeout is None and self._direct is not None:
             with suppress(NeedsLoop):
                 # On the main thread a signal's handler could raise while the store is locked.
-                if timeout is None and threading.get_ident() != threading.main_thread().ident:
+                if threading.get_ident() != threading.main_thread().ident:
                     return self._direct.call(work)
                 return self._wait(work, deadline, self._direct)
         return self._wait(work, deadline)
 
     def _wait(self, work: Work[T], deadline: float, direct: Direct | None = None) -> T:
-        """Have the event loop make the call, or with `direct` the store's thread."""
+        """Have the event loop make the call, or else the thread of `direct`."""
         host, call = self._host, _Call(work, self._client, self._unfinished)
         try:
+            self._unfinished.add(call)
             if direct is not None:
-                host.env.post_to_store_thread(partial(call.run_directly, direct))
+                direct.post(partial(call.run_directly, direct))
+            elif self._direct is not None and self._interrupted in self._unfinished:
+                self._direct.post(partial(host.env.backend.post, partial(self._start, call)))
             elif host.committer.closed is None:
                 host.env.backend.post(partial(self._start, call))
             while host.committer.closed is None or call.started:
@@ -114,6 +119,8 @@ class Bridge(Link):
             raise RuntimeClosed(str(host.committer.closed)) from host.committer.closed.__cause__
         finally:
             if not call.finished:  # A timeout or Ctrl-C ended the wait.
+                if direct is not None:
+                    self._interrupted = call  # It may still write, so later calls queue behind it.
                 host.env.backend.post(call.cancel)
 
     def close(self) -> None:
@@ -144,10 +151,11 @@ class _Call(Generic[T]):
         self._scope: anyio.CancelScope | None = None
         self._error: BaseException | None = RuntimeClosed(_CLOSED)  # Stands if it is cancelled.
         self._unfinished = unfinished
-        unfinished.add(self)
 
     def cancel(self) -> None:
         self._cancelled = True
+        if not self.started:
+            self._unfinished.discard(self)
         if self._scope is not None:
             self._scope.cancel()
 

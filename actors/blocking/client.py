@@ -117,7 +117,7 @@ class SyncRef(_Handle[Ref[R_co]]):
         except TimeoutError:  # A short timeout can pass before the store has even been read.
             if self._wait(Ref.info, _RECHECK).status == "running":
                 raise
-            return self._wait(Ref[R_co].result, _RECHECK)
+            return self._wait(Ref.result, _RECHECK)
 
     def wait_for_kv(self, key: str, type: TypeForm[V] = ANY, *, timeout: Timeout = None) -> V:
         """The key's value, once it has one."""

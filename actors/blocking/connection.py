@@ -17,6 +17,7 @@ from weakref import WeakSet
 # Register SQLite's fork hook before ours, so that stores are locked after idle clients close.
 import perdure.plugins.sqlite.forks  # noqa: F401
 from perdure.blocking.bridge import Bridge, Link, Timeout, Work
+from perdure.blocking.direct import Direct
 from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import PerdureError, RuntimeClosed
 from perdure.journal.generics import T
@@ -98,8 +99,11 @@ class _ClientThread:
     async def _serve(self, connect: Connect) -> None:
         try:
             async with connect() as client:
-                self.bridge.set_result(Bridge(client, direct=not _has_gevent()))
+                direct = None if _has_gevent() else Direct(client)
+                self.bridge.set_result(Bridge(client, direct))
                 await asyncio.wrap_future(self._stopping)
+                if direct is not None:
+                    direct.close()
         except Exception as error:
             if not self.bridge.done():
                 self.bridge.set_exception(error)

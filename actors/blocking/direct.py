@@ -6,11 +6,12 @@ threads would take longer than its write or read.
 
 import threading
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from copy import copy
 from functools import partial
 from typing import cast
 
-from perdure.client.client import Client
+from perdure.client.client import Client, host_of
 from perdure.journal.errors import RuntimeClosed, StoreError
 from perdure.journal.generics import T
 from perdure.runtime.backend import Flag
@@ -25,13 +26,24 @@ class NeedsLoop(Exception):
 
 
 class Direct:
-    """Create it on the event loop of a host that has no worker. It shares that host's store."""
+    """Create it on the event loop of a client that has no worker. It shares that one's store."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, client: Client) -> None:
+        host = host_of(client)
         own, env = copy(host), _SameThread(host)
         own.env, own.waiters, own.committer = env, env.waiters, env.committer
         self._shared, self._committer, self._client = host, env.committer, Client(own)
-        self._busy = threading.Lock()
+        self._env, self._busy = env, threading.Lock()
+        env.start_store_thread(lambda: None)
+
+    def post(self, callback: Callable[[], None]) -> None:
+        """Call back, in order, on a thread that is kept for callers who cannot use their own."""
+        self._env.post_to_store_thread(callback)
+
+    def close(self) -> None:
+        """Make no more calls, and give the one under way the host's grace."""
+        self._env.stop_store_threads()
+        self._busy.acquire(timeout=self._shared.options.grace)
 
     def call(self, work: Callable[[Client], Awaitable[T]]) -> T:
         """`work` may write, or wait for an actor, but not both."""
@@ -80,10 +92,13 @@ class _SameThread(Environment):
     async def read(self, function: Callable[[], T]) -> T:
         return function()
 
-    write = read
+    async def write(self, function: Callable[[], T]) -> T:
+        return Context().run(function)  # As in a shared commit, hooks see nothing of the caller.
 
 
 class _Flag:
+    """Only a commit's flag is waited for directly, and only once."""
+
     def __init__(self, instead_of_waiting: Callable[[], Awaitable[None]]) -> None:
         self._instead_of_waiting, self._is_set = instead_of_waiting, False
 

@@ -186,7 +186,7 @@ class Environment:
         """The rest of an activity's attempt that began `in_thread`."""
         return attempt
 
-    def start_store_thread(self, between_writes: Callable[[], float]) -> None:
+    def start_store_thread(self, between_writes: Callable[[], float | None]) -> None:
         """Start the one thread that writes. `between_writes` says how soon to call it again."""
         _start_thread("perdure-store", self._write_calls, between_writes)
 

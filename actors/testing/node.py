@@ -159,7 +159,7 @@ class Node(Environment):
 
     # Threads
 
-    def start_store_thread(self, between_writes: Callable[[], float]) -> None:
+    def start_store_thread(self, between_writes: Callable[[], float | None]) -> None:
         """Writes run on the loop, and the cluster gives the hints."""
 
     async def read(self, function: Callable[[], T]) -> T:

@@ -1,11 +1,13 @@
 """The calls that a blocking client makes without its event loop, while no other is under way."""
 
-import os
 import signal
 import sqlite3
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
 
 import pytest
 from postgres_server import wait_until
@@ -19,25 +21,31 @@ class Threads:
 
     def __init__(self):
         self.names, self.called = [], threading.Event()
+        self.before = lambda: None
 
     @perdure.hookimpl
     def perdure_trace(self):
         self.names.append(threading.current_thread().name)
         self.called.set()
+        self.before()
+
+
+def bridge(client):
+    return client._link._loop.bridge.result()
 
 
 def host(client):
-    return host_of(client._link._loop.bridge.result()._client)
+    return host_of(bridge(client)._client)
 
 
 @contextmanager
-def connected(store):
+def connected(store, *plugins):
     hook = Threads()
     with (
         ThreadPoolExecutor(2, "caller") as pool,
-        perdure.connect_sync(store, plugins=[hook]) as client,
+        perdure.connect_sync(store, plugins=[hook, *plugins]) as client,
     ):
-        wait_until(lambda: host(client).committer.idle, "the client to rest")
+        wait_until(lambda: host(client).committer.idle, "the client rests")
         yield client, pool, hook
 
 
@@ -72,7 +80,7 @@ def test_a_result_that_is_not_there_yet_is_waited_for(store_url):
     with connected(store_url) as (client, pool, _):
         ref = client.spawn("a")
         waiting = pool.submit(ref.result)
-        wait_until(lambda: host(client).waiters, "the event loop to take over")
+        wait_until(lambda: host(client).waiters, "the event loop has taken over")
         ref.terminate()
         assert isinstance(waiting.exception(), perdure.ActorCancelled)
 
@@ -84,30 +92,75 @@ def test_a_send_does_not_overtake_an_ask_that_timed_out(tmp_path):
             with pytest.raises(TimeoutError):
                 ref.ask("q", "first", timeout=0.2)
             sent = pool.submit(ref.send, "q", "second")
-            wait_until(lambda: len(hook.names) == 3, "the send to begin")
+            wait_until(lambda: len(hook.names) == 3, "the send has begun")
         assert sent.result()
         assert [message.value for message in ref.peek()] == ["first", "second"]
 
 
-def test_closing_ends_a_call_that_waits_for_the_database(tmp_path):
+def test_closing_lets_a_write_finish(tmp_path):
+    with connected(tmp_path / "store.db") as (client, pool, hook):
+        stopping = client._link._loop._stopping
+        with locked(tmp_path / "store.db"):
+            spawned = pool.submit(client.spawn, "a")
+            hook.called.wait()
+            closed = pool.submit(client.close)
+            stopping.result()
+            assert not wait([spawned, closed], 0.2).done
+        assert spawned.result().created
+
+
+def test_closing_ends_a_call_that_waits_past_the_grace(tmp_path):
     with connected(tmp_path / "store.db") as (client, pool, hook), locked(tmp_path / "store.db"):
+        host(client).options = replace(host(client).options, grace=0)
         spawned = pool.submit(client.spawn, "a")
         hook.called.wait()
         client.close()
         assert isinstance(spawned.exception(), perdure.RuntimeClosed)
 
 
-def test_a_signals_handler_may_raise_in_the_middle_of_a_write(tmp_path):
+def test_other_calls_go_on_while_a_lone_one_is_held_up(store_url):
+    def hold_up():
+        hook.before = lambda: None
+        others = [pool.submit(client.spawn, "a", "x" * 100_000) for _ in range(20)]
+        assert not wait(others, 30).not_done
+
+    with connected(store_url) as (client, pool, hook):
+        hook.before = hold_up
+        client.spawn("a")
+        assert client.count() == 21
+
+
+def test_a_hook_in_a_commit_never_sees_its_callers_variables(tmp_path):
+    tenant, seen = ContextVar("tenant", default=None), []
+
+    class Admission:
+        @perdure.hookimpl
+        def perdure_admit(self):
+            seen.append(tenant.get())
+
+    with connected(tmp_path / "store.db", Admission()) as (client, _, _):
+        tenant.set("mine")
+        client.spawn("a").send("q", 1)
+    assert seen == [None]
+
+
+def test_a_send_that_a_signal_interrupts_keeps_its_place(store_url):
     def give_up(*_):
         raise TimeoutError("the handler's own")
 
+    def interrupt():
+        hook.before = lambda: None
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        wait_until(lambda: len(bridge(client)._unfinished) == 2, "the next send has begun")
+        time.sleep(0.05)  # A chance for it to overtake.
+
     before = signal.signal(signal.SIGUSR1, give_up)
     try:
-        with connected(tmp_path / "store.db") as (client, pool, hook):
-            with locked(tmp_path / "store.db"), pytest.raises(TimeoutError, match="handler's"):
-                pool.submit(lambda: (hook.called.wait(), os.kill(os.getpid(), signal.SIGUSR1)))
-                client.spawn("a", id="interrupted")
-            assert client.spawn("a", id="next").created
-            assert [info.id for info in client.list()] == ["interrupted", "next"]
+        with connected(store_url) as (client, _, hook):
+            ref, hook.before = client.spawn("a"), interrupt
+            with pytest.raises(TimeoutError, match="handler's"):
+                ref.send("q", "interrupted")
+            ref.send("q", "next")
+            assert [message.value for message in ref.peek()] == ["interrupted", "next"]
     finally:
         signal.signal(signal.SIGUSR1, before)
