@@ -67,6 +67,9 @@ class Store(Protocol):
     def journal(self, uid: int, incarnation: int, first: int = 0, last: int = 2**62) -> list[Chunk]:
         """The incarnation's chunks from turn `first` to `last`; none if it was pruned."""
 
+    def short_journals(self, spans: Sequence[tuple[int, int, int, int]]) -> list[list[Chunk]]:
+        """`journal` for each of these, of different actors, or nothing where that is large."""
+
     def kv(
         self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False
     ) -> list[KvEntry]:

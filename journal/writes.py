@@ -173,6 +173,14 @@ class Delete(ClientWrite[list[int] | Outcome]):
 
 
 @immutable
+class DeleteMany(ClientWrite[list[int]]):
+    """`Delete` each of these actors that it can. Answers with the uids, their children's too."""
+
+    uids: list[int]
+    dry_run: bool = False
+
+
+@immutable
 class Expire(ClientWrite[int]):
     """`Delete` those of these actors that have ended, with no dead letter and no called child left.
 
@@ -196,6 +204,13 @@ class Prune(ClientWrite[int]):
     before: int
     limit: int = 1000
     dry_run: bool = False
+
+
+@immutable
+class PruneMany(ClientWrite[list[int]]):
+    """`Prune` different actors, in few round trips. Answers as each of those would."""
+
+    prunes: list[Prune]
 
 
 @immutable

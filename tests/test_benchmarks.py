@@ -53,6 +53,8 @@ def run(script, *arguments, status=0):
         ("load_soak.py", "soak-features", "x rows"),
         ("wide.py --skip=cli/commands --skip=*/16-threads --skip=*-at-rest", "race", "x send"),
         (f"scale.py --skip=*/10x --skip=soak* --skip=backlog {LENGTHY}", "idle", "s to open"),
+        ("every_call.py --skip=cli/* --skip=*/small", "blocking/large", "ms for delete all"),
+        pytest.param("every_call.py", "cli/small", "ms for check", marks=pytest.mark.deep),
         pytest.param("wide.py", "cli/commands", "ms for replay", marks=pytest.mark.deep),
         pytest.param("scale.py", "soak", "MB of WAL at most", marks=pytest.mark.deep),
     ],

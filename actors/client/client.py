@@ -36,6 +36,7 @@ from perdure.runtime.host import Durability, Host, Location, Options
 Zone = str | tzinfo
 
 _ENDED: Final[tuple[Status, ...]] = ("completed", "failed", "cancelled")
+_STEERED_AT_ONCE: Final = 100  # Each may take a round trip, with all of their rows locked.
 
 
 class Client:
@@ -237,11 +238,13 @@ class Client:
     ) -> int:
         total, began = 0, self._host.env.now()
         async for page in listing.batches(self._host, filter):
-            ids = [row.id for row in page if row.created <= began]
-            outcomes = await self._host.committer.write_all([] if dry_run else [*map(write, ids)])
-            total += len(ids) if dry_run else outcomes.count(writes.OK)
-            for id in ids if progress is not None else ():
-                progress(id, None)  # type: ignore[misc]
+            listed = [row.id for row in page if row.created <= began]
+            for start in range(0, len(listed), _STEERED_AT_ONCE):
+                ids = listed[start : start + _STEERED_AT_ONCE]
+                done = await self._host.committer.write_all([] if dry_run else [*map(write, ids)])
+                total += len(ids) if dry_run else done.count(writes.OK)
+                for id in ids if progress is not None else ():
+                    progress(id, None)  # type: ignore[misc]
         return total
 
     async def stats(self) -> Stats:
@@ -276,10 +279,8 @@ class Client:
         filter = await chosen(self._host, "delete", _ENDED, filters)
         total, counted = 0, set()  # In a dry run, a child may come with its parent and by itself.
         async for page in listing.batches(self._host, filter):
-            deletes = [writes.Delete(row.id, row.uid, dry_run) for row in page]
-            for uids in await self._host.committer.write_all(deletes):
-                if isinstance(uids, list):
-                    counted.update(uids)
+            delete = writes.DeleteMany([row.uid for row in page], dry_run)
+            counted.update(await self._host.committer.write(delete))
             if not dry_run:
                 total, counted = total + len(counted), set()
         return total + len(counted)
@@ -310,7 +311,7 @@ class Client:
             uids = [row.uid for row in page if row.base or row.emitted]
             while uids:
                 prunes = [writes.Prune(uid, before, limit, dry_run) for uid in uids]
-                counts = await self._host.committer.write_all(prunes)
+                counts = await self._host.committer.write(writes.PruneMany(prunes))
                 total += sum(counts)
                 uids = [uid for uid, count in zip(uids, counts, strict=True) if count >= limit]
         return total

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from typing import Any
 
-from perdure.client.reading import read_kept
+from perdure.client.reading import read_kept, with_journals
 from perdure.journal import events
 from perdure.journal.errors import CorruptJournal, StoreError
 from perdure.journal.repairs import less_abandoned
-from perdure.journal.rows import LIVE, ActorRow, Filter
+from perdure.journal.rows import LIVE, ActorRow, Chunk, Filter
 from perdure.journal.store import Store, Table
 
 
@@ -16,16 +16,16 @@ def find_problems(store: Store) -> list[str]:
     problems, after = store.check(), ""
     while rows := store.actors(Filter(after=after)):
         after = rows[-1].id
-        for row in rows:
-            problems += (
-                f"actor {row.id!r}: {problem}" for problem in _journal_problems(store, row)
-            )
+        for row, newest in with_journals(store, rows):
+            found = _journal_problems(store, row, newest)
+            problems += (f"actor {row.id!r}: {problem}" for problem in found)
     return problems
 
 
-def _journal_problems(store: Store, row: ActorRow) -> Iterator[str]:
+def _journal_problems(store: Store, row: ActorRow, newest: list[Chunk]) -> Iterator[str]:
     for incarnation in range(row.incarnation, 0, -1):
-        if not (chunks := store.journal(row.uid, incarnation)):
+        chunks = newest if incarnation == row.incarnation else store.journal(row.uid, incarnation)
+        if not chunks:
             return  # This incarnation and all earlier ones have been pruned.
         try:
             _, journal = read_kept(store, row.id, chunks)
@@ -35,7 +35,6 @@ def _journal_problems(store: Store, row: ActorRow) -> Iterator[str]:
         if any(event.kind in events.CUTS for event in journal):
             journal = less_abandoned(journal)
         endings = [i for i, event in enumerate(journal) if event.kind in events.TERMINAL]
-        # A live actor may have ended since its row was read.
         may_be_open = incarnation == row.incarnation and row.status in LIVE
         if endings != [len(journal) - 1] and (endings or not may_be_open):
             yield f"incarnation {incarnation} does not close with exactly one ending"

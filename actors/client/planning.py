@@ -22,7 +22,7 @@ from perdure.journal.events import Event, pack
 from perdure.journal.failures import INTERRUPTED, read_error
 from perdure.journal.outcomes import ENDINGS
 from perdure.journal.repairs import Obstacle, Reissue, Reopen, Repair, Returned, less_abandoned
-from perdure.journal.rows import LIVE, ActorRow, Address, Filter, KvEntry
+from perdure.journal.rows import LIVE, ActorRow, Address, Chunk, Filter, KvEntry
 from perdure.journal.store import Store
 from perdure.journal.wording import describe
 from perdure.mailbox.envelope import ENDING, QUEUE, RESULTS, SIGNAL, Envelope
@@ -35,8 +35,8 @@ class MovedOn(Exception):
     """An actor changed while its journal was being read."""
 
 
-def timeline_of(store: Store, row: ActorRow) -> Timeline:
-    chunks = store.journal(row.uid, row.incarnation, 0, row.turn)
+def timeline_of(store: Store, row: ActorRow, chunks: list[Chunk] | None = None) -> Timeline:
+    chunks = chunks or store.journal(row.uid, row.incarnation, 0, row.turn)
     if not chunks or chunks[-1].turn != row.turn:
         if reading.find(store, row.id) != row:
             raise MovedOn
@@ -62,11 +62,11 @@ class Plan:
     def write(self) -> Repair:
         return Repair(self.reopened, self.force, self.fresh_steps)
 
-    def retry(self, row: ActorRow) -> None:
+    def retry(self, row: ActorRow, chunks: list[Chunk] | None = None) -> None:
         if row.status != "failed":
             remedy = "Use resume, skip or rewind" if row.status == "stalled" else ""
             raise CannotRetry(f"actor {row.id!r} is {row.status}, not failed", remedy=remedy)
-        timeline = timeline_of(self.store, row)
+        timeline = timeline_of(self.store, row, chunks)
         self._reopen(timeline, timeline.point_of_failure(), retrying=True)
         self._reopen_parents(row)
 

@@ -1,6 +1,8 @@
 """Reading actors' rows and journals. The plain functions block, so they run inside `host.read`."""
 
+from collections.abc import Iterator
 from functools import partial
+from typing import Final
 
 from perdure.engine.recording import arguments_in, latest_run, read_chunks
 from perdure.journal import events
@@ -13,6 +15,8 @@ from perdure.journal.rows import ActorRow, Chunk, Filter
 from perdure.journal.store import Store
 from perdure.journal.wording import OPENINGS
 from perdure.runtime.host import Host
+
+_TOGETHER: Final = 100  # Journals to a read.
 
 
 async def row(host: Host, id: str) -> ActorRow:
@@ -29,19 +33,31 @@ def served_routes(store: Store) -> set[str]:
     return {route for worker in store.workers() for route in worker.routes}
 
 
+def with_journals(
+    store: Store, rows: list[ActorRow], from_base: bool = False
+) -> Iterator[tuple[ActorRow, list[Chunk]]]:
+    """Each with its incarnation's chunks, up to the row's turn. Short ones share a read."""
+    for start in range(0, len(rows), _TOGETHER):
+        some = rows[start : start + _TOGETHER]
+        spans = [(r.uid, r.incarnation, r.base if from_base else 0, r.turn) for r in some]
+        for row, span, short in zip(some, spans, store.short_journals(spans), strict=True):
+            yield row, short or store.journal(*span)
+
+
 def arguments(store: Store, id: str) -> tuple[ActorRow, bytes]:
     """The actor's row, and the arguments that its function last started with, or has saved."""
     row = find(store, id)
-    while True:
-        chunks, first = (
-            store.journal(row.uid, row.incarnation, row.base),
-            row.base - row.arguments_back,
-        )
-        earlier = store.journal(row.uid, row.incarnation, first, first) if first < row.base else []
-        if chunks and chunks[0].turn == row.base and (earlier or first == row.base):
-            break
-        if row == (row := find(store, id)):  # If the row changed, a prune may have run.
-            raise CorruptJournal(f"the journal of actor {id!r} is missing")
+    return arguments_of(store, row, store.journal(row.uid, row.incarnation, row.base))
+
+
+def arguments_of(store: Store, row: ActorRow, chunks: list[Chunk]) -> tuple[ActorRow, bytes]:
+    """`arguments`, given the chunks from the row's base."""
+    first = row.base - row.arguments_back
+    earlier = store.journal(row.uid, row.incarnation, first, first) if first < row.base else []
+    if not (chunks and chunks[0].turn == row.base and (earlier or first == row.base)):
+        if row == find(store, row.id):  # If the row changed, a prune may have run.
+            raise CorruptJournal(f"the journal of actor {row.id!r} is missing")
+        return arguments(store, row.id)
     journal = read_chunks(chunks, chunks[0].turn, chunks[-1].turn)
     saved = [
         event.payload for event in standing(latest_run(journal)[1]) if event.kind == events.SAVED

@@ -89,10 +89,11 @@ async def retry_all(
 
     def plan_batch(ids: list[str]) -> list[Plan]:
         plans, taken = [], set[int]()
-        for row in host.store.actors(Filter(ids=ids, statuses=("failed",))) if ids else ():
+        rows = host.store.actors(Filter(ids=ids, statuses=("failed",))) if ids else []
+        for row, chunks in reading.with_journals(host.store, rows):
             if row.uid not in taken:
                 with suppress(MovedOn, *_REFUSALS):
-                    (plan := Plan(host.store, host.env.now(), *how)).retry(row)
+                    (plan := Plan(host.store, host.env.now(), *how)).retry(row, chunks)
                     plans.append(plan)
                     taken.update(plan.timelines)
         return plans

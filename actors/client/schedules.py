@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
+from functools import partial
 from typing import Any, Final
 
 from perdure.builtin.schedules import SCHEDULE, run_id, run_prefix
@@ -19,6 +20,7 @@ from perdure.journal.time import SECOND, from_datetime, to_datetime
 from perdure.runtime.host import Host
 
 _PREFIX: Final = "schedule:"
+_AT_ONCE: Final = 20  # Schedules to a read. The arguments of each may be large.
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,14 +116,21 @@ async def remove(host: Host, id: str) -> bool:
 
 
 async def every(host: Host) -> AsyncIterator[Schedule]:
-    async for page in listing.batches(host, Filter(None, SCHEDULE.name, None, LIVE, _PREFIX)):
-        for listed in page:
-            row, plan, due = await _read(host, listed.id)
-            if row is not None:
+    def read(page: list[ActorRow]) -> list[Schedule]:
+        found = []
+        for listed in reading.with_journals(host.store, page, from_base=True):
+            with suppress(ActorNotFound):
+                row, plan, due = _parsed(*reading.arguments_of(host.store, *listed))
                 plan = codec.plain(codec.encode(plan))
                 id, fields = row.id.removeprefix(_PREFIX), ("actor", "args", "cron", "tz")
                 given = {name: plan[name] for name in fields}
-                yield Schedule(id, due=to_datetime(due), paused="paused" in plan, **given)
+                found.append(Schedule(id, due=to_datetime(due), paused="paused" in plan, **given))
+        return found
+
+    async for page in listing.batches(host, Filter(None, SCHEDULE.name, None, LIVE, _PREFIX)):
+        for start in range(0, len(page), _AT_ONCE):
+            for schedule in await host.read(partial(read, page[start : start + _AT_ONCE])):
+                yield schedule
 
 
 def _actor_id(host: Host, id: str) -> str:
@@ -134,12 +143,15 @@ def _actor_id(host: Host, id: str) -> str:
 async def _read(host: Host, id: str) -> tuple[ActorRow | None, dict[str, Any], int]:
     """The schedule's actor, if there is one, with its plan and its next tick."""
     with suppress(ActorNotFound):
-        row, stored = await host.read(lambda: reading.arguments(host.store, id))
-        if row.name != SCHEDULE.name:
-            raise ActorExists(f"the id {id!r} is taken by {row.name}, which is not a schedule")
-        _, plan, due, *_ = stored.split(codec.SEPARATOR)
-        return row, codec.untyped(plan), codec.plain(due)
+        return _parsed(*await host.read(partial(reading.arguments, host.store, id)))
     return None, {}, 0
+
+
+def _parsed(row: ActorRow, stored: bytes) -> tuple[ActorRow, dict[str, Any], int]:
+    if row.name != SCHEDULE.name:
+        raise ActorExists(f"the id {row.id!r} is taken by {row.name}, which is not a schedule")
+    _, plan, due, *_ = stored.split(codec.SEPARATOR)
+    return row, codec.untyped(plan), codec.plain(due)
 
 
 def _removal(host: Host, id: str) -> list[writes.ClientWrite[Any]]:

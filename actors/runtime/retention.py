@@ -15,7 +15,7 @@ from perdure.journal.errors import RuntimeClosed, StoreError
 from perdure.journal.rows import LIVE, ActorRow, Filter
 from perdure.journal.store import Store
 from perdure.journal.time import SECOND, micros
-from perdure.journal.writes import Expire, Prune
+from perdure.journal.writes import Expire, Prune, PruneMany
 from perdure.plugins.manager import Plugins
 from perdure.runtime.committer import GroupCommitter
 from perdure.runtime.environment import Environment
@@ -136,7 +136,7 @@ class Retention:
             unfinished = []
             for batch in _batches([_prune_cost(row) for row, _ in due]):
                 prunes = [Prune(row.uid, cutoff, _PRUNE_ROWS) for row, cutoff in due[batch]]
-                counts = await self._committer.write_all([*prunes])
+                counts = await self._committer.write(PruneMany(prunes))
                 for each, count in zip(due[batch], counts, strict=True):
                     if count:
                         pruned.add(each.row.uid)

@@ -6,6 +6,7 @@ from typing import Any, Final, TypeVar, get_args
 from perdure.journal import rows as r
 from perdure.journal.errors import StoreError
 from perdure.journal.generics import T
+from perdure.journal.large import LARGE
 from perdure.journal.notices import Answered
 from perdure.journal.progress import Growth, StepRow, StreamPage, StreamRow
 from perdure.journal.store import Table
@@ -23,6 +24,12 @@ from perdure.plugins.sql.workers import live_workers
 B = TypeVar("B", r.Chunk, Envelope)
 
 _ALL: Final = 2**31 - 1
+_FEW_TURNS: Final = 16
+_SHORT_JOURNALS: Final = f"""
+    SELECT t.uid, t.turn, t.incarnation, CASE WHEN length(body) < {LARGE}
+        AND (SELECT large FROM @actors WHERE uid = t.uid) = 0 THEN body END
+    FROM [uid, incarnation, turn, last] JOIN @journal AS t
+    ON <<t.uid = v.uid AND t.incarnation = v.incarnation AND t.turn BETWEEN v.turn AND v.last>>"""
 _KV: Final = "SELECT key, value, updated FROM @kv AS t WHERE uid = ? AND key >= ? AND layer = "
 _BASE_KV: Final = f"{_KV}{BASE} ORDER BY key LIMIT ?"
 _CHANGED_KV: Final = f"{_KV}{CHANGES} AND value IS NOT NULL ORDER BY key LIMIT ?"
@@ -69,6 +76,15 @@ class Reads:
         sql = """SELECT turn, incarnation, body FROM @journal
             WHERE uid = ? AND incarnation = ? AND turn BETWEEN ? AND ? ORDER BY turn"""
         return self._filled(uid, lambda row: r.Chunk(*row), sql, uid, incarnation, first, last)
+
+    def short_journals(self, spans: Sequence[tuple[int, int, int, int]]) -> list[list[r.Chunk]]:
+        short = [span for span in spans if span[3] - span[2] < _FEW_TURNS]
+        rows = self._rows(_SHORT_JOURNALS, rows=short) if short else []
+        found: dict[int, list[r.Chunk]] = {uid: [] for uid, *_ in spans}
+        too_large = {uid for uid, *_, body in rows if body is None}
+        for uid, *chunk in sorted(row for row in rows if row[0] not in too_large):
+            found[uid].append(r.Chunk(*chunk))
+        return [*found.values()]
 
     def kv(
         self, uid: int, *, start: str = "", limit: int | None = None, base: bool = False

@@ -51,7 +51,7 @@ SUITES = {
         ("runtime", "client", "plugins/sql"),
         (
             *("stores/test_conformance.py::TestSqlite", "mutation/seeds.py"),
-            *("runtime", "testkit", "behaviour", "retention"),
+            *("runtime", "testkit", "behaviour", "retention", "activities", "finding"),
         ),
         floor=0.72,
         one_in=8,

@@ -13,7 +13,7 @@ from store_tools import open_store
 
 import perdure
 from perdure import Context
-from perdure.journal.writes import Expire, Prune
+from perdure.journal.writes import Expire, PruneMany
 from perdure.runtime.environment import Environment
 
 pytestmark = pytest.mark.anyio
@@ -87,7 +87,7 @@ class Watched:
         commit = store.commit
 
         def watched(worker, writes):
-            if any(isinstance(write, Expire | Prune) for write in writes):
+            if any(isinstance(write, Expire | PruneMany) for write in writes):
                 return self.around(writes, lambda: commit(worker, writes))
             return commit(worker, writes)
 
@@ -260,9 +260,9 @@ async def test_a_large_family_and_a_long_history_go_in_small_commits(store_url):
 
     def count(writes, commit):
         receipt = commit()
-        for kind, totals in ((Expire, deleted), (Prune, rows)):
-            pairs = zip(writes, receipt.outcomes, strict=True)
-            totals.append(sum(number for write, number in pairs if isinstance(write, kind)))
+        pairs = [*zip(writes, receipt.outcomes, strict=True)]
+        deleted.append(sum(number for write, number in pairs if type(write) is Expire))
+        rows.append(sum(sum(numbers) for write, numbers in pairs if type(write) is PruneMany))
         return receipt
 
     async with app.open(store_url, retention=0, plugins=[Watched(count)]) as rt:

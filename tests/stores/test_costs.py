@@ -7,6 +7,8 @@ import pytest
 from postgres_server import schema_of
 from store_tools import rig_at
 
+import perdure
+from perdure.client.client import host_of
 from perdure.journal import writes as w
 from perdure.journal.large import LARGE
 from perdure.journal.rows import Address, Filter, KvEntry
@@ -165,6 +167,7 @@ def use_everything(rig):
         uid = worker.row(ids[0]).uid
         store.journal(uid, 2), store.kv(uid), store.kv(uid, start="a", limit=1), store.unread(uid)
         store.mail(uid, INBOX, 9), store.dead_letters(uid, 0, 9), store.jobs(uid, 9)
+        store.short_journals([(worker.row(name).uid, 2, 0, 9) for name in ids])
         store.replies([(asked, "c1") for asked in ids])
         for filter in (Filter(prefix="x"), Filter(statuses=("stalled",)), Filter(parent=uid)):
             store.actors(filter)
@@ -293,3 +296,29 @@ def test_every_statement_uses_an_index_whatever_the_statistics(
         sql: found for sql, params in statements.items() if (found := find(store, sql, params))
     }
     assert scans == {}
+
+
+@pytest.mark.anyio
+async def test_bulk_calls_take_no_round_trip_for_each_actor(postgres_url, monkeypatch):
+    app = perdure.App()
+
+    @app.actor
+    async def child(ctx: perdure.Context, again: bool) -> None:
+        if again:
+            ctx.continue_as_new(False)
+
+    @app.actor
+    async def parent(ctx: perdure.Context) -> None:
+        await ctx.call(child, True)
+
+    async with app.open(postgres_url) as rt:
+        for ref in [await rt.spawn(parent) for _ in range(60)]:
+            await ref.result()
+        for number in range(60):
+            await rt.schedule(str(number), parent, cron="0 0 29 2 *")
+    async with perdure.connect(postgres_url) as client:
+        spy = Spy(host_of(client).store, monkeypatch)
+        assert len([each async for each in client.schedules()]) == 60
+        assert await client.prune(name="child") >= 60
+        assert await client.delete(name="parent") == 120
+        assert spy.trips < 60

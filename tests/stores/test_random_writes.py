@@ -124,7 +124,8 @@ class Author:
         rare = [w.Cancel(id, b""), w.Terminate(id, b"end", b""), w.Resume(id), w.Forget(id, "c1")]
         rare += [w.Redrive(id, pick(IDS)), w.Prune(uid, LEASE, 3), w.Release(uid, blame=True)]
         rare += [w.Beat(LEASE, 0), w.Reset([token[0]]), w.Join(ACTOR_ROUTES, LEASE)]
-        rare += [w.Secret(self.random.randbytes(4))]
+        rare += [w.Secret(self.random.randbytes(4)), w.DeleteMany([row.uid for row in rows[::2]])]
+        rare += [w.PruneMany([w.Prune(row.uid, LEASE, 3) for row in rows])]
         return pick(common * 3 + rare)
 
 

@@ -82,6 +82,32 @@ class Upkeep:
         assert (rig.store.journal(uid, 1), rig.store.kv(uid)) == ([], [])
         assert (rig.store.dead_letters(uid, 0, 9), rig.store.replies([("x", "c1")])) == ([], [])
 
+    def test_delete_many_takes_each_family_that_has_ended(self, rig: Rig) -> None:
+        for root in ("done", "busy"):
+            rig.a.spawn(root)
+            rig.a.turn(root, call(1, f"{root}/1"), call(2, f"{root}/2"))
+            rig.a.turn(f"{root}/1", call(1, f"{root}/1/1"))
+        uids = {id: rig.row(id).uid for id in ids(rig)}
+        for id in sorted(uids.keys() - {"busy/1/1"}, reverse=True):
+            rig.a.end(id)
+        named = [uids[id] for id in ("done/1", "done", "busy", "busy/1/1", "busy/2")] + [2**40]
+        gone = sorted(uids[id] for id in ("done", "done/1", "done/1/1", "done/2", "busy/2"))
+        assert sorted(rig.client.do(w.DeleteMany(named, dry_run=True))) == gone
+        assert len(ids(rig)) == 8
+        assert sorted(rig.client.do(w.DeleteMany(named))) == gone
+        assert ids(rig) == ["busy", "busy/1", "busy/1/1"]
+
+    def test_short_journals_are_whole_or_left_out(self, rig: Rig) -> None:
+        spans = []
+        for id, turns, chunk in [("a", 2, b"a"), ("b", 1, b"b"), ("c", 99, b"c"), ("d", 1, b"")]:
+            uid = rig.a.spawn(id)
+            for _ in range(turns):
+                rig.a.turn(id, chunk=chunk or b"d" * 100_000)
+            spans.append((uid, 1, 1, turns))
+        whole = [rig.store.journal(*span) for span in spans]
+        assert rig.store.short_journals(spans) == [*whole[:2], [], []]
+        assert rig.store.short_journals([]) == []
+
     def test_expire_spares_the_live_and_those_with_dead_letters_or_children(self, rig: Rig) -> None:
         uids = [rig.a.spawn(id) for id in ("done", "live", "parent")]
         uids.append(rig.a.spawn("unread", send=message("unread")))

@@ -177,11 +177,11 @@ def _restore_mailbox(tx: Transaction, actor: Actor, write: Reopen, ended: bool) 
     envelopes = [*_returning(tx, actor, write)]
     reasons = [(endings.UNREAD,), (endings.NEVER_AWAITED,)]
     waiting = "SELECT min(last - count), CAST(sum(count) AS bigint)"
-    [(before, count)] = (
-        db.query(f"{waiting} {_BY_ENDING}", uid, rows=reasons)
-        if ended
-        else db.query(f"{waiting} FROM @mail WHERE uid = ?", uid)
-    )
+    before = count = 0
+    if not ended:
+        [(before, count)] = db.query(f"{waiting} FROM @mail WHERE uid = ?", uid)
+    elif actor.dead:
+        [(before, count)] = db.query(f"{waiting} {_BY_ENDING}", uid, rows=reasons)
     # What waits moves only as far as it must, or positions would double at each repair.
     shift = sum(envelope.count for envelope in envelopes) + (actor.last - before if count else 0)
     if count and ended:
