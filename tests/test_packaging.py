@@ -148,7 +148,7 @@ def git_url(tmp_path):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in ("init --quiet", "add --all", "commit --quiet --no-gpg-sign --message=all"):
         subprocess.run([*git, *command.split()], cwd=repository, check=True)
-    return f"git+{repository.as_uri()}"
+    return f"git+file://localhost{repository}"  # Older pips need a host.
 
 
 @pytest.mark.deep
