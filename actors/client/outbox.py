@@ -1,5 +1,6 @@
 """Checking and encoding a spawn, send, signal or tell without a store, to be delivered later."""
 
+import itertools
 import random
 import secrets
 import time
@@ -28,6 +29,12 @@ from perdure.plugins.policies import Defaults
 from perdure.runtime.current import CURRENT
 
 _FORMAT: Final = 1
+_SERIALS: Final = itertools.count()
+
+
+def _nonce() -> str:
+    """Makes no two calls equal. Asking for random bytes would hand the GIL to another thread."""
+    return f"{time.time_ns():x}.{next(_SERIALS):x}"
 
 
 @dataclass(slots=True)
@@ -43,14 +50,15 @@ class Call:
     trace: str = ""
     channel: str = ""
     key: str | None = None
-    nonce: str = field(default_factory=lambda: secrets.token_hex(8))  # No two calls are equal.
+    nonce: str = field(default_factory=_nonce)
     arguments: bytes = b""
     message: bytes = b""
 
     def to_bytes(self) -> bytes:
-        spawn = self.name, self.options, self.delay, self.exist_ok, self.trace
-        send = self.channel, self.key
-        header = _FORMAT, len(self.arguments), self.action, self.id, *spawn, *send, self.nonce
+        header = (
+            _FORMAT, len(self.arguments), self.action, self.id, self.name, self.options,
+            self.delay, self.exist_ok, self.trace, self.channel, self.key, self.nonce,
+        )  # fmt: skip
         return b"%b\n%b%b" % (orjson.dumps(header), self.arguments, self.message)
 
     @classmethod
@@ -60,6 +68,8 @@ class Call:
             format, size, *fields = orjson.loads(header)
             if format != _FORMAT:
                 raise ValueError(f"its format is {format!r}, and this version reads {_FORMAT}")
+            if b"\n" in rest:  # It would corrupt the journal, where a payload is one line.
+                raise ValueError("a payload has a line break")
             values: list[Any] = [*fields, rest[:size], rest[size:]]
             return cls(*values)
         except (ValueError, TypeError) as error:
@@ -143,7 +153,7 @@ class Outbox:
         **placement: Unpack[Placement],
     ) -> str:
         """As `client.spawn`, but it returns the id. `delay` counts from the delivery."""
-        if unknown := placement.keys() - Placement.__optional_keys__:
+        if placement and (unknown := placement.keys() - Placement.__optional_keys__):
             raise UsageError(f"spawn has no option {min(unknown)}=")
         name, arguments, options, _ = spawn_request(actor, args, **placement)
         self._limits.check_payload(arguments, "an actor's argument")

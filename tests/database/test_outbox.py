@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 import pytest
@@ -8,6 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 import perdure
+from perdure.extending import Call
 from perdure.integrations.sqlalchemy import Database, relay
 
 pytestmark = pytest.mark.anyio
@@ -100,6 +102,38 @@ async def test_a_connection_and_a_scoped_session_will_do(sqlite_rig):
     async with app.open(":memory:", plugins=[db]) as rt:
         await sqlite_rig.relayed()
         assert await ids(rt) == ["a", "b"]
+
+
+async def test_the_tables_may_be_in_a_schema_of_their_own(postgres_rig):
+    engine = postgres_rig.engine.execution_options(schema_translate_map={None: "my shop"})
+    db = Database(engine)
+    with engine.begin() as connection:
+        connection.execute(sa.schema.CreateSchema("my shop"))
+        db.metadata.create_all(connection)
+    with Session(engine) as session, session.begin():
+        db.outbox(session).spawn(idle, id="a")
+    waiting = partial(postgres_rig.sql, 'SELECT id FROM "my shop".perdure_outbox')
+    assert waiting() == [1]
+    async with app.open(":memory:", plugins=[db]) as rt:
+        await until(lambda: not waiting())
+        assert await ids(rt) == ["a"]
+
+
+async def test_an_async_connection_will_do_inside_run_sync(async_rig):
+    db = Database(async_rig.async_engine)
+    async with db.engine.begin() as connection:
+        await connection.run_sync(lambda blocking: db.outbox(blocking).spawn(idle, id="a"))
+    async with app.open(":memory:", plugins=[db]) as rt:
+        await async_rig.relayed()
+        assert await ids(rt) == ["a"]
+
+
+def test_a_row_that_would_corrupt_a_journal_is_not_a_call():
+    rows = []
+    Database(sa.create_engine("sqlite:///unused.db")).outbox(rows.append).send("a", "in", 1)
+    assert Call.from_bytes(rows[0]).id == "a"
+    with pytest.raises(perdure.PayloadError, match="line break"):
+        Call.from_bytes(rows[0] + b"\n")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from perdure.api import Client, Limits, PayloadError, UsageError, hookimpl
 from perdure.extending import Call, Duration, Outbox, Payloads, parse_address, seconds
 from perdure.integrations.sqlalchemy import tables
 from perdure.integrations.sqlalchemy.cleaning import clean
-from perdure.integrations.sqlalchemy.engines import DIALECTS, Runner
+from perdure.integrations.sqlalchemy.engines import DIALECTS, Runner, driver_sql
 from perdure.integrations.sqlalchemy.relay import Relay
 from perdure.integrations.sqlalchemy.tables import OUTBOX, WAITING, OutboxRow
 from perdure.integrations.sqlalchemy.transactions import Transaction
@@ -33,7 +33,7 @@ W = TypeVar("W", bound=Awaitable[Any])
 Blocking: TypeAlias = "Session | scoped_session[Any] | sa.Connection"
 Awaited: TypeAlias = "AsyncSession | async_scoped_session[Any]"
 
-_INSERT: Final = OUTBOX.insert().inline()
+_INSERT: Final = OUTBOX.insert().inline().values(body=sa.bindparam("body"))
 _FIRST_PAUSE: Final = 0.05  # Seconds after an error.
 _LONGEST_PAUSE: Final = 2
 _LOG_PERIOD: Final = 60  # Seconds between reports of an error that lasts.
@@ -110,13 +110,13 @@ class Database:
 
         In place of a session it takes a function that inserts a `body` into `perdure_outbox`.
         """
-        if isinstance(session, scoped_session | async_scoped_session):
-            return self.outbox(session())
-        if isinstance(session, AsyncSession):
-            return self.outbox(session.sync_session)
         insert: Callable[[bytes], object]
-        if isinstance(session, Session | sa.Connection):
+        if isinstance(session, (Session, sa.Connection)):
             insert = partial(self._insert, session)
+        elif isinstance(session, AsyncSession):
+            return self.outbox(session.sync_session)
+        elif isinstance(session, scoped_session | async_scoped_session):
+            return self.outbox(session())
         elif not inspect.isroutine(session) and not isinstance(session, partial):
             raise UsageError(
                 f"outbox takes a Session, AsyncSession or Connection, not {type(session).__name__}"
@@ -131,7 +131,9 @@ class Database:
             if bind.dialect.is_async:
                 return session.add(OutboxRow(body))
             session = session.connection({"bind": bind})
-        session.execute(_INSERT, {"body": body})
+        dialect = session.dialect
+        insert = driver_sql(_INSERT, dialect, session.schema_for_object(OUTBOX))
+        session.exec_driver_sql(insert, (body,) if dialect.positional else {"body": body})
 
     def refused(self, session: Blocking, *, after: int = 0, limit: int = 100) -> list[Refused]:
         """The rows that were refused, in order of `id`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Final, TypeVar
 
 import anyio
@@ -20,6 +21,15 @@ DIALECTS: Final = ("postgresql", "sqlite")
 def upsert(table: sa.Table, dialect: str) -> postgresql.Insert | sqlite.Insert:
     """An insert with `on_conflict` methods. It waits for a transaction that has the same key."""
     return postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+
+
+@lru_cache(maxsize=1024)
+def driver_sql(statement: sa.ClauseElement, dialect: sa.Dialect, schema: str | None) -> str:
+    """For a statement that runs so often that SQLAlchemy's handling of it would count."""
+    schemas = {None: schema} if schema else None
+    return statement.compile(
+        dialect=dialect, schema_translate_map=schemas, render_schema_translate=bool(schema)
+    ).string
 
 
 @contextmanager

@@ -20,7 +20,7 @@ import sqlalchemy as sa
 
 from perdure.api import Client, PayloadError, WorkError
 from perdure.extending import Call, Payloads, StaleBatch, deliver
-from perdure.integrations.sqlalchemy.engines import Runner, upsert, writing
+from perdure.integrations.sqlalchemy.engines import Runner, driver_sql, upsert, writing
 from perdure.integrations.sqlalchemy.tables import OUTBOX, RELAY, WAITING
 
 log = logging.getLogger("perdure")
@@ -29,21 +29,23 @@ _MOST_ROWS: Final = 250
 _MOST_BYTES: Final = 4 << 20  # A batch ends with the row that takes it past this.
 _PATIENCE: Final = 0.5  # Seconds for which an open batch is left to the relay that opened it.
 
-_IN_BATCH: Final = OUTBOX.c.id.in_(sa.bindparam("ids", expanding=True))
-_FIRST_WAITING: Final = sa.select(OUTBOX.c.id).where(WAITING).order_by(OUTBOX.c.id).limit(1)
+_IN_BATCH: Final = OUTBOX.c.id.in_(sa.bindparam("ids", expanding=True, literal_execute=True))
+_WAITING: Final = sa.select(OUTBOX.c.id).where(WAITING).order_by(OUTBOX.c.id)
+_ANY_WAITING: Final = _WAITING.suffix_with("LIMIT 1")  # `limit` would take a parameter.
 _SIZE: Final = sa.func.length(OUTBOX.c.body)
 _SMALL_BODY: Final = sa.case((_SIZE <= _MOST_BYTES // _MOST_ROWS, OUTBOX.c.body))
-_NEXT: Final = _FIRST_WAITING.add_columns(_SIZE, _SMALL_BODY).limit(_MOST_ROWS)
+_NEXT: Final = _WAITING.add_columns(_SIZE, _SMALL_BODY).limit(_MOST_ROWS)
 _BODIES: Final = sa.select(OUTBOX.c.id, OUTBOX.c.body).where(_IN_BATCH).order_by(OUTBOX.c.id)
 _REMOVE: Final = OUTBOX.delete().where(_IN_BATCH)
 _REFUSE: Final = OUTBOX.update().where(OUTBOX.c.id == sa.bindparam("row"))
 _STATE: Final = sa.select(RELAY.c.source, RELAY.c.number, RELAY.c.batch).with_for_update()
 _SAVE: Final = RELAY.update()
 # Free the lock if this process is stopped, and flush the commit whatever the application has set.
-_POSTGRES_SETTINGS: Final = """
-    SELECT set_config('idle_in_transaction_session_timeout', '5s', true),
-        set_config('synchronous_commit',
-            coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)"""
+_POSTGRES_STATE: Final = _STATE.add_columns(
+    sa.text("set_config('idle_in_transaction_session_timeout', '5s', true)"),
+    sa.text("""set_config('synchronous_commit',
+        coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)"""),
+)
 
 
 @dataclass
@@ -65,7 +67,6 @@ class Relay:
         self._poll = poll
         self._batch: _Batch | None = None  # The open one, when this relay last looked.
         self._seen_at = 0.0
-        self._any_waiting = ""  # As SQL.
 
     async def step(self) -> None:
         """Record the last batch's answer, and deliver the next. Rest unless it was a full one."""
@@ -112,18 +113,10 @@ class Relay:
 
     def _is_empty(self, db: sa.Connection) -> bool:
         """It goes past SQLAlchemy, to be cheap and to stay out of the log of statements."""
-        if not self._any_waiting:
-            schemas = db.get_execution_options().get("schema_translate_map")
-            compiled = _FIRST_WAITING.compile(
-                db,
-                schema_translate_map=schemas,
-                render_schema_translate=bool(schemas),
-                compile_kwargs={"literal_binds": True},
-            )
-            self._any_waiting = str(compiled)
+        any_waiting = driver_sql(_ANY_WAITING, db.dialect, db.schema_for_object(OUTBOX))
         try:
             with closing(db.connection.cursor()) as cursor:
-                cursor.execute(self._any_waiting)
+                cursor.execute(any_waiting)
                 if not cursor.fetchall():
                     return True
             db.connection.rollback()
@@ -132,9 +125,8 @@ class Relay:
         return False
 
     def _lock(self, db: sa.Connection) -> _Batch:
-        if db.dialect.name == "postgresql":
-            db.exec_driver_sql(_POSTGRES_SETTINGS)
-        while (state := db.execute(_STATE).first()) is None:
+        lock = _POSTGRES_STATE if db.dialect.name == "postgresql" else _STATE
+        while (state := db.execute(lock).first()) is None:
             first = {"id": 1, "source": _new_source(), "number": 0, "batch": ""}
             db.execute(upsert(RELAY, db.dialect.name).on_conflict_do_nothing(), first)
         return _Batch(state.source, state.number, [*map(int, state.batch.split())])
