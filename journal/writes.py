@@ -560,8 +560,8 @@ class Poll(WorkerWrite[Polled | None]):
 
     Anywhere in this commit, an actor or job is claimed as it is created, if there is room for new
     work and no limit or affinity applies. With `search`, the poll collects what others did to this
-    worker's actors and jobs, and claims due work. Otherwise it searches only for jobs, only if a
-    new one was left unclaimed, and answers None if it did not search.
+    worker's actors and jobs, and claims due work. Otherwise it searches only for jobs, only with
+    `backlog` or if a new one was left unclaimed, and answers None if it did not search.
 
     A higher priority is claimed first. At equal priority routes take turns, within a route groups
     do, and within a group the actors that have started several jobs or actors. Ties go to the work
@@ -588,6 +588,7 @@ class Poll(WorkerWrite[Polled | None]):
     job_bytes: int = 2**62
     # The store's notes on whose turn it is. A worker passes the same dict in every poll.
     turns: dict[object, Any] = field(default_factory=dict, compare=False)
+    backlog: bool = False  # An earlier poll left jobs for lack of room, and now there is some.
 
 
 @immutable

@@ -90,10 +90,10 @@ class Branching:
         return Timeout(self._engine, micros(duration))
 
     def _branch(self, branch: Awaitable[T]) -> Operation[T]:
-        engine = self._engine
         if isinstance(branch, Operation):
             branch.use()
             return branch
+        engine = self._engine
         if isinstance(branch, RunningTask):
             engine.require_running()
             return Join(branch)

@@ -53,8 +53,10 @@ def check_kv_entry(engine: Incarnation, key: str, payload: bytes) -> None:
 
 def _check_kv_value(entry: tuple[Incarnation, str, bytes], what: str) -> None:
     engine, key, payload = entry
-    engine.config.limits.check_payload(payload, what)
-    engine.kv.require_room(key, payload, engine.config.limits)
+    limits = engine.config.limits
+    if len(payload) > limits.safe_size:
+        limits.check_payload(payload, what)
+    engine.kv.require_room(key, payload, limits)
 
 
 def check_status(engine: Incarnation, payload: bytes) -> None:

@@ -120,16 +120,15 @@ class Gather(Combinator[T_co]):
         self._advance(None, None)
 
     def _advance(self, value: None, error: BaseException | None) -> None:
-        branches, running = self._branches, self._running
-        while self._next < len(self._branches) and len(running) < self._limit:
-            index = self._next
-            self._next += 1
-            if branches[index].holds_read():
+        branches, running, must_pause = self._branches, self._running, self.engine.must_pause
+        while (index := self._next) < len(self._branches) and len(running) < self._limit:
+            self._next, branch = index + 1, branches[index]
+            if branch.holds_read():
                 self._reads.append(index)
             else:
-                self._adopt(branches[index], index)
-                branches[index].open()
-                if self._next < len(self._branches) and self.engine.must_pause():
+                self._adopt(branch, index)
+                branch.open()
+                if self._next < len(self._branches) and must_pause():
                     return self.engine.ready.append((self._advance, None, None))
         if self._reads and not running and not self._stopping:
             self._open_reads()

@@ -1,6 +1,7 @@
 """What a turn's events ask of the store."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import orjson
@@ -22,6 +23,7 @@ TurnOutputs: TypeAlias = tuple[
 ]
 
 NO_ARGUMENTS = encode_arguments(())
+_new_entry: Callable[[tuple[Any, ...]], KvEntry] = partial(tuple.__new__, KvEntry)  # Quicker.
 _KV_CHANGES = frozenset({events.KV_SET, events.KV_DELETE})
 _OF_STREAMS = frozenset({events.EMIT, events.CLOSE_STREAM})
 _RESTARTS = frozenset({events.CHECKPOINT, events.CONTINUED})
@@ -74,7 +76,7 @@ class Effects:
                 if (effect := _EFFECTS[kind](self, event, now)) is not None:
                     effects.append(effect)
             elif kind in _KV_CHANGES:
-                changes[event.name] = KvEntry(event.name, event.payload or None, now)
+                changes[event.name] = _new_entry((event.name, event.payload or None, now))
             elif kind in _RESTARTS:
                 new_base, changes = (new_base or {}) | changes, {}
             elif kind == events.STATUS:

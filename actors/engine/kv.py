@@ -166,8 +166,9 @@ class KV(MutableMapping[str, Any]):
 
     def _write(self, key: str, payload: bytes) -> None:
         """Set a key, or with no payload delete it."""
-        self._entries.apply(key, payload, self._engine.now)
-        self._engine.record(events.KV_SET if payload else events.KV_DELETE, 0, key, None, payload)
+        engine = self._engine
+        self._entries.apply(key, payload, engine.now)
+        engine.record(events.KV_SET if payload else events.KV_DELETE, 0, key, None, payload)
 
     def _replace(self, key: str, value: Any) -> None:
         """The values given so far are no longer the key's, except for `value`."""

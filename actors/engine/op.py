@@ -72,7 +72,8 @@ class Operation(Op[T_co]):
         return value
 
     def use(self) -> None:
-        self.engine.require_running()
+        if self.engine.dead or not self.engine.running:
+            self.engine.require_running()
         if self.used:
             raise UsageError(_REUSED)
         self.used = True
@@ -100,7 +101,7 @@ class Operation(Op[T_co]):
 
     def holds_read(self) -> bool:
         """Whether the operation may complete with a message that user code has not seen."""
-        return self.bare_read() is not None
+        return False
 
     def enter_race(self) -> None:
         """Called before it opens as a branch of a race."""

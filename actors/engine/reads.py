@@ -118,6 +118,9 @@ class Read(Listener[T_co]):
     def bare_read(self) -> Read[Any] | None:
         return self
 
+    def holds_read(self) -> bool:
+        return True
+
     def open(self) -> None:
         engine = self.engine
         self.group: Group[Listener[Any]] | None = None

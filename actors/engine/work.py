@@ -66,7 +66,8 @@ class Timer(Effect[None]):
     answers = (events.FIRED,)
 
     def __init__(self, engine: Incarnation, delay: int, deadline: int | None) -> None:
-        super().__init__(engine)
+        self.engine = engine
+        self.used = True
         self._delay = delay
         self._deadline = deadline
 

@@ -57,25 +57,26 @@ class Claiming:
             if moment > self._env.now():
                 self._alarm = self._env.at(moment, self._wake)
 
-    def should_search(self) -> bool:
+    def should_poll(self) -> bool:
+        return self._should_search() or (self._jobs_wait and self._has_slot())
+
+    def _should_search(self) -> bool:
         if self.stopped:  # Only to hear whether a running activity has been cancelled.
             return bool(self._activities.running) and self._search_at <= self._env.now()
-        return bool(
-            (self._jobs_wait and self._free_slots())
-            or (
-                self._actors_wait
-                and self._free_places(_MOST_CLAIMED)
-                and self._cache.claim_budget()
-            )
-            or self._search_at <= self._env.now()
+        return self._search_at <= self._env.now() or bool(
+            self._actors_wait and self._free_places(_MOST_CLAIMED) and self._cache.claim_budget()
         )
+
+    def _has_slot(self) -> bool:
+        return not self.stopped and self._free_slots() > 0
 
     # How much
 
     def poll(self, may_create_work: bool, turns: list[PlannedTurn]) -> Poll | None:
-        if search := self.should_search():
+        if search := self._should_search():
             self._search_at = _NEVER
-        if self.stopped or not (search or may_create_work):
+        backlog = self._jobs_wait and self._has_slot()
+        if self.stopped or not (search or backlog or may_create_work):
             return Poll(self.actor_routes, {}, 0, 0, False) if search else None
         jobs, actor_bytes = self._free_slots(), self._cache.claim_budget()
         return Poll(
@@ -94,6 +95,7 @@ class Claiming:
             actor_bytes,
             self._free_job_bytes() if self._large_jobs else _JOB_BYTES,
             self._turns,
+            backlog,
         )
 
     def _free_slots(self) -> int:

@@ -126,7 +126,7 @@ class Worker:
         cache = self.cache
         waiting = cache.ready or cache.deferred or cache.surplus or self._next.writes
         others = self.lease.beats or self._recordings.waiting
-        return bool(waiting or others) or self.claiming.should_search()
+        return bool(waiting or others) or self.claiming.should_poll()
 
     # Before a commit
 

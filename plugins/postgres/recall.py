@@ -81,7 +81,8 @@ class Recall:
 
     def covers(self, db: PostgresSession, worker: str | None, needs: Needs) -> bool:
         """Whether all is known that a commit would read first."""
-        if worker != self._worker or needs.requests or (needs.poll and needs.poll.search):
+        searches = needs.poll and (needs.poll.search or needs.poll.backlog)
+        if worker != self._worker or needs.requests or searches:
             return False
         if not needs.actors or (needs.fresh and db.next_uid is None):
             return False

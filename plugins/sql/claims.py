@@ -52,17 +52,14 @@ def _poll_needs(needs: Needs, write: Poll) -> None:
 @rule(Poll, _poll_needs)
 def poll(tx: Transaction, write: Poll) -> Polled | None:
     """News of the worker's actors is collected earlier, as the commit loads its first rows."""
-    if not write.search and not tx.left_new_job:
+    if not (write.search or write.backlog or tx.left_new_job):
         return None
     tx.save()
-    actors, activities, suspect = (
-        _Actors(tx, write),
-        _Jobs(tx, write),
-        write.search and write.suspect,
-    )
+    actors, activities = _Actors(tx, write), _Jobs(tx, write)
+    suspect = write.suspect and (write.search or write.backlog)
     # For each kind: whether there is room for ordinary work, and for a suspect.
     rooms: list[tuple[_Actors | _Jobs, bool, bool]] = [
-        (actors, write.search and not actors.is_full, suspect),
+        (actors, write.search and not actors.is_full, suspect and write.search),
         (activities, not activities.is_full, suspect and not activities.is_full),
     ]
     rooms = [room for room in rooms if any(room[1:])]
@@ -76,7 +73,7 @@ def poll(tx: Transaction, write: Poll) -> Polled | None:
             deadline = _cancel_overdue(tx)
             for claimer, *_ in rooms:
                 claimer.look()
-    else:
+    elif not write.backlog:
         tx.due = tx.deadline  # The search finds when the next job is due.
 
     has_suspect = any(claimer.claim_suspect() for claimer, _, wanted in rooms if wanted)
@@ -84,7 +81,9 @@ def poll(tx: Transaction, write: Poll) -> Polled | None:
         if ordinary:
             claimer.claim()
         claimer.finish(ordinary, suspects, has_suspect)
-    times = [*actors.times, *activities.times, *filter(None, (deadline, tx.deadline))]
+    # A worker that hears of a backlog of jobs polls again as soon as it has room.
+    job_times = [] if activities.has_backlog else activities.times
+    times = [*actors.times, *job_times, *filter(None, (deadline, tx.deadline))]
     actors_wait = actors.has_backlog if write.search else None
     return Polled(min(times, default=None), actors_wait, activities.has_backlog)
 
