@@ -1,7 +1,7 @@
 """Other work beside bulk work, a large argument that is passed on, and the cost of a claim.
 
-Each case runs at a usual size, and under NAME/10x at ten times it. The slowest of those run only
-when named.
+Each case runs at a usual size, and under NAME/10x at ten times it. Of those, the ones marked
+`slow` run only when named.
 """
 
 import random
@@ -21,7 +21,7 @@ from gauges import MB, Stopwatch, check, peak_mb, spread
 from suite import Figures, Target, Trial, both
 from workloads import HOUR, app, fanout, run_job, steps, total
 
-from perdure import Client, Context
+from perdure import Actor, Client, Context
 from perdure.journal import writes as w
 from perdure.journal.rows import Job
 from perdure.journal.store import StoreOptions
@@ -33,6 +33,7 @@ Probe = Callable[[], Awaitable[object]]
 # Other work beside bulk work
 
 PAUSE = 0.02
+PART = 10_000
 
 
 @app.activity
@@ -54,6 +55,17 @@ async def offspring(ctx: Context, value: int) -> int:
 @app.actor
 async def brood(ctx: Context, count: int) -> int:
     return sum(await ctx.gather(*(ctx.call(offspring, i + 1) for i in range(count))))
+
+
+@app.actor
+async def brood_in_parts(ctx: Context, count: int) -> int:
+    """Its own code makes only one part's operations at a time, so other work runs in between."""
+
+    async def part(first: int) -> int:
+        values = range(first, min(first + PART, count))
+        return sum(await ctx.gather(*(ctx.call(offspring, i + 1) for i in values)))
+
+    return sum(await ctx.gather(*map(part, range(0, count, PART))))
 
 
 @app.actor
@@ -105,10 +117,10 @@ async def queued_activities(trial: Trial) -> Figures:
         return await beside_others(rt, bulk, partial(run_job, rt, steps, 1))
 
 
-async def queued_children(trial: Trial) -> Figures:
+async def queued_children(parent: Actor[[int], int], trial: Trial) -> Figures:
     async with app.open(trial.store) as rt:
-        bulk = partial(run_job, rt, brood, trial.n)
-        return await beside_others(rt, bulk, partial(run_job, rt, brood, 1))
+        bulk = partial(run_job, rt, parent, trial.n)
+        return await beside_others(rt, bulk, partial(run_job, rt, parent, 1))
 
 
 async def running(rt: Client, prefix: str) -> bool:
@@ -296,9 +308,10 @@ FLAT = {"x with 100": Target("<=", 2), "ms, slowest poll": Target("<", 100)}
 
 CASES = [
     *both("queued-activities", queued_activities, 50_000, FAIR),
-    *both("queued-children", queued_children, 50_000, FAIR, slow=True),
-    *both("due-timers", due_timers, 50_000, FAIR, slow=True),
-    *both("wide-gather", wide_gather, 200_000, {"s, slowest send": Target("<", 1)}, slow=True),
+    *both("queued-children", partial(queued_children, brood), 50_000, FAIR),
+    *both("children-in-parts", partial(queued_children, brood_in_parts), 50_000, FAIR),
+    *both("due-timers", due_timers, 50_000, FAIR),
+    *both("wide-gather", wide_gather, 200_000, {"s, slowest send": Target("<", 1)}),
     *both("cancelled-gather", cancelled_gather, 20_000, {}, slow=True),
     *both("same-argument", partial(shared_argument, False), 200, ONCE),
     *both("shared-argument", partial(shared_argument, True), 520, ONCE),

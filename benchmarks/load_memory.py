@@ -1,7 +1,4 @@
-"""Memory and disk under large actors, and under NAME/10x at ten times the size.
-
-The slowest of those run only when named.
-"""
+"""Memory and disk under large actors, and under NAME/10x at ten times the size."""
 
 import secrets
 import sys
@@ -147,11 +144,11 @@ async def appends(trial: Trial) -> Figures:
 SMALL = {"MB peak": Target("<", 300)}
 
 CASES = [
-    *both("large-entities", large_entities, 2000, SMALL, slow=True),
-    *both("restart", restart, 120, SMALL, slow=True),
-    *both("rotation", rotation, 110, {"replays/ask": Target("<", 0.2)}, slow=True),
+    *both("large-entities", large_entities, 2000, SMALL),
+    *both("restart", restart, 120, SMALL),
+    *both("rotation", rotation, 110, {"replays/ask": Target("<", 0.2)}),
     *both("read-only", read_only, 200, {"MB of journal": Target("<", 20)}),
-    *both("appends", appends, 3000, {"MB on disk": Target("<", 150)}, slow=True),
+    *both("appends", appends, 3000, {"MB on disk": Target("<", 150)}),
 ]
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Speed and memory at a usual size, and under NAME/10x at ten times it.
 
-It includes the cases of load_*.py. The slowest, such as the ten-minute soak/10x, run only when
-named. For the soaks, n is in seconds.
+It includes the cases of load_*.py. A few, such as the ten-minute soak/10x, run only when named.
+`--skip '*/10x'` makes a far shorter run. For the soaks, n is in seconds.
 """
 
 import sys
