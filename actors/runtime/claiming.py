@@ -16,6 +16,7 @@ from perdure.runtime.plan import PlannedTurn, Resident
 
 _MOST_CLAIMED: Final = 128  # Stored actors at once, which bounds the journals that await replay.
 _MOST_NEW: Final = 1024  # Actors that are claimed as they are created.
+_TURNS_PER_CLAIM: Final = 8  # While there is no other room.
 _PATIENCE: Final = 20_000  # How long a worker with more than its share leaves due actors to others.
 _STAGGER: Final = 10_000  # Between the starts of suspect jobs. It doubles with each crash.
 _JOB_BYTES: Final = 32 << 20  # Of the arguments of the activities that run at once.
@@ -73,7 +74,10 @@ class Claiming:
     # How much
 
     def poll(self, may_create_work: bool, turns: list[PlannedTurn]) -> Poll | None:
-        if search := self._should_search():
+        # Actors that were claimed as they were created can fill every place for many rounds.
+        # A few are claimed from the store all the same, as a crowd must not hold up other work.
+        few = len(turns) // _TURNS_PER_CLAIM if self._actors_wait and not self.stopped else 0
+        if search := bool(few) or self._should_search():
             self._search_at = _NEVER
         backlog = self._jobs_wait and self._has_slot()
         if self.stopped or not (search or backlog or may_create_work):
@@ -82,7 +86,7 @@ class Claiming:
         return Poll(
             self.actor_routes,
             self.job_routes,
-            self._free_places(_MOST_CLAIMED) if search and actor_bytes else 0,
+            self._places_for_search(few) if search and actor_bytes else 0,
             jobs,
             self.suspect is None,
             _PATIENCE if self._leave_share else 0,
@@ -111,6 +115,9 @@ class Claiming:
 
     def note_large(self, job: Job) -> None:
         self._large_jobs[job.address] = len(job.body)
+
+    def _places_for_search(self, few: int) -> int:
+        return max(self._free_places(_MOST_CLAIMED), min(few, self._free_places(_MOST_NEW)))
 
     def _free_places(self, most: int) -> int:
         cache = self._cache

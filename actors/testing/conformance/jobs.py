@@ -36,6 +36,17 @@ class Jobs:
         assert rig.b.commit(finish(job), finish(job)) == [w.OK, w.FENCED]
         assert (rig.results("x"), rig.jobs("x")) == ([(1, w.OK, b"done")], [])
 
+    def test_a_backlog_of_jobs_is_claimed_without_a_search_for_actors(self, rig: Rig) -> None:
+        rig.a.spawn("x")
+        rig.a.turn("x", *(w.Schedule(op, "job", b"") for op in (1, 2, 3)))
+        rig.a.turn("x", wake=rig.now)
+        rig.a.commit(w.Release(rig.row("x").uid))
+        poll = w.Poll(frozenset(["actor"]), {"job": None}, 100, 2, False, search=False)
+        assert (rig.b.do(poll), rig.b.receipt.notices) == (None, [])
+        for count, more in ((2, True), (1, False)):
+            assert rig.b.do(replace(poll, backlog=True)) == w.Polled(None, None, more)
+            assert [type(notice) for notice in rig.b.receipt.notices] == [Job] * count
+
     def test_a_turn_finishes_a_job_without_a_result(self, rig: Rig) -> None:
         rig.a.spawn("x")
         rig.a.turn("x", w.Schedule(1, "job", b""), claim=1)
