@@ -18,7 +18,7 @@ import anyio
 import suite
 import zstandard
 from gauges import MB, Stopwatch, check, peak_mb, spread
-from suite import Figures, Target, Trial, both
+from suite import Case, Figures, Target, Trial, both
 from workloads import HOUR, app, fanout, run_job, steps, total
 
 from perdure import Actor, Client, Context
@@ -59,13 +59,13 @@ async def brood(ctx: Context, count: int) -> int:
 
 @app.actor
 async def brood_in_parts(ctx: Context, count: int) -> int:
-    """Its own code makes only one part's operations at a time, so other work runs in between."""
+    """It makes one part's operations at a time, and has at most five parts open."""
 
     async def part(first: int) -> int:
         values = range(first, min(first + PART, count))
         return sum(await ctx.gather(*(ctx.call(offspring, i + 1) for i in values)))
 
-    return sum(await ctx.gather(*map(part, range(0, count, PART))))
+    return sum(await ctx.gather(*map(part, range(0, count, PART)), limit=5))
 
 
 @app.actor
@@ -161,9 +161,9 @@ async def beside_sends(rt: Client, bulk: Probe) -> Figures:
     return await longest_waits(bulk, {"send": partial(sink.send, "inbox", None)})
 
 
-async def wide_gather(trial: Trial) -> Figures:
+async def wide_gather(parent: Actor[[int], int], trial: Trial) -> Figures:
     async with app.open(trial.store) as rt:
-        figures = await beside_sends(rt, partial(run_job, rt, brood, trial.n))
+        figures = await beside_sends(rt, partial(run_job, rt, parent, trial.n))
         return figures | {"MB peak": peak_mb()}
 
 
@@ -303,6 +303,7 @@ async def blocked_groups(quota: w.Quota, trial: Trial) -> Figures:
 
 SOON = Target("<", 0.5)
 FAIR = {"s, slowest of another name": SOON, "s, slowest of the same name": SOON}
+PROMPT = {"s, slowest send": Target("<", 1)}
 ONCE = {"MB peak": Target("<", 300), "copies stored": Target("<", 2)}
 FLAT = {"x with 100": Target("<=", 2), "ms, slowest poll": Target("<", 100)}
 
@@ -311,7 +312,9 @@ CASES = [
     *both("queued-children", partial(queued_children, brood), 50_000, FAIR),
     *both("children-in-parts", partial(queued_children, brood_in_parts), 50_000, FAIR),
     *both("due-timers", due_timers, 50_000, FAIR),
-    *both("wide-gather", wide_gather, 200_000, {"s, slowest send": Target("<", 1)}),
+    Case("wide-gather", partial(wide_gather, brood), 200_000, targets=PROMPT),
+    # To make so many operations with no `await` between them would take longer than the lease.
+    Case("wide-gather/10x", partial(wide_gather, brood_in_parts), 2_000_000, targets=PROMPT),
     *both("cancelled-gather", cancelled_gather, 20_000, {}, slow=True),
     *both("same-argument", partial(shared_argument, False), 200, ONCE),
     *both("shared-argument", partial(shared_argument, True), 520, ONCE),

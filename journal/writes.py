@@ -548,7 +548,9 @@ class Quota:
 
 @immutable
 class Polled:
-    due: int | None  # When another poll could claim more, of the kinds for which this had room.
+    # When another poll could claim more, of the kinds for which this had room. It leaves out
+    # jobs if `jobs_wait`, as the worker then polls again as soon as it has room.
+    due: int | None
     # Whether it may have left due work for lack of room. None if it did not look for actors.
     actors_wait: bool | None
     jobs_wait: bool

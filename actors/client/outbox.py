@@ -33,7 +33,7 @@ _SERIALS: Final = itertools.count()
 
 
 def _nonce() -> str:
-    """Makes no two calls equal. Asking for random bytes would hand the GIL to another thread."""
+    """Tells like calls apart. Asking for random bytes would hand the GIL to another thread."""
     return f"{time.time_ns():x}.{next(_SERIALS):x}"
 
 

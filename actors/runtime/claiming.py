@@ -14,9 +14,9 @@ from perdure.runtime.cache import ActorCache
 from perdure.runtime.environment import Alarm, Environment
 from perdure.runtime.plan import PlannedTurn, Resident
 
-_MOST_CLAIMED: Final = 128  # Stored actors at once, which bounds the journals that await replay.
+_MOST_CLAIMED: Final = 128  # Stored actors at once, which limits the journals that await replay.
 _MOST_NEW: Final = 1024  # Actors that are claimed as they are created.
-_TURNS_PER_CLAIM: Final = 8  # While there is no other room.
+_STARTS_PER_PLACE: Final = 8  # See `_extra_places`.
 _PATIENCE: Final = 20_000  # How long a worker with more than its share leaves due actors to others.
 _STAGGER: Final = 10_000  # Between the starts of suspect jobs. It doubles with each crash.
 _JOB_BYTES: Final = 32 << 20  # Of the arguments of the activities that run at once.
@@ -41,6 +41,7 @@ class Claiming:
     # While older work waits in the store, new work queues behind it, so that none starves.
     _actors_wait: bool = False
     _jobs_wait: bool = False
+    _unstarted: int = 0  # The most newly claimed actors since `_extra_places` last gave any.
     _leave_share: float = 0  # Of new actors, the part to leave to other workers.
     _turns: dict[object, Any] = field(default_factory=dict)
     _large_jobs: dict[Address, int] = field(default_factory=dict)  # With the sizes of their bodies.
@@ -74,10 +75,8 @@ class Claiming:
     # How much
 
     def poll(self, may_create_work: bool, turns: list[PlannedTurn]) -> Poll | None:
-        # Actors that were claimed as they were created can fill every place for many rounds.
-        # A few are claimed from the store all the same, as a crowd must not hold up other work.
-        few = len(turns) // _TURNS_PER_CLAIM if self._actors_wait and not self.stopped else 0
-        if search := bool(few) or self._should_search():
+        extra = self._extra_places() if self._actors_wait else 0
+        if search := bool(extra) or self._should_search():
             self._search_at = _NEVER
         backlog = self._jobs_wait and self._has_slot()
         if self.stopped or not (search or backlog or may_create_work):
@@ -86,7 +85,7 @@ class Claiming:
         return Poll(
             self.actor_routes,
             self.job_routes,
-            self._places_for_search(few) if search and actor_bytes else 0,
+            (extra or self._free_places(_MOST_CLAIMED)) if search and actor_bytes else 0,
             jobs,
             self.suspect is None,
             _PATIENCE if self._leave_share else 0,
@@ -116,8 +115,18 @@ class Claiming:
     def note_large(self, job: Job) -> None:
         self._large_jobs[job.address] = len(job.body)
 
-    def _places_for_search(self, few: int) -> int:
-        return max(self._free_places(_MOST_CLAIMED), min(few, self._free_places(_MOST_NEW)))
+    def _extra_places(self) -> int:
+        """Room for stored actors while those that were claimed as they were created take it all.
+
+        Without it, later work would wait for nearly all of those. It comes only as they start.
+        """
+        unstarted = len(self._cache.newly_claimed)
+        if self.stopped or self._free_places(_MOST_CLAIMED) or not self._cache.claim_budget():
+            self._unstarted = unstarted
+        places = max(0, self._unstarted - unstarted) // _STARTS_PER_PLACE
+        if places or unstarted > self._unstarted:
+            self._unstarted = unstarted
+        return min(places, self._free_places(_MOST_NEW))
 
     def _free_places(self, most: int) -> int:
         cache = self._cache

@@ -73,15 +73,12 @@ def poll(tx: Transaction, write: Poll) -> Polled | None:
             deadline = _cancel_overdue(tx)
             for claimer, *_ in rooms:
                 claimer.look()
-    elif not write.backlog:
-        tx.due = tx.deadline  # The search finds when the next job is due.
 
     has_suspect = any(claimer.claim_suspect() for claimer, _, wanted in rooms if wanted)
     for claimer, ordinary, suspects in rooms:
         if ordinary:
             claimer.claim()
         claimer.finish(ordinary, suspects, has_suspect)
-    # A worker that hears of a backlog of jobs polls again as soon as it has room.
     job_times = [] if activities.has_backlog else activities.times
     times = [*actors.times, *job_times, *filter(None, (deadline, tx.deadline))]
     actors_wait = actors.has_backlog if write.search else None

@@ -56,3 +56,9 @@ async def test_batching(app, page, capsys):
         assert capsys.readouterr().out == "inserting 500\n"
         await rt.advance(0.1)
     assert capsys.readouterr().out == "inserting 20\n"
+
+
+async def test_very_wide_fan_out(app, page):
+    async with testing.open(app) as rt:
+        ref = await rt.spawn(page.crawl, 30, 4)
+        assert await ref.result() == sum(len(f"page {n}") for n in range(30))

@@ -105,18 +105,21 @@ async def test_a_connection_and_a_scoped_session_will_do(sqlite_rig):
 
 
 async def test_the_tables_may_be_in_a_schema_of_their_own(postgres_rig):
-    engine = postgres_rig.engine.execution_options(schema_translate_map={None: "my shop"})
+    engine = postgres_rig.engine.execution_options(schema_translate_map={None: "my 1% shop"})
     db = Database(engine)
     with engine.begin() as connection:
-        connection.execute(sa.schema.CreateSchema("my shop"))
+        connection.execute(sa.schema.CreateSchema("my 1% shop"))
         db.metadata.create_all(connection)
     with Session(engine) as session, session.begin():
         db.outbox(session).spawn(idle, id="a")
-    waiting = partial(postgres_rig.sql, 'SELECT id FROM "my shop".perdure_outbox')
+    waiting = partial(postgres_rig.sql, 'SELECT id FROM "my 1%% shop".perdure_outbox')
     assert waiting() == [1]
+    broken = []
+    sa.event.listen(engine, "invalidate", lambda *event: broken.append(event))
     async with app.open(":memory:", plugins=[db]) as rt:
         await until(lambda: not waiting())
         assert await ids(rt) == ["a"]
+    assert broken == []
 
 
 async def test_an_async_connection_will_do_inside_run_sync(async_rig):

@@ -8,13 +8,14 @@ import perdure
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_crowd_of_new_actors_does_not_keep_a_later_one_in_the_store(start):
+@pytest.mark.parametrize("microseconds", [100, 2000])  # Of a step. A round has 6,000.
+async def test_a_crowd_of_new_actors_does_not_keep_a_later_one_in_the_store(start, microseconds):
     app, order = perdure.App(), []
 
     @app.actor
     async def crowded(ctx):
         order.append(ctx.id)
-        machine.env.time += 100  # So a round takes about 60 of them.
+        machine.env.time += microseconds
 
     @app.actor
     async def other(ctx):
@@ -26,4 +27,4 @@ async def test_a_crowd_of_new_actors_does_not_keep_a_later_one_in_the_store(star
     await machine.commit()
     await machine.settle(spawn(other, "other"))
     assert len(order) == 2001
-    assert order.index("other") < 300
+    assert order.index("other") < 400

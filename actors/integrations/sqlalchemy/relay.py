@@ -29,7 +29,7 @@ _MOST_ROWS: Final = 250
 _MOST_BYTES: Final = 4 << 20  # A batch ends with the row that takes it past this.
 _PATIENCE: Final = 0.5  # Seconds for which an open batch is left to the relay that opened it.
 
-_IN_BATCH: Final = OUTBOX.c.id.in_(sa.bindparam("ids", expanding=True, literal_execute=True))
+_IN_BATCH: Final = OUTBOX.c.id.in_(sa.bindparam("ids", expanding=True))
 _WAITING: Final = sa.select(OUTBOX.c.id).where(WAITING).order_by(OUTBOX.c.id)
 _ANY_WAITING: Final = _WAITING.suffix_with("LIMIT 1")  # `limit` would take a parameter.
 _SIZE: Final = sa.func.length(OUTBOX.c.body)
@@ -41,11 +41,10 @@ _REFUSE: Final = OUTBOX.update().where(OUTBOX.c.id == sa.bindparam("row"))
 _STATE: Final = sa.select(RELAY.c.source, RELAY.c.number, RELAY.c.batch).with_for_update()
 _SAVE: Final = RELAY.update()
 # Free the lock if this process is stopped, and flush the commit whatever the application has set.
-_POSTGRES_STATE: Final = _STATE.add_columns(
-    sa.text("set_config('idle_in_transaction_session_timeout', '5s', true)"),
-    sa.text("""set_config('synchronous_commit',
-        coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)"""),
-)
+_POSTGRES_SETTINGS: Final = """
+    SELECT set_config('idle_in_transaction_session_timeout', '5s', true),
+        set_config('synchronous_commit',
+            coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)"""
 
 
 @dataclass
@@ -116,7 +115,7 @@ class Relay:
         any_waiting = driver_sql(_ANY_WAITING, db.dialect, db.schema_for_object(OUTBOX))
         try:
             with closing(db.connection.cursor()) as cursor:
-                cursor.execute(any_waiting)
+                cursor.execute(any_waiting, ())
                 if not cursor.fetchall():
                     return True
             db.connection.rollback()
@@ -125,8 +124,9 @@ class Relay:
         return False
 
     def _lock(self, db: sa.Connection) -> _Batch:
-        lock = _POSTGRES_STATE if db.dialect.name == "postgresql" else _STATE
-        while (state := db.execute(lock).first()) is None:
+        if db.dialect.name == "postgresql":
+            db.exec_driver_sql(_POSTGRES_SETTINGS)
+        while (state := db.execute(_STATE).first()) is None:
             first = {"id": 1, "source": _new_source(), "number": 0, "batch": ""}
             db.execute(upsert(RELAY, db.dialect.name).on_conflict_do_nothing(), first)
         return _Batch(state.source, state.number, [*map(int, state.batch.split())])

@@ -115,6 +115,15 @@ class Flow:
         assert admitted(rig.b) == ["y"]
         assert len(rig.mail("y")) == 1
 
+    def test_a_freed_place_is_reported_by_a_commit_that_searches_for_jobs(self, rig: Rig) -> None:
+        rig.a.spawn("busy", "parent")
+        rig.client.spawn("x")
+        rig.client.spawn("y")
+        assert admitted(rig.a) == ["x"]
+        schedule = rig.a.turn_of("busy", w.Schedule(1, "job", b""))
+        rig.a.claiming(schedule, rig.a.turn_of("x", ending=w.End("completed", b"")), jobs=0)
+        assert rig.a.receipt.due == rig.now
+
     def test_a_called_namesake_and_a_cancelled_actor_need_no_place(self, rig: Rig) -> None:
         rig.client.spawn("x")
         assert admitted(rig.a) == ["x"]

@@ -29,7 +29,6 @@ def schedule(tx: Transaction, actor: Actor, effect: w.Schedule, lane: int) -> No
         tx.notices.append(notice)
     else:
         claim, owner, due, place = 0, None, tx.now, lane
-        tx.note_due(due)
     job = JobState(address, claim, 1, 0, owner, due, "", None, 0, affinity)
     job.group_name, job.priority, job.lane, job.size = group, priority, place, size
     if size or body[:1] == SEALED:
