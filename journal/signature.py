@@ -24,6 +24,7 @@ from perdure.journal.errors import PayloadError, UsageError
 from perdure.journal.large import pieces
 
 _NO_KEYWORDS: Final = b"[]"
+_BEFORE_FIRST: Final = _NO_KEYWORDS + SEPARATOR
 _POSITIONAL: Final = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -84,6 +85,8 @@ class Signature:
         plan = self._plan
         if not kwargs and len(args) in plan.counts:
             try:
+                if len(args) == 1:  # The usual case, in half the time.
+                    return _BEFORE_FIRST + plan.encoders[0](args[0])
                 return SEPARATOR.join([_NO_KEYWORDS, *map(call, plan.encoders, args)])
             except PayloadError:
                 pass  # The long way names the parameter.

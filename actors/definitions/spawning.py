@@ -48,12 +48,12 @@ def spawn_request(
                 raise UsageError(f"a timeout must be positive, not {timeout!r}")
             placed["timeout"] = micros(timeout)
         return name, arguments, plain | placed, signature
-    if isinstance(target, str):
-        return target, encode_arguments(args), {}, None
-    if isinstance(target, Prepared):
-        return *target, None
     if isinstance(target, Actor):
         detail: SpawnOptions = {"version": target.version} if target.version > 1 else {}
+    elif isinstance(target, str):
+        return target, encode_arguments(args), {}, None
+    elif isinstance(target, Prepared):
+        return *target, None
     elif isinstance(target, Activity):
         options = target.call_options
         detail = _job_detail(options) if options else {}

@@ -102,9 +102,10 @@ def check_delivery(engine: Incarnation, ids: Container[str]) -> None:
 
 def require_no_namesake(engine: Incarnation, target: object) -> None:
     """Stall the actor if other code has `target`'s name. Replay could not repeat an exception."""
-    if engine.recording is None and engine.running:
+    if target is not engine.good_target and engine.recording is None and engine.running:
         try:
             engine.config.catalog.require_no_namesake(target)
+            engine.good_target = target
         except UsageError as error:
             engine.halt(UsageError(f"{error},{here()}"))
 

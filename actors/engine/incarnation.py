@@ -83,7 +83,7 @@ class Incarnation:
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "method",
         "rules_version", "flush_kv", "has_fresh_waits", "dependencies", "watching", "advice",
         "last_arguments", "issued", "paused", "shared", "has_slow_reads", "closed", "label_keys",
-        "cause",
+        "cause", "good_target",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -150,6 +150,7 @@ class Incarnation:
 
         self.checks = self.status_checks = 0  # See `checks`.
         self.good_name: object = Incarnation  # The last name to pass; at first, what none can be.
+        self.good_target: object = None  # The last definition to have no namesake.
         self.unwinds = 0
         # A cancel was waiting at the start, so no operation opens until the cancel is applied.
         self.cancel_is_next = False
