@@ -208,10 +208,11 @@ def test_a_commit_lets_go_rather_than_wait_out_of_order(rig, outsider, wait_for_
 def test_a_deadlock_is_retried_unseen(rig, outsider, wait_for_blocked):
     rig.a.spawn("x")
     rig.a.turn("x", w.Schedule(1, "job", b""))
+    outsider.execute("SET deadlock_timeout = '1min'")  # So that the commit is the victim.
     outsider.execute("SELECT 1 FROM jobs FOR UPDATE")
     blocked = in_thread(rig.a.turn, "x", w.StopJob(1))
     wait_for_blocked()
-    lock(outsider, "x")  # The commit has waited longer, so the server makes it the victim.
+    lock(outsider, "x")
     outsider.execute("ROLLBACK")
     blocked.result()
     assert rig.results("x") == [(1, w.CANCELLED, b"")]
