@@ -592,6 +592,11 @@ class Poll(WorkerWrite[Polled | None]):
     turns: dict[object, Any] = field(default_factory=dict, compare=False)
     backlog: bool = False  # An earlier poll left jobs for lack of room, and now there is some.
 
+    @property
+    def seeks_jobs(self) -> bool:
+        """Whether it searches for jobs even if the commit leaves no new one unclaimed."""
+        return self.search or self.backlog
+
 
 @immutable
 class Join(WorkerWrite[Outcome]):

@@ -54,8 +54,7 @@ def check_kv_entry(engine: Incarnation, key: str, payload: bytes) -> None:
 def _check_kv_value(entry: tuple[Incarnation, str, bytes], what: str) -> None:
     engine, key, payload = entry
     limits = engine.config.limits
-    if len(payload) > limits.safe_size:
-        limits.check_payload(payload, what)
+    limits.check_payload(payload, what)
     engine.kv.require_room(key, payload, limits)
 
 

@@ -82,7 +82,7 @@ class Messaging(ContextBase):
             check_automatic_id(engine, name)
         else:
             check_name(engine, id, "an id")
-        target: Any = {"id": id, **detail} if detail else {"id": id}
+        target: Any = {"id": id, **detail}
         op: Remote[Any] = Remote(engine, kind, name, target, arguments)
         op.decode = codec.untyped if signature is None else signature.result_decoder
         return op

@@ -72,8 +72,7 @@ class Operation(Op[T_co]):
         return value
 
     def use(self) -> None:
-        if self.engine.dead or not self.engine.running:
-            self.engine.require_running()
+        self.engine.require_running()
         if self.used:
             raise UsageError(_REUSED)
         self.used = True

@@ -66,8 +66,7 @@ class Timer(Effect[None]):
     answers = (events.FIRED,)
 
     def __init__(self, engine: Incarnation, delay: int, deadline: int | None) -> None:
-        self.engine = engine
-        self.used = True
+        super().__init__(engine)
         self._delay = delay
         self._deadline = deadline
 

@@ -60,7 +60,7 @@ class Claiming:
                 self._alarm = self._env.at(moment, self._wake)
 
     def should_poll(self) -> bool:
-        return self._should_search() or (self._jobs_wait and self._has_slot())
+        return self._should_search() or self._can_refill()
 
     def _should_search(self) -> bool:
         if self.stopped:  # Only to hear whether a running activity has been cancelled.
@@ -69,8 +69,8 @@ class Claiming:
             self._actors_wait and self._free_places(_MOST_CLAIMED) and self._cache.claim_budget()
         )
 
-    def _has_slot(self) -> bool:
-        return not self.stopped and self._free_slots() > 0
+    def _can_refill(self) -> bool:
+        return self._jobs_wait and not self.stopped and self._free_slots() > 0
 
     # How much
 
@@ -78,7 +78,7 @@ class Claiming:
         extra = self._extra_places() if self._actors_wait else 0
         if search := bool(extra) or self._should_search():
             self._search_at = _NEVER
-        backlog = self._jobs_wait and self._has_slot()
+        backlog = self._can_refill()
         if self.stopped or not (search or backlog or may_create_work):
             return Poll(self.actor_routes, {}, 0, 0, False) if search else None
         jobs, actor_bytes = self._free_slots(), self._cache.claim_budget()

@@ -44,7 +44,7 @@ class InlineCommitPolicy:
 
 def _size(write: Write[Any]) -> float:
     if type(write) is Poll:
-        return math.inf if write.search or write.backlog else 0
+        return math.inf if write.seeks_jobs else 0
     if type(write) is Send:
         return sum([len(body) for _, body in write.parts])
     if type(write) is Spawn:

@@ -81,8 +81,7 @@ class Recall:
 
     def covers(self, db: PostgresSession, worker: str | None, needs: Needs) -> bool:
         """Whether all is known that a commit would read first."""
-        searches = needs.poll and (needs.poll.search or needs.poll.backlog)
-        if worker != self._worker or needs.requests or searches:
+        if worker != self._worker or needs.requests or (needs.poll and needs.poll.seeks_jobs):
             return False
         if not needs.actors or (needs.fresh and db.next_uid is None):
             return False

@@ -52,11 +52,11 @@ def _poll_needs(needs: Needs, write: Poll) -> None:
 @rule(Poll, _poll_needs)
 def poll(tx: Transaction, write: Poll) -> Polled | None:
     """News of the worker's actors is collected earlier, as the commit loads its first rows."""
-    if not (write.search or write.backlog or tx.left_new_job):
+    if not (write.seeks_jobs or tx.left_new_job):
         return None
     tx.save()
     actors, activities = _Actors(tx, write), _Jobs(tx, write)
-    suspect = write.suspect and (write.search or write.backlog)
+    suspect = write.suspect and write.seeks_jobs
     # For each kind: whether there is room for ordinary work, and for a suspect.
     rooms: list[tuple[_Actors | _Jobs, bool, bool]] = [
         (actors, write.search and not actors.is_full, suspect and write.search),
