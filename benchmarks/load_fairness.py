@@ -312,9 +312,9 @@ CASES = [
     *both("queued-children", partial(queued_children, brood), 50_000, FAIR),
     *both("children-in-parts", partial(queued_children, brood_in_parts), 50_000, FAIR),
     *both("due-timers", due_timers, 50_000, FAIR),
-    Case("wide-gather", partial(wide_gather, brood), 200_000, targets=PROMPT),
-    # To make so many operations with no `await` between them would take longer than the lease.
-    Case("wide-gather/10x", partial(wide_gather, brood_in_parts), 2_000_000, targets=PROMPT),
+    # At ten times, it fails if the worker takes longer than its lease to make the operations.
+    *both("wide-gather", partial(wide_gather, brood), 200_000, PROMPT, slow=True),
+    Case("gather-in-parts/10x", partial(wide_gather, brood_in_parts), 2_000_000, targets=PROMPT),
     *both("cancelled-gather", cancelled_gather, 20_000, {}, slow=True),
     *both("same-argument", partial(shared_argument, False), 200, ONCE),
     *both("shared-argument", partial(shared_argument, True), 520, ONCE),
