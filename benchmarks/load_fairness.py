@@ -312,8 +312,7 @@ CASES = [
     *both("queued-children", partial(queued_children, brood), 50_000, FAIR),
     *both("children-in-parts", partial(queued_children, brood_in_parts), 50_000, FAIR),
     *both("due-timers", due_timers, 50_000, FAIR),
-    # At ten times, it fails if the worker takes longer than its lease to make the operations.
-    *both("wide-gather", partial(wide_gather, brood), 200_000, PROMPT, slow=True),
+    *both("wide-gather", partial(wide_gather, brood), 200_000, PROMPT),
     Case("gather-in-parts/10x", partial(wide_gather, brood_in_parts), 2_000_000, targets=PROMPT),
     *both("cancelled-gather", cancelled_gather, 20_000, {}, slow=True),
     *both("same-argument", partial(shared_argument, False), 200, ONCE),

@@ -19,6 +19,7 @@ MIB: Final = 1024 * 1024
 MAX_NAME: Final = 1024  # A PostgreSQL index entry holds 2,704 bytes, and may need two names.
 MAX_LABELS: Final = 32  # Of one actor.
 MAX_LABEL: Final = 512  # A key, a value and an id share an index entry.
+MAX_OPERATIONS: Final = 5_000_000  # An actor that makes so many without waiting stalls.
 
 _NOTE_ROOM: Final = 4  # A note can be longer than the JSON that it describes.
 _STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes.

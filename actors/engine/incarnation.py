@@ -36,7 +36,7 @@ from perdure.journal.details import Burial, Detail, burial_of, cut_of, opening_o
 from perdure.journal.errors import Cancelled, JournalMismatch, PayloadError, UsageError
 from perdure.journal.events import Event, new_event
 from perdure.journal.failures import decisive, encode_error, read_error
-from perdure.journal.limits import Limits
+from perdure.journal.limits import MAX_OPERATIONS, Limits
 from perdure.journal.notices import Advice
 from perdure.journal.signature import Signature
 from perdure.mailbox.envelope import QUEUE
@@ -72,6 +72,7 @@ class EngineConfig:
     catalog: Catalog
     limits: Limits
     should_continue: Callable[[str, int, int], bool]
+    on_progress: Callable[[], None] = lambda: None  # Called now and then during a long step.
 
 
 class Incarnation:
@@ -83,7 +84,7 @@ class Incarnation:
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "method",
         "rules_version", "flush_kv", "has_fresh_waits", "dependencies", "watching", "advice",
         "last_arguments", "issued", "paused", "shared", "has_slow_reads", "closed", "label_keys",
-        "cause", "good_target",
+        "cause", "good_target", "made",
     )  # fmt: skip
 
     root: Fiber[Any]
@@ -138,6 +139,7 @@ class Incarnation:
         self.tasks: dict[RunningTask[Any], None] = UNUSED
         self.ready: list[tuple[Callable[[Any, Any], None], Any, BaseException | None]] = []
         self.issued = 0  # The weight of the commands that the current input has caused.
+        self.made = 0  # The operations that it has caused to be made.
         self.paused = False  # `ready` waits for the next turn.
         self.shared: dict[bytes, bytes] = UNUSED  # Large values of operations made for this input.
         self.cleaning = 0  # Fibers that were cancelled and have not ended.
@@ -171,7 +173,8 @@ class Incarnation:
         self.now = now
         if (arrived, position) > self.frontier:
             self.frontier = (arrived, position)
-        self.running, self.paused, self.issued = True, False, 0
+        self.running, self.paused = True, False
+        self.issued = self.made = 0
         try:
             op = self.open.get(number)
             if op is None or kind not in op.answers:
@@ -288,6 +291,12 @@ class Incarnation:
         return self.paused
 
     # What user code does
+
+    def note_progress(self) -> None:
+        """Let a step go on that is making many operations, unless it seems endless."""
+        if self.made >= MAX_OPERATIONS and self.recording is None:
+            self.halt(mistakes.too_many_operations(self.made, here()))
+        self.config.on_progress()
 
     def record(
         self,

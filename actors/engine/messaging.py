@@ -21,6 +21,8 @@ from perdure.mailbox.envelope import QUEUE, SIGNAL
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
+_NEW_CHILD = {"id": None}  # Shared until a call opens, as a wide gather holds many that have not.
+
 
 class Messaging(ContextBase):
     _engine: Incarnation
@@ -82,7 +84,8 @@ class Messaging(ContextBase):
             check_automatic_id(engine, name)
         else:
             check_name(engine, id, "an id")
-        target: Any = {"id": id, **detail}
+        is_plain_call = kind == events.CALL and id is None and not detail
+        target: Any = _NEW_CHILD if is_plain_call else {"id": id, **detail}
         op: Remote[Any] = Remote(engine, kind, name, target, arguments)
         op.decode = codec.untyped if signature is None else signature.result_decoder
         return op

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any, cast
 
 from perdure.definitions.places import EVENT_LOOPS, at, package_of, where
-from perdure.journal.errors import Cancelled, Fail, PayloadError, UsageError, WorkError
+from perdure.journal.errors import Cancelled, Fail, LimitError, PayloadError, UsageError, WorkError
 from perdure.journal.failures import ORIGIN
 
 _REMEDIES = {
@@ -93,6 +93,13 @@ def forgotten_await(file: str, line: int) -> UsageError:
     return UsageError(
         f"the operation{at(file, line)} was never started. "
         "Put `await` before it, or give it to ctx.task(...) to run it in the background"
+    )
+
+
+def too_many_operations(count: int, place: str) -> LimitError:
+    return LimitError(
+        f"the actor made {count:,} operations without waiting for any{place}, and that is the "
+        "limit. If it is not an endless loop, make and gather them in parts"
     )
 
 

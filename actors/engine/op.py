@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
+_STRIDE = 10_000  # To make so many operations counts as progress, though none is awaited.
 _REUSED = (
     "this operation was already awaited or given to race, gather or task. Make a new one each "
     "time, or keep it in ctx.task(...) to await it more than once"
@@ -135,6 +136,9 @@ class Effect(Operation[T_co]):
         engine = self.engine
         if engine.unawaited.origin and engine.running:  # The code may never block.
             engine.halt_forgotten()
+        engine.made += 1
+        if not engine.made % _STRIDE and engine.running:
+            engine.note_progress()
         # To save time, skip two frames that are always the library's. `judge` skips any others.
         frame: Any = sys._getframe(2)
         origin = [(frame.f_code, frame.f_lasti)]

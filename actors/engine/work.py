@@ -232,7 +232,8 @@ class Remote(Work[T_co]):
         if self._kind in (events.CALL, events.SPAWN):
             engine.issued += _PER_ACTOR
         if not self.detail["id"]:
-            self.detail["id"] = automatic_id(self._name, engine.now, engine.derive(engine.ops + 1))
+            id = automatic_id(self._name, engine.now, engine.derive(engine.ops + 1))
+            self.detail = self.detail | {"id": id}
         if self._kind in _DEPENDENT:
             if method is not None and method.held and (error := method.save()) is not None:
                 return self.complete(None, error)

@@ -48,6 +48,10 @@ class Lease:
         self._stuck_for = 0.0
         self._loop_thread = threading.get_ident()
 
+    def note_progress(self) -> None:
+        """Give the current step a whole lease again."""
+        self.step = object()
+
     def take_beats(self) -> list[Heartbeat]:
         return [self.beats.popleft() for _ in range(len(self.beats))]
 

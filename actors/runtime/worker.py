@@ -82,10 +82,10 @@ class Worker:
     ) -> None:
         """`on_loss` is called when someone else may have ended an actor that was here."""
         catalog, slots = settings.catalog, min(settings.max_activities, 2**31)  # A store's most.
-        config = EngineConfig(catalog, limits, plugins.should_continue)
         routes = catalog.actor_routes(), catalog.job_routes(settings.tags) if slots else {}
         self.state = JOINING
         self.lease = Lease(store, settings.lease, lambda: len(self.cache.active))
+        config = EngineConfig(catalog, limits, plugins.should_continue, self.lease.note_progress)
         self.cache = ActorCache(config, env, self.lease, settings.max_resident, wake)
         self._recordings = Recordings(store, env, wake)
         parts = catalog, env, plugins, limits, settings.deps, self._recordings

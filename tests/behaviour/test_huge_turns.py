@@ -1,11 +1,13 @@
 """An actor that starts a great deal at once does so over several turns."""
 
+import time
+
 import pytest
 from behaviour.harness import both_stores, once, recorded, until
 
 import perdure
 from perdure import testing
-from perdure.engine import activation, incarnation
+from perdure.engine import activation, incarnation, op
 from perdure.journal import writes as w
 
 pytestmark = pytest.mark.anyio
@@ -147,3 +149,20 @@ async def test_a_worker_that_stops_between_the_turns_is_replaced(rig, app, ran, 
     async with rig.open(app) as rt:
         assert await rt.ref("wide").result() == [*range(COUNT)]
         assert len(await recorded(rt.ref("wide"), "activity")) == COUNT
+
+
+@once
+async def test_to_make_operations_may_take_longer_than_the_lease(rig, app, monkeypatch, caplog):
+    monkeypatch.setattr(op, "_STRIDE", 2)
+
+    def slowly(ctx):
+        time.sleep(0.02)
+        return ctx.sleep(0)
+
+    @app.actor
+    async def wide(ctx):
+        return len(await ctx.gather(*(slowly(ctx) for _ in range(80))))
+
+    async with rig.open(app, lease=0.5) as rt:
+        assert await (await rt.spawn(wide)).result() == 80
+    assert "longer than the lease" not in caplog.text

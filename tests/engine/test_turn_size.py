@@ -6,8 +6,8 @@ import pytest
 from engine.rig import EPOCH, Rig, start, work
 from engine.test_entity_calls import Entity
 
-from perdure import Cancelled, Limits, PayloadError
-from perdure.engine import incarnation
+from perdure import Cancelled, LimitError, Limits, PayloadError
+from perdure.engine import incarnation, op
 from perdure.journal import codec, events, large
 from perdure.journal.time import SECOND
 
@@ -142,3 +142,35 @@ def test_a_turn_says_how_much_a_replay_would_read():
     rig = start(actor, "").send("a", "x" * 5000).work()
     assert 5000 < rig.stored.turns[-1].size < 6000
     assert 100 < rig.send("a", 0).turn().size < 200
+
+
+@pytest.fixture
+def ten_at_most(monkeypatch):
+    monkeypatch.setattr(op, "_STRIDE", 2)
+    monkeypatch.setattr(incarnation, "MAX_OPERATIONS", 10)
+
+
+async def in_rounds(ctx, *counts):
+    for count in counts:
+        await gathered(ctx, count)
+
+
+def test_the_limit_on_operations_is_for_each_input(ten_at_most):
+    rig = Rig(in_rounds, 8, 8, 9).work().at(1).work()
+    assert (rig.stored.row.status, len(rig.events(events.TIMER))) == ("running", 16)
+    rig.at(2).work()  # The gather itself is the tenth.
+    assert (rig.stored.row.status, type(rig.fault)) == ("stalled", LimitError)
+    assert f"made 10 operations without waiting for any at {__file__}" in str(rig.fault)
+
+
+def test_replay_has_no_limit_on_operations(request):
+    rig = Rig(gathered, 20).work()
+    request.getfixturevalue("ten_at_most")
+    assert rig.evict().at(1).work().stored.row.status == "completed"
+
+
+def test_calls_that_are_made_together_get_ids_of_their_own():
+    async def actor(ctx):
+        await ctx.gather(*(ctx.call("other") for _ in range(3)))
+
+    assert len({event.detail["id"] for event in Rig(actor).work().events(events.CALL)}) == 3
