@@ -83,7 +83,7 @@ def _plain_json(value: Any) -> bytes | None:
     try:
         data = orjson.dumps(value, option=_JSON_ONLY)
         if cls is str or orjson.loads(data) == value:
-            return bytes(memoryview(data))  # orjson's own result holds 4 KB, however short.
+            return b"%b" % data  # A copy, as orjson's own result holds 4 KB, however short.
     except (TypeError, ValueError):
         pass
     return None
