@@ -23,7 +23,7 @@ def waits_of(engine: Incarnation) -> bytes:
         waits.append((kind, name, deadline, op.since))
         if len(waits) == _WAITS_SHOWN:
             break
-    return orjson.dumps(waits)[:-1] + b"]"  # A copy, as what orjson returns holds 4 KB.
+    return b"%b" % orjson.dumps(waits)  # A copy, as what orjson returns holds 4 KB.
 
 
 def may_be_deadlocked(engine: Incarnation, unread: int) -> bool:

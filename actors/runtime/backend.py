@@ -62,7 +62,7 @@ class Backend:
         if self.is_trio:
             return sys.modules["trio"].lowlevel.spawn_system_task(main, *args, context=Context())
         # Not `create_task`: the host's task factory could start it eagerly, inside the caller.
-        task = asyncio.Task(main(*args), loop=self._native, context=Context())
+        task = asyncio.Task(main(*args), loop=self._native, name="perdure", context=Context())
         self._tasks.add(task)  # The loop's own reference is weak.
         return task
 

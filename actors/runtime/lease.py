@@ -71,7 +71,7 @@ class Lease:
         self, store: LocalStore, earlier: list[Heartbeat], writes: Sequence[Write[Any]]
     ) -> Receipt | None:
         """As `commit`, on the event loop. None during a beat, as their order would be unknown."""
-        if not self._beating.acquire(blocking=False):
+        if not self._beating.acquire(False):
             return None
         try:
             if self.beats:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from itertools import filterfalse
 from operator import attrgetter
 from typing import Any, Final, cast
 
@@ -216,8 +215,8 @@ class Transaction:
         self.accept_actors(keys, self.request_actors(keys, late=True))
 
     def request_actors(self, keys: Collection[ActorKey], *, late: bool) -> Iterable[Row]:
-        uncached = filterfalse(self.cache.actors.__contains__, keys)
-        if not (missing := [*filterfalse(self.found.__contains__, uncached)]):
+        cached, found = self.cache.actors, self.found
+        if not (missing := [key for key in keys if key not in cached and key not in found]):
             return ()
         if late:
             self.locked_late += missing
@@ -341,9 +340,10 @@ class Transaction:
         return self.cache.jobs.get(address)
 
     def request_jobs(self, addresses: Iterable[Address]) -> Iterable[Row]:
-        missing = [*filterfalse(self.cache.jobs.__contains__, addresses)]
+        if not (missing := [address for address in addresses if address not in self.cache.jobs]):
+            return ()
         self.no_jobs.update(missing)  # Until the answer shows otherwise.
-        return self.db.query(_JOBS, rows=missing) if missing else ()
+        return self.db.query(_JOBS, rows=missing)
 
     def accept_jobs(self, rows: Iterable[Row]) -> list[records.JobState]:
         """Take rows of JOB_STATE_COLUMNS, read since the last flush."""

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, Final
 
 from perdure.journal.errors import StoreError
@@ -46,7 +45,7 @@ class SqliteStore(SqlStore, LocalStore):
 
     def __init__(self, database: "SqliteDatabase", options: StoreOptions) -> None:
         super().__init__(database, replace(options, create=True))  # `database` enforces `create`.
-        self._write_now = partial(database.write, wait=False)
+        self._write_now = lambda action, durable: database.write(action, durable, False)
 
     def commit_now(self, worker: str | None, writes: Sequence[Write[Any]]) -> Receipt | None:
         try:

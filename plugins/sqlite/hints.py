@@ -6,7 +6,6 @@ The memory is the content of the write lock's file. Its first word counts the to
 import mmap
 import os
 import threading
-from array import array
 from typing import Final
 
 from perdure.journal.hints import Changes
@@ -45,13 +44,9 @@ class HintRing:
             if isinstance(changes, bool) or len(changes) > _REACH:
                 count += _SLOTS  # Whoever has fallen so far behind takes anything to have changed.
             else:
-                start = 1 + count % _SLOTS
-                if start + len(changes) <= len(words):
-                    words[start : start + len(changes)] = array("I", changes)
-                else:
-                    for offset, each in enumerate(changes, count):
-                        words[1 + offset % _SLOTS] = each
-                count += len(changes)
+                for each in changes:
+                    words[1 + count % _SLOTS] = each
+                    count += 1
             words[0] = self._seen = count % _WRAP
 
     def heard(self) -> Changes:
