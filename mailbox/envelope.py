@@ -65,4 +65,6 @@ class Envelope:
         return self.channel.startswith(SIGNAL)
 
     def payloads(self) -> list[bytes]:
+        if self.count == 1:  # The usual case. Searching is many times quicker than splitting.
+            return [self.body.rpartition(b"\n")[2]]
         return self.body.split(b"\n")[-self.count :]

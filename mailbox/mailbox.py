@@ -189,7 +189,8 @@ class Mailbox:
 
     def _open_first(self, channel: Channel) -> None:
         envelope = channel.envelopes[0]
-        channel.lines = envelope.payloads()[::-1]
+        channel.lines = envelope.payloads()
+        channel.lines.reverse()
         channel.next = envelope.last - envelope.count + 1
 
     def _forget_if_empty(self, channel: Channel) -> None:
