@@ -22,7 +22,7 @@ def split(data: bytes, known: Sequence[bytes] = ()) -> tuple[bytes, list[bytes]]
     places, kept, done, length = [], [], 0, 0
     start = data.find(b"\n") + 1 if data[8:11] == b'[["' else 0  # Past a chunk's headers.
     while start + LARGE <= len(data):
-        if (cut := max(data.rfind(mark, start, start + LARGE) for mark in _BOUNDARIES)) >= 0:
+        if (cut := _some_boundary(data, start)) >= 0:
             start = cut + 1
             continue
         if (value := _value_at(data, start, (*values[-1:], *known))) not in values:
@@ -34,6 +34,14 @@ def split(data: bytes, known: Sequence[bytes] = ()) -> tuple[bytes, list[bytes]]
     if not values:
         return data, values
     return b"".join([b",".join(places), b"\n", *kept, data[done:]]), values
+
+
+def _some_boundary(data: bytes, start: int) -> int:
+    """The last of its kind in the next `LARGE` bytes, or -1 if they have none."""
+    for mark in _BOUNDARIES:
+        if (found := data.rfind(mark, start, start + LARGE)) >= 0:
+            return found
+    return -1
 
 
 def _value_at(data: bytes, start: int, likely: Iterable[bytes]) -> bytes:

@@ -126,7 +126,10 @@ def require_labels(labels: object, removing: bool) -> dict[str, Any]:
 
 def _depth_over(limit: int, text: bytes) -> int:
     """The nesting of JSON `text` if that is over `limit`, or else 0."""
-    if not text.startswith((b"[", b"{")) or text.count(b"[") + text.count(b"{") <= limit:
+    if not text.startswith((b"[", b"{")):
+        return 0
+    # Count the brackets by removing them, as `replace` scans many times faster than `count`.
+    if len(text) - len(text.replace(b"[", b"", limit + 1).replace(b"{", b"", limit + 1)) <= limit:
         return 0
     outline = (_ESCAPED.sub(b"", text) if b"\\" in text else text).translate(_STEPS, _NOT_STRUCTURE)
     outside_strings = b"".join(outline.replace(b'""', b"").split(b'"')[::2])

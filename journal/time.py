@@ -25,6 +25,8 @@ def seconds(duration: Duration) -> float:
 
 def micros(duration: Duration) -> int:
     """Rounded up, so that nothing ends early, but not on account of a float's last bit."""
+    if type(duration) is int and 0 <= duration <= _LONGEST:  # Spares the slow `round`.
+        return duration * SECOND
     return math.ceil(round(seconds(duration) * SECOND, 3))
 
 
