@@ -67,12 +67,12 @@ class Restart(BaseException):
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """The worker's code, limits and policy. Replay uses only the catalog."""
+    """The worker's code, limits and policy. Only the catalog bears on what replay gives."""
 
     catalog: Catalog
     limits: Limits
     should_continue: Callable[[str, int, int], bool]
-    on_progress: Callable[[], None] = lambda: None  # Called now and then during a long step.
+    extend_step: Callable[[], None] = lambda: None  # Asks for more time for the current step.
 
 
 class Incarnation:
@@ -292,11 +292,11 @@ class Incarnation:
 
     # What user code does
 
-    def note_progress(self) -> None:
-        """Let a step go on that is making many operations, unless it seems endless."""
+    def note_many_operations(self) -> None:
+        """Give more time to a step that makes them, unless it seems endless."""
         if self.made >= MAX_OPERATIONS and self.recording is None:
             self.halt(mistakes.too_many_operations(self.made, here()))
-        self.config.on_progress()
+        self.config.extend_step()
 
     def record(
         self,

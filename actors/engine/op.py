@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
-_STRIDE = 10_000  # To make so many operations counts as progress, though none is awaited.
+_MANY = 10_000  # Operations that are made for one input.
 _REUSED = (
     "this operation was already awaited or given to race, gather or task. Make a new one each "
     "time, or keep it in ctx.task(...) to await it more than once"
@@ -137,8 +137,8 @@ class Effect(Operation[T_co]):
         if engine.unawaited.origin and engine.running:  # The code may never block.
             engine.halt_forgotten()
         engine.made += 1
-        if not engine.made % _STRIDE and engine.running:
-            engine.note_progress()
+        if not engine.made % _MANY and engine.running:
+            engine.note_many_operations()
         # To save time, skip two frames that are always the library's. `judge` skips any others.
         frame: Any = sys._getframe(2)
         origin = [(frame.f_code, frame.f_lasti)]

@@ -9,7 +9,8 @@ from types import CodeType, FunctionType, ModuleType, NoneType
 from typing import Final
 
 _COMMON: Final = (type, ModuleType, FunctionType, CodeType, Logger)  # They belong to the program.
-_SCALARS: Final = frozenset({int, float, bool, str, bytes, NoneType})
+# By identity, as a class need not be hashable.
+_SCALARS: Final = frozenset(map(id, (int, float, bool, str, bytes, NoneType)))
 _MOST_SAMPLED: Final = 2000
 _WIDEST: Final = 32  # Parts sampled of one object. It falls to 1 as the sample grows.
 
@@ -19,7 +20,7 @@ def footprint(roots: Iterable[object], excluded: tuple[type, ...]) -> int:
     total, seen, skipped = 0.0, set(), _COMMON + excluded
     sample: list[tuple[object, float]] = [([*roots], 1)]  # With how many objects each stands for.
     for each, stands_for in sample:  # The loop appends to the list.
-        is_scalar = type(each) in _SCALARS
+        is_scalar = id(type(each)) in _SCALARS
         if (identity := id(each)) in seen or (not is_scalar and issubclass(type(each), skipped)):
             continue
         seen.add(identity)

@@ -18,6 +18,8 @@ from perdure.journal.writes import Beat, Write
 
 log = logging.getLogger("perdure")
 
+_EXTENDED_LEASES = 6  # By default, enough to make as many operations as an actor may.
+
 
 class StuckStep(Interrupt):
     """One step of an actor has run for longer than the lease."""
@@ -45,12 +47,13 @@ class Lease:
         self._due = time.monotonic() + self._period
         self._renewed = time.monotonic()
         self._seen_step: object = None
+        self._extended: object = None
         self._stuck_for = 0.0
         self._loop_thread = threading.get_ident()
 
-    def note_progress(self) -> None:
-        """Give the current step a whole lease again."""
-        self.step = object()
+    def extend_step(self) -> None:
+        """Let the current step run for several leases."""
+        self._extended = self.step
 
     def take_beats(self) -> list[Heartbeat]:
         return [self.beats.popleft() for _ in range(len(self.beats))]
@@ -122,7 +125,8 @@ class Lease:
             # Counted in beats, so that time while the process is suspended does not count.
             same = step is not None and step == self._seen_step
             self._seen_step, self._stuck_for = step, (self._stuck_for + self._period) * same
-            if self._stuck_for * SECOND < self.length:
+            leases = _EXTENDED_LEASES if step is self._extended else 1
+            if self._stuck_for * SECOND < leases * self.length:
                 return False
             thread = ctypes.c_ulong(self._loop_thread)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(StuckStep))

@@ -85,7 +85,7 @@ class Worker:
         routes = catalog.actor_routes(), catalog.job_routes(settings.tags) if slots else {}
         self.state = JOINING
         self.lease = Lease(store, settings.lease, lambda: len(self.cache.active))
-        config = EngineConfig(catalog, limits, plugins.should_continue, self.lease.note_progress)
+        config = EngineConfig(catalog, limits, plugins.should_continue, self.lease.extend_step)
         self.cache = ActorCache(config, env, self.lease, settings.max_resident, wake)
         self._recordings = Recordings(store, env, wake)
         parts = catalog, env, plugins, limits, settings.deps, self._recordings

@@ -153,7 +153,7 @@ async def test_a_worker_that_stops_between_the_turns_is_replaced(rig, app, ran, 
 
 @once
 async def test_to_make_operations_may_take_longer_than_the_lease(rig, app, monkeypatch, caplog):
-    monkeypatch.setattr(op, "_STRIDE", 2)
+    monkeypatch.setattr(op, "_MANY", 2)
 
     def slowly(ctx):
         time.sleep(0.02)
@@ -161,8 +161,26 @@ async def test_to_make_operations_may_take_longer_than_the_lease(rig, app, monke
 
     @app.actor
     async def wide(ctx):
-        return len(await ctx.gather(*(slowly(ctx) for _ in range(80))))
+        return len(await ctx.gather(*(slowly(ctx) for _ in range(75))))
 
-    async with rig.open(app, lease=0.5) as rt:
-        assert await (await rt.spawn(wide)).result() == 80
+    async with rig.open(app, lease=0.75) as rt:
+        assert await (await rt.spawn(wide)).result() == 75
     assert "longer than the lease" not in caplog.text
+
+
+@once
+async def test_a_step_that_makes_operations_for_ever_is_interrupted(rig, app, monkeypatch, caplog):
+    monkeypatch.setattr(op, "_MANY", 2)
+    attempts = []
+
+    @app.actor
+    async def endless(ctx):
+        attempts.append(made := [])
+        while len(attempts) == 1:
+            time.sleep(0.002)
+            made.append(ctx.sleep(0))
+        return "second attempt"
+
+    async with rig.open(app, lease=0.1) as rt:
+        assert await (await rt.spawn(endless)).result() == "second attempt"
+    assert "longer than the lease" in caplog.text

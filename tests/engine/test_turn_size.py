@@ -146,7 +146,7 @@ def test_a_turn_says_how_much_a_replay_would_read():
 
 @pytest.fixture
 def ten_at_most(monkeypatch):
-    monkeypatch.setattr(op, "_STRIDE", 2)
+    monkeypatch.setattr(op, "_MANY", 2)
     monkeypatch.setattr(incarnation, "MAX_OPERATIONS", 10)
 
 

@@ -207,3 +207,12 @@ async def test_a_footprint_survives_cycles_depth_and_a_broken_sizeof():
     for _ in range(5000):
         chain.append(chain := [first])
     assert 100 * KB < footprint([first], ()) < 1000 * KB
+
+
+async def test_a_footprint_needs_no_hash_of_a_class():
+    class Unhashable(type):
+        __hash__ = None
+
+    value = Unhashable("Odd", (), {})()
+    value.text = "x" * 100 * KB
+    assert 100 * KB < footprint([value], ()) < 110 * KB
