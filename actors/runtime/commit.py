@@ -121,9 +121,7 @@ class Commit:
 
     def succeed(self, receipt: Receipt) -> None:
         self.state = COMMITTED
-        results, outcomes = self.results, receipt.outcomes
-        for index, write in enumerate(self.writes):  # Quicker than a strict `zip`, for a few.
-            results[id(write)] = outcomes[index]
+        self.results = dict(zip(map(id, self.writes), receipt.outcomes, strict=True))
         self.done.set()
 
     def fail(self, error: StoreError | RuntimeClosed) -> None:
