@@ -131,7 +131,7 @@ _payload_of: Final = attrgetter("payload")
 _header_of: Final = itemgetter(slice(-1))
 
 
-def _checksum(body: bytes) -> bytes:
+def checksum(body: bytes) -> bytes:
     return hexlify(zlib.crc32(body).to_bytes(4))
 
 
@@ -139,13 +139,13 @@ def pack(events: list[Event]) -> bytes:
     """A checksum, a line of JSON for all the headers, and a line for each payload."""
     lines = [orjson.dumps([*map(_header_of, events)]), *map(_payload_of, events)]
     # The first join is freed before the second, which reuses its memory.
-    lines[0] = _checksum(b"\n".join(lines)) + lines[0]
+    lines[0] = checksum(b"\n".join(lines)) + lines[0]
     return b"\n".join(lines)
 
 
 def unpack(chunk: bytes) -> list[Event]:
     body = chunk[8:]
-    if chunk[:8] != _checksum(body):
+    if chunk[:8] != checksum(body):
         raise CorruptJournal("its checksum does not match")
     headers, *payloads = pieces(body, b"\n")
     rows = zip(orjson.loads(headers), payloads, strict=True)

@@ -5,7 +5,6 @@ bytes, which is fifty times as fast as unpacking them.
 """
 
 import re
-import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -22,7 +21,7 @@ from perdure.engine.recording import read_chunks
 from perdure.journal import codec, events
 from perdure.journal.details import cut_of
 from perdure.journal.errors import CorruptJournal, UsageError
-from perdure.journal.events import Event
+from perdure.journal.events import Event, checksum
 from perdure.journal.large import join
 from perdure.journal.rows import ActorRow, Chunk
 from perdure.journal.survey import Chunks, Outline
@@ -63,7 +62,7 @@ class Journal:
         for index, lengths in sizes.items():
             notes = [orjson.dumps(f"<{size_of(length)}>") for length in lengths]
             body = join(bodies[index], notes)[8:]
-            bodies[index] = b"%08x%b" % (zlib.crc32(body), body)
+            bodies[index] = checksum(body) + body
         self._bodies, self._sizes, self._first_turn = bodies, sizes, turns[0] if turns else 0
         self._before = [0, *accumulate(map(bytes.count, bodies, repeat(b"\n")))]
         self._unpacked: dict[int, list[Event]] = {}

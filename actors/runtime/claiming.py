@@ -138,7 +138,8 @@ class Claiming:
             self._jobs_wait = polled.jobs_wait
             if polled.actors_wait is not None:
                 self._actors_wait = polled.actors_wait
-                self._unstarted *= polled.actors_wait
+                if not polled.actors_wait:
+                    self._unstarted = 0
             self.search_by(polled.due)
         if receipt.due is not None and (poll is None or not poll.search):
             self.search_by(receipt.due)

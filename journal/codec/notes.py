@@ -90,7 +90,7 @@ def join(data: Any, note: Note | None) -> bytes:
             tag += NOTED + orjson.dumps(rest)
     except orjson.JSONEncodeError as error:  # A note can be a little deeper than its value.
         raise PayloadError(f"cannot store value: {error}") from None
-    return b"%b\t%b" % (text, tag) if tag else bytes(memoryview(text))  # Its own hold 4 KB.
+    return b"%b\t%b" % (text, tag) if tag else b"%b" % text  # A copy, as `text` holds 4 KB.
 
 
 def split(payload: bytes) -> Noted:
