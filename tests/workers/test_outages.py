@@ -117,8 +117,8 @@ def test_a_takeover_and_cut_connections_behind_pgbouncer(postgres_server, reques
             ref = fleet.client.spawn(orders, 10)
             fleet.await_notes("gated", 10)
             heir = fleet.worker(app, lease=0.4)
-            killed.kill()
             assert postgres_server.cut_connections(schema_of(url)) > 0
+            killed.kill()
             fleet.open("go")
             assert ref.result() == [heir.name] * 10
 

@@ -135,9 +135,10 @@ def test_behind_pgbouncer_only_the_lease_tells(postgres_server, request, tmp_pat
             killed = fleet.worker(app, lease=FOR_EVER)
             fleet.url = direct
             [lease] = fleet.leases()
-            killed.kill()
+            fleet.suspend(killed)  # PgBouncer closes a connection whose client dies while using it.
             held = """SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
                 WHERE locktype = 'advisory' AND application_name = %s"""
             assert postgres_server.sql(held, [schema_of(url)]) == []
             assert postgres_server.cut_connections(schema_of(url)) > 0
+            killed.kill()
             assert is_whole(left_after_others_look(fleet, lease))
