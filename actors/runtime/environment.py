@@ -1,7 +1,6 @@
 """Time, chance and threads: all that the test kit replaces to make a runtime repeatable."""
 
 import logging
-import math
 import os
 import queue
 import random
@@ -13,15 +12,15 @@ from functools import partial
 from hashlib import blake2b
 from heapq import heapify, heappop, heappush
 from itertools import count
-from typing import Any, Final, Generic, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import anyio
-import anyio.to_thread
 
 from perdure.definitions.importing import refuse_opening_on_import
 from perdure.journal.generics import T
 from perdure.journal.time import CLOCK_STEP, SECOND
 from perdure.runtime.backend import Backend, Flag
+from perdure.runtime.pool import Call, Pool
 
 # Its time, a tie-breaker, its callback (None once spent), and whether it was set by `after`.
 Alarm: TypeAlias = list[Any]
@@ -44,7 +43,7 @@ class Environment:
         self._cancelled = 0
         self._order = count()
         self._sleep: anyio.CancelScope | None = None
-        self._threads = anyio.CapacityLimiter(math.inf)  # `max_activities` is the only limit.
+        self.pool = Pool(self.backend)
         self._reads = self._readers = 0  # Those awaited or given up, and the threads for them.
         # Looked up in the module, because gevent may patch it after this one is imported.
         self._write_calls: _Calls = queue.SimpleQueue()
@@ -162,7 +161,7 @@ class Environment:
         anyio's threads share a thread-local, which makes them fail side by side if gevent has
         turned threads into greenlets since anyio was imported.
         """
-        call = _Call(partial(copy_context().run, function), self.backend)
+        call = Call(partial(copy_context().run, function), self.backend)
         if self._readers <= self._reads and self._readers < _MOST_READERS:
             _start_thread("perdure-reader", self._read_calls, lambda: None)
             self._readers += 1
@@ -175,12 +174,8 @@ class Environment:
             if call.done.is_set():  # A read that was given up may keep its thread for any time.
                 self._reads -= 1
 
-    async def in_thread(self, function: Callable[[], T]) -> T:
-        # In a list, because trio refuses a function that returns a coroutine.
-        [value] = await anyio.to_thread.run_sync(
-            lambda: [function()], abandon_on_cancel=True, limiter=self._threads
-        )
-        return value
+    def in_thread(self, function: Callable[[], T]) -> Awaitable[T]:
+        return self.pool.run(function)
 
     def on_loop(self, attempt: Awaitable[T]) -> Awaitable[T]:
         """The rest of an activity's attempt that began `in_thread`."""
@@ -198,40 +193,13 @@ class Environment:
 
     async def write(self, function: Callable[[], T]) -> T:
         """Run `function` on the store's thread, even if the caller is cancelled meanwhile."""
-        call = _Call(function, self.backend)
+        call = Call(function, self.backend)
         self._write_calls.put(call.run)
         return await call.outcome()
 
     def post_to_store_thread(self, callback: Callable[[], None]) -> None:
         """From any thread. It is never called if that thread has been stopped."""
         self._write_calls.put(callback)
-
-
-class _Call(Generic[T]):
-    """A function that another thread runs for the event loop."""
-
-    __slots__ = ("function", "_backend", "done", "_value", "_errors")
-
-    _value: T
-
-    def __init__(self, function: Callable[[], T], backend: Backend) -> None:
-        self.function: Callable[[], T] | None = function  # None once nobody wants it run.
-        self._backend, self.done = backend, backend.event()
-        self._errors: list[BaseException] = []
-
-    def run(self) -> None:
-        if (function := self.function) is not None:
-            try:
-                self._value = function()
-            except BaseException as error:
-                self._errors.append(error)
-            self._backend.post(self.done.set)
-
-    async def outcome(self) -> T:
-        await self.done.wait()
-        if self._errors:
-            raise self._errors.pop()  # Kept, the error and its traceback would form a cycle.
-        return self._value
 
 
 def _start_thread(name: str, calls: _Calls, between: Callable[[], float | None]) -> None:

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 from perdure.journal.generics import T
@@ -83,7 +84,7 @@ class Threads:
         thread = _Thread(activity)
         self._awaited += 1
         try:
-            return await self._env.in_thread(lambda: self._run(thread, running, function))
+            return await self._env.in_thread(partial(self._run, thread, running, function))
         finally:
             self._awaited -= 1
             if thread in self._begun:
