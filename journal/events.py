@@ -17,9 +17,9 @@ import orjson
 from perdure.journal import codec
 from perdure.journal.details import Detail, target_of
 from perdure.journal.errors import CorruptJournal
-from perdure.journal.large import pieces
 from perdure.journal.signature import plain_arguments
 from perdure.journal.time import to_datetime
+from perdure.mailbox.lines import pieces
 
 FORMAT: Final = 1
 # The rules rise whenever the same events would make the same code act differently. A run starts

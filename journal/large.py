@@ -10,7 +10,6 @@ FRAMED: Final = b"\0\0framed "
 Named: TypeAlias = tuple[str, bytes]  # A value, with a name that only equal values share.
 
 _BOUNDARIES: Final = b"\n\x1f\t"  # Between lines, between a bundle's payloads, and before a tag.
-_WORTH_A_FIND: Final = 4096  # Bytes that `bytes.split` scans in the time of several calls.
 
 
 def split(data: bytes, known: Sequence[bytes] = ()) -> tuple[bytes, list[bytes]]:
@@ -68,20 +67,6 @@ def join(rest: bytes, values: Sequence[bytes]) -> bytes:
         parts += kept[done:offset], values[index]
         done = offset
     return b"".join([*parts, kept[done:]])
-
-
-def pieces(data: bytes, mark: bytes) -> list[bytes]:
-    """`data.split(mark)`, but quicker for a few large pieces: `find` is 50 times as fast."""
-    if len(data) < LARGE:
-        return data.split(mark)
-    found: list[bytes] = []
-    start = 0
-    for _ in range(len(data) // _WORTH_A_FIND):
-        if (end := data.find(mark, start)) < 0:
-            return [*found, data[start:]]
-        found.append(data[start:end])
-        start = end + 1
-    return found + data[start:].split(mark)
 
 
 def listing(values: Sequence[Named]) -> bytes:

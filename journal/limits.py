@@ -13,7 +13,7 @@ from perdure.journal.codec.line import parts_of
 from perdure.journal.codec.lowering import MAX_DEPTH
 from perdure.journal.codec.unfit import brief
 from perdure.journal.errors import LimitError, PayloadError, UsageError
-from perdure.journal.large import pieces
+from perdure.mailbox.lines import pieces
 
 MIB: Final = 1024 * 1024
 MAX_NAME: Final = 1024  # A PostgreSQL index entry holds 2,704 bytes, and may need two names.

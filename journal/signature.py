@@ -21,7 +21,7 @@ from perdure.journal.codec.fields import agree, field_paths, unknown_fields
 from perdure.journal.codec.hints import members_of
 from perdure.journal.codec.line import refuse_sealed
 from perdure.journal.errors import PayloadError, UsageError
-from perdure.journal.large import pieces
+from perdure.mailbox.lines import pieces
 
 _NO_KEYWORDS: Final = b"[]"
 _BEFORE_FIRST: Final = _NO_KEYWORDS + SEPARATOR

@@ -8,6 +8,8 @@ were withdrawn.
 from dataclasses import dataclass
 from typing import Final
 
+from perdure.mailbox.lines import pieces
+
 QUEUE: Final = "q:"  # Followed by the queue's name.
 SIGNAL: Final = "s:"  # Followed by the signal's name.
 RESULTS: Final = "results"  # Outcomes of the actor's own operations.
@@ -67,4 +69,4 @@ class Envelope:
     def payloads(self) -> list[bytes]:
         if self.count == 1:  # The usual case. Searching is many times quicker than splitting.
             return [self.body.rpartition(b"\n")[2]]
-        return self.body.split(b"\n")[-self.count :]
+        return pieces(self.body, b"\n")[-self.count :]

@@ -14,6 +14,7 @@ from store_tools import open_store
 import perdure
 from perdure import testing
 from perdure.journal import large
+from perdure.mailbox import lines
 from perdure.plugins.sql.schema import TABLES
 
 pytestmark = pytest.mark.anyio
@@ -249,7 +250,7 @@ def test_pieces_are_those_of_a_plain_split():
     parts = [b"\n", b"\n" * 9, b"x", b"y" * 5000, b"z" * large.LARGE]
     for length in range(300):
         data = b"".join(pick(parts) for _ in range(length % 12))
-        assert large.pieces(data, b"\n") == data.split(b"\n")
+        assert lines.pieces(data, b"\n") == data.split(b"\n")
 
 
 def test_any_bytes_split_and_join_again():
