@@ -117,10 +117,15 @@ def _plain(values: Sequence[Any]) -> list[bytes | None]:
 
 
 def _array(kind: Kind, values: Sequence[Any]) -> bytes:
+    count = len(values)
+    is_constant = values.count(values[0]) == count  # As most columns are.
+    items = _items(kind, values[:1]) * count if is_constant else _items(kind, values)
+    return b"".join([_array_header(1, 1, _OIDS[kind], count, 1), *items])
+
+
+def _items(kind: Kind, values: Sequence[Any]) -> list[bytes]:
     if kind == "integer":
-        items = [_NULL if value is None else _sized_int64(8, value) for value in values]
-    else:
-        if kind == "text":
-            values = [None if value is None else value.encode() for value in values]
-        items = [_NULL if value is None else _length(len(value)) + value for value in values]
-    return _array_header(1, 1, _OIDS[kind], len(items), 1) + b"".join(items)
+        return [_NULL if value is None else _sized_int64(8, value) for value in values]
+    if kind == "text":
+        values = [None if value is None else value.encode() for value in values]
+    return [_NULL if value is None else _length(len(value)) + value for value in values]

@@ -42,9 +42,10 @@ _STATE: Final = sa.select(RELAY.c.source, RELAY.c.number, RELAY.c.batch).with_fo
 _SAVE: Final = RELAY.update()
 # Free the lock if this process is stopped, and flush the commit whatever the application has set.
 _POSTGRES_SETTINGS: Final = """
-    SELECT set_config('idle_in_transaction_session_timeout', '5s', true),
-        set_config('synchronous_commit',
-            coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)"""
+    set_config('idle_in_transaction_session_timeout', '5s', true)
+    || set_config('synchronous_commit',
+        coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)"""
+_POSTGRES_STATE: Final = _STATE.add_columns(sa.literal_column(_POSTGRES_SETTINGS).label("settings"))
 
 
 @dataclass
@@ -124,9 +125,8 @@ class Relay:
         return False
 
     def _lock(self, db: sa.Connection) -> _Batch:
-        if db.dialect.name == "postgresql":
-            db.exec_driver_sql(_POSTGRES_SETTINGS)
-        while (state := db.execute(_STATE).first()) is None:
+        query = _POSTGRES_STATE if db.dialect.name == "postgresql" else _STATE
+        while (state := db.execute(query).first()) is None:
             first = {"id": 1, "source": _new_source(), "number": 0, "batch": ""}
             db.execute(upsert(RELAY, db.dialect.name).on_conflict_do_nothing(), first)
         return _Batch(state.source, state.number, [*map(int, state.batch.split())])

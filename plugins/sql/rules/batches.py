@@ -27,8 +27,9 @@ def _needs(needs: Needs, batch: Batch) -> None:
 
 @rule(Batch, _needs)
 def batch(tx: Transaction, write: Batch) -> LatestBatch:
-    tx.db.execute(_ADD_IF_NEW, rows=[(write.source, 0, "", _pack([]))])  # A row to lock.
-    [(number, digest, body)] = tx.db.query(_LATEST, write.source)
+    while not (latest := [*tx.db.query(_LATEST, write.source)]):
+        tx.db.execute(_ADD_IF_NEW, rows=[(write.source, 0, "", _pack([]))])  # A row to lock.
+    [(number, digest, body)] = latest
     if write.number <= number:
         return LatestBatch(number, digest, _unpack(body))
     answers = [_apply(tx, each) for each in write.writes]
