@@ -311,5 +311,4 @@ def stream_batches(
 ) -> AsyncIterator[list[Item[Any] | Retraction]]:
     ref._host.limits.check_name(name, "a stream's name")
     require_whole(after, "after", 0, 2**62)
-    decode = codec.untyped if type is Any else codec.decoder(type, message=True)
-    return batches(ref._host, ref.id, name, decode, after, follow)
+    return batches(ref._host, ref.id, name, codec.message_decoder(type), after, follow)

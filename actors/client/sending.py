@@ -1,7 +1,6 @@
 """The one way by which a client sends, asks and spawns."""
 
 from collections.abc import Awaitable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from perdure.definitions import spawning
 from perdure.engine.effects import opening_chunk
 from perdure.journal import codec, events, outcomes, writes
 from perdure.journal.details import SpawnOptions
-from perdure.journal.errors import RuntimeClosed, UsageError
+from perdure.journal.errors import UsageError
 from perdure.journal.events import Event, pack
 from perdure.journal.failures import read_culprit, read_error, rebuild, storable
 from perdure.journal.notices import Answered
@@ -56,9 +55,8 @@ async def ask(
             if answer is None:  # An entity can be found missing just before the send creates it.
                 answer = await waiters.look_for(id, ticket)
         finally:
-            if key is None:
-                with suppress(RuntimeClosed):
-                    committer.submit(writes.Forget(id, ticket))
+            if key is None and committer.closed is None:
+                committer.submit(writes.Forget(id, ticket))
     if answer is None:
         raise outcomes.not_found(id)
     outcome, body = outcomes.read_outcome(answer.outcome, answer.body)

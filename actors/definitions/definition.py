@@ -43,9 +43,10 @@ def unregistered(target: object, decorator: str) -> UsageError:
 
 
 def exception_classes(raises: Raises) -> tuple[type[Exception], ...]:
-    classes = tuple(raises) if isinstance(raises, tuple | list) else (raises,)
-    if not all(isinstance(cls, type) and issubclass(cls, Exception) for cls in classes):
-        raise UsageError(f"raises takes an exception class or a tuple of them, not {raises!r}")
+    classes = tuple(raises) if isinstance(raises, (tuple, list)) else (raises,)
+    for cls in classes:
+        if not (isinstance(cls, type) and issubclass(cls, Exception)):
+            raise UsageError(f"raises takes an exception class or a tuple of them, not {raises!r}")
     return classes
 
 

@@ -264,8 +264,8 @@ class Chooser:
         if op not in engine.open:
             return None
         time, position = envelope.time, envelope.last
-        header = (events.RESULT, op, envelope.outcome, max(now, time), time, position)
-        return new_event((*header, None, payload))
+        at = now if now > time else time
+        return new_event((events.RESULT, op, envelope.outcome, at, time, position, None, payload))
 
     def _op_of(self, results: Channel) -> int:
         ticket = results.envelopes[0].ticket

@@ -61,7 +61,8 @@ class Context(Branching, Messaging):
     def receive(self, queue: str, type: TypeForm[V] = ANY) -> Op[V]:
         """The queue's next message. One that fits no open read's type becomes a dead letter."""
         check_name(self._engine, queue, "a queue name")
-        return Read(self._engine, QUEUE + queue, codec.untyped if type is Any else _decoder(type))
+        decode = codec.untyped if type is Any else codec.message_decoder(type)
+        return Read(self._engine, QUEUE + queue, decode)
 
     def receive_many(
         self, queue: str, type: TypeForm[V] = ANY, *, limit: int, within: Duration = 0
@@ -71,7 +72,8 @@ class Context(Branching, Messaging):
         A batch that is not full waits for more until `within` after its first message came.
         """
         check_name(self._engine, queue, "a queue name")
-        read: ReadMany[list[Any]] = ReadMany(self._engine, QUEUE + queue, _decoder(type))
+        decode = codec.message_decoder(type)
+        read: ReadMany[list[Any]] = ReadMany(self._engine, QUEUE + queue, decode)
         read.limit, read.within, read.values = require_whole(limit, "limit"), micros(within), None
         if read.within < 0:
             raise UsageError(f"within cannot be negative, as {within!r} is")
@@ -85,14 +87,14 @@ class Context(Branching, Messaging):
     def try_receive(self, queue: str, type: Any = Any, *, default: Any = None) -> Op[Any]:
         """The queue's next message, or `default` if it has none."""
         check_name(self._engine, queue, "a queue name")
-        read: TryRead[Any] = TryRead(self._engine, QUEUE + queue, _decoder(type))
+        read: TryRead[Any] = TryRead(self._engine, QUEUE + queue, codec.message_decoder(type))
         read.default = default
         return read
 
     def receive_request(self, queue: str, type: TypeForm[V] = ANY) -> Op[Request[V]]:
         """The queue's next message, with the means to answer whoever sent it with `ask`."""
         check_name(self._engine, queue, "a queue name")
-        return ReadRequest(self._engine, QUEUE + queue, _decoder(type))
+        return ReadRequest(self._engine, QUEUE + queue, codec.message_decoder(type))
 
     def wait_signal(
         self, name: str, type: TypeForm[V] = ANY, *, late: bool = False, fresh: bool = False
@@ -105,7 +107,7 @@ class Context(Branching, Messaging):
         check_name(self._engine, name, "a signal name")
         if late and fresh:
             raise UsageError("late=True keeps signals that fresh=True would discard. Choose one")
-        wait: SignalWait[V] = SignalWait(self._engine, SIGNAL + name, _decoder(type))
+        wait: SignalWait[V] = SignalWait(self._engine, SIGNAL + name, codec.message_decoder(type))
         wait.late, wait.fresh = bool(late), bool(fresh)
         return wait
 
@@ -293,7 +295,3 @@ class _Log(logging.LoggerAdapter):  # type: ignore[type-arg]
     def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, Any]:
         kwargs["extra"] = {"actor_id": self._engine.id, **(kwargs.get("extra") or {})}
         return msg, kwargs
-
-
-def _decoder(type: Any) -> Callable[[bytes], Any]:
-    return codec.untyped if type is Any else codec.decoder(type, message=True)

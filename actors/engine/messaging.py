@@ -146,7 +146,8 @@ def post(
             "Call the method on self, or use tell"
         )
     check_name(engine, id, "an id")
-    payload, detail = _message(engine, name, value, encode), Target(id=id)
+    payload = _message(engine, name, value, encode)
+    detail: Target = {"id": id}
     if key is not None:
         check_name(engine, key, "a key")
         detail["key"] = key

@@ -114,6 +114,7 @@ def _clash(plain: object, grouped: object) -> bool:
 class Read(Listener[T_co]):
     __slots__ = ("group",)
     answers: ClassVar[tuple[str, ...]] = (events.MESSAGE,)
+    can_reply: ClassVar[bool] = False
 
     def bare_read(self) -> Read[Any] | None:
         return self
@@ -162,7 +163,7 @@ class Read(Listener[T_co]):
     def _read(self, event: Event) -> Any:
         if event.payload is not self.fitted and not self.fits(event.payload):
             raise JournalMismatch(f"it no longer fits the type of its read: {self.misfit}")
-        if event.detail:
+        if event.detail and not self.can_reply:
             self.engine.refuse_ask(text_of(event), event.position, _NOT_A_REQUEST)
         return self.decoded
 
@@ -200,10 +201,10 @@ class ReadMany(Read[T_co]):
 
 class ReadRequest(Read[T_co]):
     __slots__ = ()
+    can_reply = True
 
     def _read(self, event: Event) -> Any:
-        super()._read(event._replace(detail=None) if event.detail else event)
-        return Request(self.engine, event, self.decoded)
+        return Request(self.engine, event, super()._read(event))
 
 
 class Request(Generic[T_co]):

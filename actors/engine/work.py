@@ -22,7 +22,8 @@ from perdure.mailbox.waits import UNUSED
 if TYPE_CHECKING:
     from perdure.engine.incarnation import Incarnation
 
-_DEPENDENT = (events.CALL, events.ASK, events.AWAIT)  # They wait for what another actor does.
+# The operations that wait for what another actor does, and what they are shown as waiting for.
+_DEPENDENT = {events.CALL: "child", events.ASK: "reply", events.AWAIT: "result"}
 _PER_ACTOR = 12_288  # Added to a command's weight, as storing an actor takes four times as long.
 
 
@@ -283,6 +284,4 @@ class Remote(Work[T_co]):
         return self.detail["id"] if self._kind == events.SPAWN else self.decode(body)
 
     def describe(self) -> tuple[str, str, int | None]:
-        kind = {events.CALL: "child", events.ASK: "reply", events.AWAIT: "result"}
-
-        return kind.get(self._kind, self._kind), self.detail["id"], None
+        return _DEPENDENT.get(self._kind, self._kind), self.detail["id"], None

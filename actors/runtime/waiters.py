@@ -47,6 +47,7 @@ class Waiter:
     event: Flag
     # An `ActorStopped`, an `Answered`, or the row last seen. None if there is no such actor.
     found: Any = None
+    topic: int = 0  # Of the actor.
 
     def __enter__(self) -> Self:
         return self
@@ -109,24 +110,25 @@ class Waiters:
 
     def _add(self, waiter: W) -> W:
         key = waiter.key
-        if key not in self._waiting:
-            self._waiting[key], self._sweep_order[key] = {}, None
-            index = self._followed if key[1].startswith(_CHANGE) else self._by_topic
-            index.setdefault(topic(key[0]), {})[key] = None
-        self._waiting[key][waiter] = None
+        waiter.topic = topic(key[0])
+        self._waiting.setdefault(key, {})[waiter] = None
+        self._sweep_order[key] = None
+        index = self._followed if key[1][:1] == _CHANGE else self._by_topic
+        index.setdefault(waiter.topic, {})[key] = None
         return waiter
 
     def forget(self, waiter: Waiter) -> None:
         key = waiter.key
-        del self._waiting[key][waiter]
-        if not self._waiting[key]:
+        others = self._waiting[key]
+        del others[waiter]
+        if not others:
             self._readers.pop(key, None)
             self._failed.pop(key, None)
-            index = self._followed if key[1].startswith(_CHANGE) else self._by_topic
-            its_topic = topic(key[0])
-            del self._waiting[key], self._sweep_order[key], index[its_topic][key]
-            if not index[its_topic]:
-                del index[its_topic]
+            index = self._followed if key[1][:1] == _CHANGE else self._by_topic
+            keys = index[waiter.topic]
+            del self._waiting[key], self._sweep_order[key], keys[key]
+            if not keys:
+                del index[waiter.topic]
 
     async def wait(self, waiter: Waiter) -> Any:
         if self._closed is None:

@@ -24,7 +24,14 @@ from perdure.journal.codec.line import (
     without_note,
 )
 from perdure.journal.codec.notes import FORMAT_1
-from perdure.journal.codec.reading import Decoder, decode, decoder, editable, untyped
+from perdure.journal.codec.reading import (
+    Decoder,
+    decode,
+    decoder,
+    editable,
+    message_decoder,
+    untyped,
+)
 from perdure.journal.codec.vetting import require_storable
 from perdure.journal.codec.writing import Encoder, encode, encoder
 
@@ -44,6 +51,7 @@ __all__ = [
     "field_paths",
     "from_dict",
     "keep_unknown",
+    "message_decoder",
     "plain",
     "require_storable",
     "require_unsealed",

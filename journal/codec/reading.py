@@ -32,16 +32,19 @@ def decode(data: bytes, hint: Any = Any) -> Any:
     return untyped(data) if hint is Any else _value_decoder(hint)(data)
 
 
-def decoder(hint: Any, *, message: bool = False) -> Decoder:
+def decoder(hint: Any) -> Decoder:
     """A function that reads a payload as `hint`, or raises `PayloadError`.
 
-    A record in a `message` never becomes one of another class. Any other may, by its shape,
-    because the class can have been renamed since it was journaled.
+    A record may become one of another class, by its shape, because the class can have been renamed
+    since it was journaled.
     """
+    return untyped if hint is Any else _value_decoder(hint)
+
+
+def message_decoder(hint: Any) -> Decoder:
+    """As `decoder`, but a record never becomes one of another class."""
     if hint is Any:
         return untyped
-    if not message:
-        return _value_decoder(hint)
     return _old_message_decoder(hint) if FORMAT_1.get() else _message_decoder(hint)
 
 
@@ -94,7 +97,10 @@ def _by_tag(hint: Any, readers: dict[bytes, _Reader], whole: _Reader, message: b
     classless = readers.get(b"")
 
     def read(data: bytes) -> Any:
-        text, tag, note = parts_of(data)
+        text, _, tag = data.partition(b"\t")
+        note = b""
+        if tag not in readers:  # A note or a trace may follow it.
+            text, tag, note = parts_of(data)
         if tag and tag in readers:
             return readers[tag](text, tag, note)
         for name, reader in readers.items():

@@ -54,7 +54,7 @@ def test_members_of_one_shape_keep_their_classes(hint):
         assert codec.decode(codec.encode(value), hint) == value
         assert codec.decode(codec.encode(value, hint), hint) == value
     with pytest.raises(PayloadError, match="got C"):
-        codec.decoder(hint, message=True)(codec.encode(C(1)))
+        codec.message_decoder(hint)(codec.encode(C(1)))
 
 
 def test_an_argument_reaches_a_generic_model():

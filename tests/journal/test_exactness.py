@@ -30,11 +30,11 @@ from perdure.journal.codec import (
     FORMAT_1,
     SEPARATOR,
     decode,
-    decoder,
     editable,
     embed,
     encode,
     extract,
+    message_decoder,
     plain,
     require_storable,
     with_trace,
@@ -82,7 +82,7 @@ def sorted_dict(held):
 def assert_survives(value, hint):
     expected = behaviour(value)
     assert behaviour(decode(encode(value, hint), hint)) == expected
-    assert behaviour(decoder(hint, message=True)(with_trace(encode(value), "t"))) == expected
+    assert behaviour(message_decoder(hint)(with_trace(encode(value), "t"))) == expected
 
 
 zones = st.sampled_from(
@@ -388,18 +388,18 @@ def test_an_unannotated_tuple_set_or_record_is_a_list_or_dict_of_exact_values():
 
 def test_a_reader_that_asks_for_text_gets_text():
     data = encode({1: UUID(int=1)})
-    assert decoder(dict[str, str], message=True)(data) == {"1": str(UUID(int=1))}
+    assert message_decoder(dict[str, str])(data) == {"1": str(UUID(int=1))}
 
 
 def test_a_readers_validator_has_the_last_word():
     hint = Annotated[datetime, pydantic.AfterValidator(lambda at: at.astimezone(UTC))]
-    assert decoder(hint, message=True)(encode(MORNING)).tzinfo is UTC
+    assert message_decoder(hint)(encode(MORNING)).tzinfo is UTC
 
 
 def test_a_record_inside_a_message_never_changes_class():
     data = encode({"a": [Refund(1)]})
     with pytest.raises(PayloadError, match="expected Order, got Refund"):
-        decoder(dict[str, list[Order]], message=True)(data)
+        message_decoder(dict[str, list[Order]])(data)
     assert decode(data, dict[str, list[Order]]) == {"a": [Order(1)]}
 
 
@@ -451,7 +451,7 @@ def test_the_serializers_of_an_annotation_are_used_where_nothing_else_will_do():
     hint = Annotated[Grid, pydantic.PlainValidator(Grid), PlainSerializer(lambda grid: grid.cells)]
     assert decode(encode([Grid([1])], list[hint]), list[hint])[0].cells == [1]
     board = dataclasses.make_dataclass("Board", [("grid", hint)])
-    assert decoder(board, message=True)(encode(board(Grid([1])))).grid.cells == [1]
+    assert message_decoder(board)(encode(board(Grid([1])))).grid.cells == [1]
     for value, hint in [({"a": 1}, pydantic.Json[dict]), (b"\xff", pydantic.Base64Bytes)]:
         assert decode(encode(value, hint), hint) == value
 
@@ -572,7 +572,7 @@ def test_g14_a_typed_dict_keeps_its_order_except_under_format_1():
     old = contextvars.copy_context()
     old.run(FORMAT_1.set, True)
     assert [*old.run(decode, encode(turn), Turn)] == ["content", "role"]
-    assert [*old.run(decoder, Turn, message=True)(encode(turn))] == ["content", "role"]
+    assert [*old.run(message_decoder, Turn)(encode(turn))] == ["content", "role"]
 
 
 def test_g14_a_record_that_was_read_as_a_dict_may_be_passed_as_one():

@@ -16,6 +16,7 @@ from perdure.journal.codec import (
     decode,
     decoder,
     encode,
+    message_decoder,
     plain,
     require_unsealed,
     same,
@@ -92,7 +93,7 @@ def test_g14_json_comes_back_exactly(value):
 @given(parcels)
 def test_g14_records_come_back_equal(parcel):
     data = encode(parcel)
-    assert decoder(Address | Parcel, message=True)(data) == parcel
+    assert message_decoder(Address | Parcel)(data) == parcel
     assert encode(decode(data, Parcel), Parcel) == data
     assert decode(encode([parcel], list[Parcel]), list[Parcel]) == [parcel]
 
@@ -118,7 +119,7 @@ def test_a_trace_travels_beside_the_value(value):
     bare = encode(value)
     traced = with_trace(bare, "00-ab cd")
     assert (trace_of(bare), trace_of(traced)) == ("", "00-ab cd")
-    assert decoder(type(value), message=True)(traced) == value
+    assert message_decoder(type(value))(traced) == value
     assert plain(traced) == plain(bare)
     assert trace_of(with_trace(traced, "next")) == "next"
     assert with_trace(traced, "") == bare
@@ -148,7 +149,7 @@ def test_same_ignores_tags_traces_and_dict_order():
 def test_sealed_data_says_that_a_plugin_is_missing(hint, data):
     for message in (False, True):
         with pytest.raises(PayloadError, match="payload plugin"):
-            decoder(hint, message=message)(data)
+            (message_decoder if message else decoder)(hint)(data)
     with pytest.raises(CorruptJournal, match="payload plugin"):
         require_unsealed(data)
     assert trace_of(data) == ""

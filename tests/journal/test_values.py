@@ -29,7 +29,7 @@ import orjson
 import pydantic
 import pytest
 
-from perdure.journal.codec import decode, decoder, encode, plain
+from perdure.journal.codec import decode, decoder, encode, message_decoder, plain
 from perdure.journal.errors import PayloadError, UsageError
 
 T = TypeVar("T")
@@ -203,7 +203,7 @@ def cycle():
 def test_g14_a_value_comes_back_equal_and_typed(value, hint):
     data = encode(value, hint)
     assert data == encode(value)
-    for copy in (decode(data, hint), decoder(hint, message=True)(data)):
+    for copy in (decode(data, hint), message_decoder(hint)(data)):
         assert copy == value
         assert type(copy) is type(value)
 
@@ -328,20 +328,20 @@ def test_a_message_never_changes_class_but_a_journaled_value_may_be_renamed():
     assert data == b'{"id":1}\tRefund'
     for hint in (Order, Order | None, Order | Note):
         with pytest.raises(PayloadError, match="got Refund"):
-            decoder(hint, message=True)(data)
+            message_decoder(hint)(data)
         assert decode(data, hint) == Order(1)
 
 
 def test_an_untagged_message_fits_by_shape():
-    read = decoder(Order | Note, message=True)
+    read = message_decoder(Order | Note)
     assert read(encode({"text": "a"})) == Note("a")
     with pytest.raises(PayloadError):
         read(encode({"other": 1}))
 
 
 def test_a_tagged_message_fits_a_hint_that_asks_only_for_a_shape():
-    assert decoder(str, message=True)(encode(Mode.FAST)) == "fast"
-    assert decoder(Order | dict, message=True)(encode(Refund(1))) == {"id": 1}
+    assert message_decoder(str)(encode(Mode.FAST)) == "fast"
+    assert message_decoder(Order | dict)(encode(Refund(1))) == {"id": 1}
 
 
 def test_a_discriminated_union_is_read_with_or_without_a_tag():
@@ -351,7 +351,7 @@ def test_a_discriminated_union_is_read_with_or_without_a_tag():
     class Dog(pydantic.BaseModel):
         kind: Literal["dog"] = "dog"
 
-    read = decoder(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], message=True)
+    read = message_decoder(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")])
     assert read(encode(Dog())) == read(b'{"kind":"dog"}') == Dog()
     assert decode(encode([Cat(), Dog()]), list[Cat | Dog]) == [Cat(), Dog()]
 
@@ -361,9 +361,9 @@ def test_a_generic_model_fits_with_or_without_its_parameters():
         item: T
 
     assert decode(encode(Page(item=1), Page[int]), Page[int]) == Page(item=1)
-    assert decoder(Page[int], message=True)(encode(Page(item=1))) == Page(item=1)
-    assert decoder(Page, message=True)(encode(Page[int](item=1))) == Page(item=1)
-    read = decoder(Page[Order] | Page[Refund], message=True)
+    assert message_decoder(Page[int])(encode(Page(item=1))) == Page(item=1)
+    assert message_decoder(Page)(encode(Page[int](item=1))) == Page(item=1)
+    read = message_decoder(Page[Order] | Page[Refund])
     assert read(encode(Page[Refund](item=Refund(1)))).item == Refund(1)
 
 
@@ -372,7 +372,7 @@ def test_a_class_may_gain_fields_with_defaults_and_lose_others():
     class Order:
         rush: bool = False
 
-    assert decoder(Order, message=True)(b'{"id":1}\tOrder') == Order()
+    assert message_decoder(Order)(b'{"id":1}\tOrder') == Order()
 
 
 def test_an_error_while_building_a_record_is_a_payload_error():
@@ -401,7 +401,7 @@ def test_a_class_name_cannot_break_the_line():
     odd = dataclass(type("a\tb\nc\x1f", (), {}))
     data = encode(odd())
     assert data == rb"{}" + b"\t" + rb"a\tb\nc\x1f"
-    assert decoder(odd, message=True)(data) == odd()
+    assert message_decoder(odd)(data) == odd()
     assert plain(data) == {}
 
 

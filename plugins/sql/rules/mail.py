@@ -99,7 +99,7 @@ def post_result(tx: Transaction, address: Address, outcome: w.Answer, body: byte
     actor = tx.actor(address.uid)
     if actor is not None and actor.incarnation == address.incarnation and actor.status in LIVE:
         time = arrival_time(tx, actor)
-        result = Envelope(RESULTS, actor.last + 1, 1, time, body, address.ticket, outcome.value)
+        result = Envelope(RESULTS, actor.last + 1, 1, time, body, address.ticket, str(outcome))
         deliver(tx, actor, result)
 
 
@@ -225,9 +225,10 @@ def answer(
     request = (actor.uid, ticket)
     if (askers := tx.open_requests.pop(request, None)) is None:
         return
-    for address in filter(None, map(address_of, (ticket, *askers.split()))):
+    first = address_of(ticket)
+    for address in filter(None, (first, *map(address_of, askers.split()))):
         post_result(tx, address, outcome, body)
-    if address_of(ticket):
+    if first:
         drop_request(tx, request)
     else:
         tx.pending[changes.PUT_REQUEST][request] = (*request, tx.now, outcome, body, "", 0)

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from perdure.journal import writes as w
 from perdure.journal.large import LARGE
 from perdure.journal.notices import Advice
-from perdure.journal.rows import LIVE, Address
+from perdure.journal.rows import LIVE, Address, new_address
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.rules import (
     cancelling,
@@ -176,7 +176,7 @@ def apply_effects(
         elif isinstance(effect, w.Deliver):
             held.deliver(tx, effect.write)
         else:
-            address = Address(actor.uid, actor.incarnation, effect.op)
+            address = new_address((actor.uid, actor.incarnation, effect.op))
             outcome = _operate(tx, actor, address, effect)
             if outcome is not None and not closing:
                 mail.post_result(tx, address, outcome)
