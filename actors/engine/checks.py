@@ -24,9 +24,13 @@ if TYPE_CHECKING:
 
 def check_name(engine: Incarnation, name: str, what: str) -> None:
     engine.checks += 1
-    if name is not engine.good_name or not engine.running:
+    if (
+        (name is not engine.good_name and name is not engine.prior_name)
+        or not engine.running
+        or (engine.recording is not None and engine.recording.refusals)
+    ):
         _check(engine, engine.checks, engine.config.limits.check_name, name, what)
-        engine.good_name = name
+        engine.prior_name, engine.good_name = engine.good_name, name
 
 
 def check_automatic_id(engine: Incarnation, name: str) -> None:
@@ -45,8 +49,7 @@ def check_payload(engine: Incarnation, what: str, payload: bytes) -> None:
 
 
 def check_kv_entry(engine: Incarnation, key: str, payload: bytes) -> None:
-    engine.checks += 1
-    _check(engine, engine.checks, engine.config.limits.check_name, key, "a KV key")
+    check_name(engine, key, "a KV key")
     engine.checks += 1
     _check(engine, engine.checks, _check_kv_value, (engine, key, payload), "a KV value")
 

@@ -80,7 +80,7 @@ class Incarnation:
         "id", "number", "definition", "opening", "kv", "buffer", "config", "recording",
         "inputs", "now", "frontier", "by_timer", "ops", "open", "waits", "groups", "deadlines",
         "finished", "races", "working", "root", "current", "fibers", "tasks", "ready", "cleaning",
-        "requests", "checks", "status_checks", "good_name", "unwinds", "unawaited",
+        "requests", "checks", "status_checks", "good_name", "prior_name", "unwinds", "unawaited",
         "running", "dead", "fault", "ending", "closing", "cancel_is_next", "method",
         "rules_version", "flush_kv", "has_fresh_waits", "dependencies", "watching", "advice",
         "last_arguments", "issued", "paused", "shared", "has_slow_reads", "closed", "label_keys",
@@ -151,7 +151,9 @@ class Incarnation:
         self.last_arguments: Callable[[], bytes] | None = None  # If clean-up can change them.
 
         self.checks = self.status_checks = 0  # See `checks`.
-        self.good_name: object = Incarnation  # The last name to pass; at first, what none can be.
+        # The last two names to pass; at first, what none can be.
+        self.good_name: object = Incarnation
+        self.prior_name: object = Incarnation
         self.good_target: object = None  # The last definition to have no namesake.
         self.unwinds = 0
         # A cancel was waiting at the start, so no operation opens until the cancel is applied.

@@ -370,3 +370,19 @@ def test_replay_finds_the_refusals_at_and_after_an_automatic_id(limit):
 
     rig = start(actor, limits=Limits(name=limit)).deploy(actor).restart().send("a", 0).work()
     assert rig.result == ([True, False] if limit == 30 else [False])
+
+
+def test_replay_repeats_the_refusal_of_a_name_that_passed_under_an_earlier_limit():
+    keys = ["k" * 40, "".join(["k"] * 40)]
+
+    async def actor(ctx):
+        ctx.kv[keys[0]] = 1
+        await ctx.receive("a")
+        with suppress(perdure.LimitError):
+            ctx.kv[keys[1]] = 2
+        await ctx.receive("a")
+        return ctx.kv[keys[0]]
+
+    rig = start(actor).deploy(actor, limits=Limits(name=30)).restart().send("a", 0).work()
+    keys[1] = keys[0]  # Whether equal names are one object may differ between runs.
+    assert rig.restart().send("a", 0).work().result == 1
