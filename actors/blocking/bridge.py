@@ -12,14 +12,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Final, Generic, TypeAlias
 
-import anyio
-
 from perdure.blocking.direct import Direct, NeedsLoop
 from perdure.client.client import Client, host_of
 from perdure.definitions.places import refuse_client_in_actor
 from perdure.journal.errors import RuntimeClosed, UsageError
 from perdure.journal.generics import T
 from perdure.journal.time import Duration, seconds
+from perdure.runtime.backend import Scope
 
 Timeout: TypeAlias = Duration | None
 Work: TypeAlias = Callable[[Client], Awaitable[T]]
@@ -148,7 +147,7 @@ class _Call(Generic[T]):
         self._client = client
         self._context = contextvars.copy_context()  # Carries the caller's trace.
         self._cancelled = False
-        self._scope: anyio.CancelScope | None = None
+        self._scope: Scope | None = None
         self._error: BaseException | None = RuntimeClosed(_CLOSED)  # Stands if it is cancelled.
         self._unfinished = unfinished
 
@@ -160,17 +159,18 @@ class _Call(Generic[T]):
             self._scope.cancel()
 
     async def run(self) -> None:
+        backend = host_of(self._client).env.backend
         try:
             for variable, value in self._context.items():
                 if variable.name != _SNIFFIO_VARIABLE:
                     variable.set(value)
             if not self._cancelled:
-                with anyio.CancelScope() as self._scope:
+                with backend.cancel_scope() as self._scope:
                     self._value, self._error = await self._work(self._client), None
         except Exception as error:
             self._error = error
         finally:
-            host_of(self._client).env.backend.leave()
+            backend.leave()
             self._finish()
 
     def run_directly(self, direct: Direct) -> None:

@@ -59,7 +59,8 @@ class Ref(Generic[R_co]):
         trace = host.plugins.trace("send", self.id) if host.plugins.traces else ""
         payloads = [*map(codec.encode, values)]
         for payload in payloads:
-            host.limits.check_payload(payload, "a message")
+            if len(payload) > host.limits.safe_size:
+                host.limits.check_payload(payload, "a message")
         if trace:
             payloads = [codec.with_trace(payload, trace) for payload in payloads]
         return await sending.send(host, self.id, QUEUE + queue, payloads, key)

@@ -100,8 +100,10 @@ class SignalWait(Listener[T_co]):
             raise JournalMismatch("it does not fit the wait that is open now")
         engine = self.engine
         for wait in list(engine.waits.readers[self.channel]):
-            early = wait is not self and wait.is_early(event.arrived, event.position)
-            if wait.number in engine.open and not early and wait.fits(event.payload):
+            if wait.number in engine.open and (
+                wait is self
+                or (not wait.is_early(event.arrived, event.position) and wait.fits(event.payload))
+            ):
                 wait.stop(False)
                 wait.complete(wait.decoded)
 

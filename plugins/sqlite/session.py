@@ -18,6 +18,7 @@ from perdure.plugins.sql.large import ADD_VALUE
 from perdure.plugins.sql.schema import NEWEST_UID, kind_of
 
 STATEMENT_CACHE: Final = 512
+_FEW_ROWS: Final = 2  # A statement for each is quicker than the table that one for all would need.
 _MOST_ROWS: Final = 256
 _NULL: Final = math.nan  # SQLite has no NaN, and binds NULL in its place.
 
@@ -46,9 +47,9 @@ class SqliteSession:
     def change(self, statement: session.Statement, rows: Collection[session.Row]) -> None:
         if statement is ADD_VALUE:
             self.large_bytes += sum(len(body) for _, _, body in rows)
-        if len(rows) == 1:
-            [row] = rows
-            self.run(_render(statement, 1), row)
+        if len(rows) <= _FEW_ROWS:
+            for row in rows:
+                self.run(_render(statement, 1), row)
             return
         for count, values in _batches(rows):
             self.run(_render(statement, count), _native(statement, count, values))
