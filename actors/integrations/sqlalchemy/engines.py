@@ -1,9 +1,10 @@
 """What differs between blocking and async engines, and between SQLite and PostgreSQL."""
 
+import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import lru_cache
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 import anyio
 import anyio.to_thread
@@ -16,6 +17,12 @@ from perdure.api import UsageError
 T = TypeVar("T")
 
 DIALECTS: Final = ("postgresql", "sqlite")
+
+# The store keeps what it is told of a commit, so the commit must be flushed, whatever the
+# application has set. On PostgreSQL, a transaction that evaluates this is.
+POSTGRES_FLUSH: Final = """set_config('synchronous_commit',
+    coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)"""
+_SQLITE_FULL: Final = 2  # Of `PRAGMA synchronous`.
 
 
 def upsert(table: sa.Table, dialect: str) -> postgresql.Insert | sqlite.Insert:
@@ -34,22 +41,49 @@ def driver_sql(statement: sa.ClauseElement, dialect: sa.Dialect, schema: str | N
 
 @contextmanager
 def writing(connection: sa.Connection) -> Iterator[sa.RootTransaction]:
-    """A transaction that is rolled back unless it is committed. On SQLite it takes the lock."""
+    """A transaction that is rolled back unless it is committed.
+
+    On SQLite it takes the lock, and is flushed. On PostgreSQL, see `POSTGRES_FLUSH`.
+    """
     pooled = connection.connection
     if getattr(pooled.dbapi_connection, "autocommit", False) is True:
         raise UsageError("this engine commits each statement. Give Database one without AUTOCOMMIT")
-    transaction = connection.begin()
+    file = pooled.driver_connection if connection.dialect.name == "sqlite" else None
+    with _flushing(pooled) if file and not file.in_transaction else nullcontext():
+        transaction = connection.begin()
+        try:
+            if file and not file.in_transaction:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield transaction
+        except Exception:
+            if not connection.closed and not connection.invalidated:
+                connection.rollback()
+                pooled.rollback()  # After a commit that failed, SQLAlchemy takes it to have ended.
+            raise
+        connection.rollback()
+
+
+@contextmanager
+def _flushing(pooled: sa.PoolProxiedConnection) -> Iterator[None]:
+    """Have SQLite flush each commit. The setting can change only outside a transaction."""
+
+    def pragma(text: str) -> Any:
+        try:
+            with closing(pooled.cursor()) as cursor:  # SQLAlchemy's own would begin a transaction.
+                cursor.execute(f"PRAGMA {text}")
+                return cursor.fetchall()
+        except sqlite3.OperationalError as error:
+            raise sa.exc.OperationalError(f"PRAGMA {text}", None, error) from error
+
+    [(level,)] = pragma("synchronous")
+    if level < _SQLITE_FULL:
+        pragma(f"synchronous = {_SQLITE_FULL}")
     try:
-        driver = pooled.driver_connection
-        if connection.dialect.name == "sqlite" and driver and not driver.in_transaction:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-        yield transaction
-    except Exception:
-        if not connection.closed and not connection.invalidated:
-            connection.rollback()
-            pooled.rollback()  # After a commit that failed, SQLAlchemy takes it to have ended.
-        raise
-    connection.rollback()
+        yield
+    finally:
+        driver = pooled.driver_connection if pooled.is_valid else None
+        if level < _SQLITE_FULL and driver and not driver.in_transaction:
+            pragma(f"synchronous = {level}")
 
 
 class Runner:

@@ -20,7 +20,13 @@ import sqlalchemy as sa
 
 from perdure.api import Client, PayloadError, WorkError
 from perdure.extending import Call, Payloads, StaleBatch, deliver
-from perdure.integrations.sqlalchemy.engines import Runner, driver_sql, upsert, writing
+from perdure.integrations.sqlalchemy.engines import (
+    POSTGRES_FLUSH,
+    Runner,
+    driver_sql,
+    upsert,
+    writing,
+)
 from perdure.integrations.sqlalchemy.tables import OUTBOX, RELAY, WAITING
 
 log = logging.getLogger("perdure")
@@ -40,12 +46,10 @@ _REMOVE: Final = OUTBOX.delete().where(_IN_BATCH)
 _REFUSE: Final = OUTBOX.update().where(OUTBOX.c.id == sa.bindparam("row"))
 _STATE: Final = sa.select(RELAY.c.source, RELAY.c.number, RELAY.c.batch).with_for_update()
 _SAVE: Final = RELAY.update()
-# Free the lock if this process is stopped, and flush the commit whatever the application has set.
-_POSTGRES_SETTINGS: Final = """
-    set_config('idle_in_transaction_session_timeout', '5s', true)
-    || set_config('synchronous_commit',
-        coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)"""
-_POSTGRES_STATE: Final = _STATE.add_columns(sa.literal_column(_POSTGRES_SETTINGS).label("settings"))
+# Free the lock if this process is stopped, be it between statements or while it is sent rows.
+_POSTGRES_SETTINGS: Final = f"""SELECT {POSTGRES_FLUSH},
+    set_config('idle_in_transaction_session_timeout', '5s', true),
+    set_config('tcp_user_timeout', '5s', true)"""
 
 
 @dataclass
@@ -125,8 +129,9 @@ class Relay:
         return False
 
     def _lock(self, db: sa.Connection) -> _Batch:
-        query = _POSTGRES_STATE if db.dialect.name == "postgresql" else _STATE
-        while (state := db.execute(query).first()) is None:
+        if db.dialect.name == "postgresql":
+            db.exec_driver_sql(_POSTGRES_SETTINGS)
+        while (state := db.execute(_STATE).first()) is None:
             first = {"id": 1, "source": _new_source(), "number": 0, "batch": ""}
             db.execute(upsert(RELAY, db.dialect.name).on_conflict_do_nothing(), first)
         return _Batch(state.source, state.number, [*map(int, state.batch.split())])

@@ -30,7 +30,7 @@ from sqlalchemy.util import await_only
 
 from perdure.api import ActivityContext, UsageError, current_activity
 from perdure.extending import ResultCodec, signature_of
-from perdure.integrations.sqlalchemy.engines import upsert, writing
+from perdure.integrations.sqlalchemy.engines import POSTGRES_FLUSH, upsert, writing
 from perdure.integrations.sqlalchemy.tables import RESULTS, sqlstate_of
 
 log = logging.getLogger("perdure")
@@ -278,8 +278,8 @@ def _claim(dialect: str) -> sa.Executable:
     is_free = RESULTS.c.result.is_(None) & (RESULTS.c.claim <= claim)
     take = insert.on_conflict_do_update(
         index_elements=["key"], set_={"claim": claim}, where=is_free
-    )
-    return take.execution_options(preserve_rowcount=True)
+    ).execution_options(preserve_rowcount=True)
+    return take.returning(sa.literal_column(POSTGRES_FLUSH)) if dialect == "postgresql" else take
 
 
 def _is_conflict(error: Exception) -> bool:
