@@ -24,13 +24,10 @@ if TYPE_CHECKING:
 
 def check_name(engine: Incarnation, name: str, what: str) -> None:
     engine.checks += 1
-    if (
-        (name is not engine.good_name and name is not engine.prior_name)
-        or not engine.running
-        or (engine.recording is not None and engine.recording.refusals)
-    ):
+    if (name is not engine.good_name and name is not engine.prior_name) or not engine.running:
         _check(engine, engine.checks, engine.config.limits.check_name, name, what)
-        engine.prior_name, engine.good_name = engine.good_name, name
+        if engine.recording is None:  # Replay has not checked it against today's limit.
+            engine.prior_name, engine.good_name = engine.good_name, name
 
 
 def check_automatic_id(engine: Incarnation, name: str) -> None:

@@ -372,8 +372,9 @@ def test_replay_finds_the_refusals_at_and_after_an_automatic_id(limit):
     assert rig.result == ([True, False] if limit == 30 else [False])
 
 
-def test_replay_repeats_the_refusal_of_a_name_that_passed_under_an_earlier_limit():
-    keys = ["k" * 40, "".join(["k"] * 40)]
+@pytest.mark.parametrize("one_object", [True, False])
+def test_a_name_that_passed_under_an_earlier_limit_is_refused_live_and_in_replay(one_object):
+    keys = ["k" * 40] * 2 if one_object else ["k" * 40, "".join(["k"] * 40)]
 
     async def actor(ctx):
         ctx.kv[keys[0]] = 1
