@@ -20,7 +20,7 @@ from perdure.definitions.importing import refuse_opening_on_import
 from perdure.journal.generics import T
 from perdure.journal.time import CLOCK_STEP, SECOND
 from perdure.runtime.backend import Backend, Flag
-from perdure.runtime.pool import Call, Pool
+from perdure.runtime.thread_pool import Call, ThreadPool
 
 # Its time, a tie-breaker, its callback (None once spent), and whether it was set by `after`.
 Alarm: TypeAlias = list[Any]
@@ -43,7 +43,7 @@ class Environment:
         self._cancelled = 0
         self._order = count()
         self._sleep: anyio.CancelScope | None = None
-        self.pool = Pool(self.backend)
+        self.thread_pool = ThreadPool(self.backend)
         self._reads = self._readers = 0  # Those awaited or given up, and the threads for them.
         # Looked up in the module, because gevent may patch it after this one is imported.
         self._write_calls: _Calls = queue.SimpleQueue()
@@ -175,7 +175,7 @@ class Environment:
                 self._reads -= 1
 
     def in_thread(self, function: Callable[[], T]) -> Awaitable[T]:
-        return self.pool.run(function)
+        return self.thread_pool.run(function)
 
     def on_loop(self, attempt: Awaitable[T]) -> Awaitable[T]:
         """The rest of an activity's attempt that began `in_thread`."""

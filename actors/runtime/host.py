@@ -218,7 +218,7 @@ class Host:
             if self.worker is not None:
                 self._last_writes = self.worker.last_writes()
                 self.worker.abandon()
-            self.env.pool.close()
+            self.env.thread_pool.close()
 
     async def _drain(self, committed: anyio.Event) -> None:
         self.state, grace = State.DRAINING, self.options.grace

@@ -16,7 +16,7 @@ from perdure.runtime.backend import Backend, Scope
 
 _KEPT: Final = 1  # Seconds for which an idle thread waits for another call.
 
-# The calls for one thread. With None, it ends if it is idle.
+# The calls for one thread, and then None.
 _Calls: TypeAlias = "queue.SimpleQueue[Call[Any] | None]"
 
 
@@ -52,7 +52,7 @@ class Call(Generic[T]):
         return self._value
 
 
-class Pool:
+class ThreadPool:
     """Threads for users' functions. They are anyio's, so that `anyio.from_thread` works in them.
 
     Getting a thread from anyio takes longer than a short function does, so each serves many calls.
@@ -61,12 +61,13 @@ class Pool:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._limiter = anyio.CapacityLimiter(math.inf)  # `max_activities` is the only limit.
-        self._idle: dict[_Calls, bool] = {}  # Whoever removes a thread decides what it does next.
-        self._scopes: set[Scope] = set()
+        self._scopes: dict[_Calls, Scope] = {}  # Of the task that waits for each thread.
+        # The idle ones among those. A thread ends by itself only if it is first to remove itself.
+        self._idle: dict[_Calls, Scope] = {}
         self._closed = False
 
     async def run(self, function: Callable[[], T]) -> T:
-        """If the caller is cancelled, a function that has begun is left to end."""
+        """If the caller is cancelled, a function that has begun is left to end, with its thread."""
         call = Call(partial(copy_context().run, function), self._backend)
         try:
             calls, _ = self._idle.popitem()
@@ -76,18 +77,24 @@ class Pool:
         try:
             return await call.outcome()
         finally:
-            call.function = None
+            call.function, scope = None, self._scopes.get(calls)
+            if scope is None:
+                calls.put(None)
+            elif call.done.is_set():
+                self._idle[calls] = scope
+            else:
+                scope.cancel()
 
     def close(self) -> None:
         self._closed = True
-        for scope in self._scopes:
+        for scope in self._scopes.values():
             scope.cancel()
 
     async def _add_thread(self, calls: _Calls) -> None:
-        self._scopes.add(scope := self._backend.cancel_scope())
+        scope = self._scopes[calls] = self._backend.cancel_scope()
         try:
             if self._closed:
-                raise RuntimeClosed("the runtime has been closed")
+                raise RuntimeClosed("the runtime has been closed, so it starts no thread")
             with scope:
                 await anyio.to_thread.run_sync(
                     self._serve, calls, abandon_on_cancel=True, limiter=self._limiter
@@ -96,8 +103,9 @@ class Pool:
             if first := calls.get_nowait():
                 first.fail(error)
         finally:
+            del self._scopes[calls]
+            self._idle.pop(calls, None)
             calls.put(None)
-            self._scopes.remove(scope)
             self._backend.leave()
 
     def _serve(self, calls: _Calls) -> None:
@@ -105,9 +113,10 @@ class Pool:
             try:
                 call = calls.get(timeout=_KEPT)
             except queue.Empty:
-                call = None
-            if call is not None:
-                call.run()
-                call, self._idle[calls] = None, True
-            elif self._idle.pop(calls, False):
+                if self._idle.pop(calls, None) is None:
+                    continue
                 return
+            if call is None:
+                return
+            call.run()
+            del call  # Free its result before waiting for the next.

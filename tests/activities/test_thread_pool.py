@@ -9,9 +9,9 @@ import pytest
 from behaviour.harness import until
 
 import perdure
-from perdure.runtime import pool as pool_module
+from perdure.runtime import thread_pool
 from perdure.runtime.backend import Backend
-from perdure.runtime.pool import Pool
+from perdure.runtime.thread_pool import ThreadPool
 
 pytestmark = pytest.mark.anyio
 
@@ -22,13 +22,9 @@ class Thing:
 
 @pytest.fixture
 async def pool():
-    pool = Pool(Backend())
+    pool = ThreadPool(Backend())
     yield pool
     pool.close()
-
-
-async def has_idle_thread(pool):
-    await until(lambda: pool._idle)
 
 
 async def test_an_activity_reaches_the_loop_with_anyio_and_starts_with_no_context():
@@ -49,19 +45,17 @@ async def test_an_activity_reaches_the_loop_with_anyio_and_starts_with_no_contex
 
 
 async def test_an_idle_thread_serves_the_next_call_and_keeps_no_value(pool, monkeypatch):
-    monkeypatch.setattr(pool_module, "_KEPT", 3600)
+    monkeypatch.setattr(thread_pool, "_KEPT", 3600)
     threads, values = set(), []
     for _ in range(3):
         threads.add(await pool.run(threading.get_ident))
-        await has_idle_thread(pool)
         values.append(weakref.ref(await pool.run(Thing)))
-        await has_idle_thread(pool)
     assert len(threads) == 1
     await until(lambda: not any(value() for value in values))
 
 
 async def test_no_call_is_lost_to_a_thread_that_is_just_ending(pool, monkeypatch):
-    monkeypatch.setattr(pool_module, "_KEPT", 0)
+    monkeypatch.setattr(thread_pool, "_KEPT", 0)
     results = []
 
     async def call_often():
@@ -76,9 +70,9 @@ async def test_no_call_is_lost_to_a_thread_that_is_just_ending(pool, monkeypatch
 
 
 async def test_closing_ends_idle_threads_and_leaves_busy_ones_to_end(pool, monkeypatch):
-    monkeypatch.setattr(pool_module, "_KEPT", 3600)
-    serve, release, ended = Pool._serve, threading.Event(), []
-    monkeypatch.setattr(Pool, "_serve", lambda *args: ended.append(serve(*args)))
+    monkeypatch.setattr(thread_pool, "_KEPT", 3600)
+    serve, release, ended = ThreadPool._serve, threading.Event(), []
+    monkeypatch.setattr(ThreadPool, "_serve", lambda *args: ended.append(serve(*args)))
     async with anyio.create_task_group() as group:
         group.start_soon(pool.run, release.wait)
         await until(lambda: pool._scopes)
@@ -100,3 +94,27 @@ async def test_a_thread_that_cannot_start_fails_only_its_call(pool, monkeypatch)
         with pytest.raises(RuntimeError, match="can't start new thread"):
             await pool.run(int)
     assert await pool.run(int) == 0
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_trio_tells_a_thread_of_its_own_timeout_only():
+    app, told, never = perdure.App(), threading.Event(), threading.Event()
+
+    @app.activity(timeout=0.2)
+    def endless() -> None:
+        try:
+            while not never.wait(0.005):
+                anyio.from_thread.check_cancelled()
+        finally:
+            told.set()
+
+    @app.activity
+    def brief() -> None:
+        anyio.from_thread.check_cancelled()
+
+    async with app.open(":memory:") as rt:
+        await (await rt.spawn(brief)).result()
+        with pytest.raises(perdure.ActorFailed, match="TimeoutError"):
+            await (await rt.spawn(endless)).result()
+        await until(told.is_set)
+        await (await rt.spawn(brief)).result()
