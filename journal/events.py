@@ -6,7 +6,7 @@ Replay applies the inputs, and expects the same commands.
 
 import zlib
 from binascii import hexlify
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
 from operator import attrgetter, itemgetter
@@ -125,8 +125,8 @@ class Event(NamedTuple):
         return [*args, kwargs] if kwargs else args
 
 
-# Takes all eight fields as a tuple, in half the time of `Event(...)`.
-new_event: Final[Callable[[tuple[Any, ...]], Event]] = partial(tuple.__new__, Event)
+# Takes all eight fields as one sequence, in half the time of `Event(...)`.
+new_event: Final[Callable[[Sequence[Any]], Event]] = partial(tuple.__new__, Event)
 _payload_of: Final = attrgetter("payload")
 _header_of: Final = itemgetter(slice(-1))
 
@@ -148,5 +148,7 @@ def unpack(chunk: bytes) -> list[Event]:
     if chunk[:8] != checksum(body):
         raise CorruptJournal("its checksum does not match")
     headers, *payloads = pieces(body, b"\n")
-    rows = zip(orjson.loads(headers), payloads, strict=True)
-    return [new_event((*header, payload)) for header, payload in rows]
+    rows = orjson.loads(headers)
+    for row, payload in zip(rows, payloads, strict=True):
+        row.append(payload)
+    return [*map(new_event, rows)]

@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 
 def check_name(engine: Incarnation, name: str, what: str) -> None:
     engine.checks += 1
-    if (name is not engine.good_name and name is not engine.prior_name) or not engine.running:
+    if engine.recording is not None:
+        if engine.recording.refusals or not engine.running:
+            _check(engine, engine.checks, engine.config.limits.check_name, name, what)
+    elif (name is not engine.good_name and name is not engine.prior_name) or not engine.running:
         _check(engine, engine.checks, engine.config.limits.check_name, name, what)
-        if engine.recording is None:  # Replay has not checked it against today's limit.
-            engine.prior_name, engine.good_name = engine.good_name, name
+        engine.prior_name, engine.good_name = engine.good_name, name
 
 
 def check_automatic_id(engine: Incarnation, name: str) -> None:

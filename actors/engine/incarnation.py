@@ -173,8 +173,8 @@ class Incarnation:
         elif kind in events.CUTS:
             return self._go_on_after(event)
         self.now = now
-        if (arrived, position) > self.frontier:
-            self.frontier = (arrived, position)
+        if (arrival := (arrived, position)) > self.frontier:
+            self.frontier = arrival
         self.running, self.paused = True, False
         self.issued = self.made = 0
         try:
