@@ -59,10 +59,13 @@ class Statements:
         group = f"{level} AND group_name = c.group_name"
         select = f"SELECT {columns} FROM @{table} AS t WHERE route = ? AND pin = ?"
         self.table = table
-        self.heads = f"""SELECT v.route, v.pin,
-            {first("priority", f"{queue} AND {READY}", "DESC")},
-            {first("due", f"{queue} AND {NOT_READY}")}, {first("due", f"{queue} AND {SUSPECT}")}
-            FROM [route, pin]"""
+        # Empty queues are left out, as sqlite3 gives up the GIL for each row that it returns.
+        self.heads = f"""SELECT * FROM (
+                SELECT v.route, v.pin, {first("priority", f"{queue} AND {READY}", "DESC")} AS top,
+                    {first("due", f"{queue} AND {NOT_READY}")} AS later,
+                    {first("due", f"{queue} AND {SUSPECT}")} AS suspect
+                FROM [route, pin]
+            ) AS heads WHERE coalesce(top, later, suspect) IS NOT NULL"""
         self.promote = f"""UPDATE @{table} SET lane = {WAITED} WHERE rowid IN <<
             SELECT rowid FROM @{table} WHERE route = ? AND pin = ? AND {NOT_READY} AND due <= ?
             ORDER BY due LIMIT {_MOST_PROMOTED} {{skip}}>>"""
@@ -176,7 +179,6 @@ class Claimer(ABC, Generic[W]):
         if self._changed:
             self.tx.save()
             self.look()
-        self._heads = [row for row in self._heads if row[2:] != (None, None, None)]
         return [Queue(*row) for row in self._heads]
 
     def _limited(self, queues: list[Queue]) -> list[Queue]:

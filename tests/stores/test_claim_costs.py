@@ -256,3 +256,18 @@ def test_a_group_that_is_freed_behind_a_spread_search_is_found(source, monkeypat
     assert source.claim_all() == []
     source.rig.now = source.worker.due
     assert source.claim_all() == ["0"]
+
+
+def test_a_search_returns_no_row_for_an_empty_queue(source, monkeypatch):
+    """Beside a thread that computes, each row that sqlite3 returns is a wait for the GIL."""
+    db, returned = source.worker.store.database.writer, []
+    query = db.query
+
+    def counted(sql, *params, **rows):
+        answer = query(sql, *params, **rows)
+        returned.append(answer)
+        return answer
+
+    monkeypatch.setattr(db, "query", counted)
+    assert source.worker.claim_jobs(job_routes=dict.fromkeys(map(str, range(100))), jobs=10) == []
+    assert 0 < len(returned) and sum(len([*answer]) for answer in returned) < 10
