@@ -270,4 +270,4 @@ def test_a_search_returns_no_row_for_an_empty_queue(source, monkeypatch):
 
     monkeypatch.setattr(db, "query", counted)
     assert source.worker.claim_jobs(job_routes=dict.fromkeys(map(str, range(100))), jobs=10) == []
-    assert 0 < len(returned) and sum(len([*answer]) for answer in returned) < 10
+    assert returned and sum(len([*answer]) for answer in returned) < 10
