@@ -4,13 +4,11 @@ Only this module knows their layout. The runtime and the store just compare them
 """
 
 import sys
-from functools import lru_cache
 from typing import NamedTuple, Self
 
 from perdure.journal.events import FORMAT, RULES
 
 
-@lru_cache(4096)
 def actor_route(name: str, version: int) -> str:
     """The route of a started incarnation. Before the start, its route is the actor's name."""
     return sys.intern(f"{name}\tv{version}\tr{RULES}\tf{FORMAT}")
