@@ -3,6 +3,7 @@
 import math
 import queue
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, Final, Generic, TypeAlias
@@ -92,17 +93,19 @@ class ThreadPool:
 
     async def _add_thread(self, calls: _Calls) -> None:
         scope = self._scopes[calls] = self._backend.cancel_scope()
+        failure: Exception = RuntimeClosed("the runtime has been closed, so it starts no thread")
         try:
-            if self._closed:
-                raise RuntimeClosed("the runtime has been closed, so it starts no thread")
-            with scope:
-                await anyio.to_thread.run_sync(
-                    self._serve, calls, abandon_on_cancel=True, limiter=self._limiter
-                )
+            if not self._closed:
+                with scope:
+                    await anyio.to_thread.run_sync(
+                        self._serve, calls, abandon_on_cancel=True, limiter=self._limiter
+                    )
         except Exception as error:  # No thread was started.
-            if first := calls.get_nowait():
-                first.fail(error)
+            failure = error
         finally:
+            with suppress(queue.Empty):
+                if untaken := calls.get_nowait():
+                    untaken.fail(failure)
             del self._scopes[calls]
             self._idle.pop(calls, None)
             calls.put(None)

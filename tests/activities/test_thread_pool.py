@@ -6,7 +6,7 @@ import weakref
 
 import anyio
 import pytest
-from behaviour.harness import until
+from behaviour.harness import PATIENCE, until
 
 import perdure
 from perdure.runtime import thread_pool
@@ -71,17 +71,28 @@ async def test_no_call_is_lost_to_a_thread_that_is_just_ending(pool, monkeypatch
 
 async def test_closing_ends_idle_threads_and_leaves_busy_ones_to_end(pool, monkeypatch):
     monkeypatch.setattr(thread_pool, "_KEPT", 3600)
-    serve, release, ended = ThreadPool._serve, threading.Event(), []
+    serve, release, began, ended = ThreadPool._serve, threading.Event(), [], []
     monkeypatch.setattr(ThreadPool, "_serve", lambda *args: ended.append(serve(*args)))
     async with anyio.create_task_group() as group:
-        group.start_soon(pool.run, release.wait)
-        await until(lambda: pool._scopes)
+        group.start_soon(pool.run, lambda: began.append(True) or release.wait())
+        await until(lambda: began)
         await pool.run(int)
         pool.close()
         await until(lambda: len(ended) == 1 and not pool._scopes)
         release.set()
     await until(lambda: len(ended) == 2)
     with pytest.raises(perdure.RuntimeClosed):
+        await pool.run(int)
+
+
+async def test_closing_fails_a_call_whose_thread_has_yet_to_start(pool, monkeypatch):
+    async def close_first(*args, **kwargs):
+        pool.close()
+        await run_sync(*args, **kwargs)
+
+    run_sync = anyio.to_thread.run_sync
+    monkeypatch.setattr(anyio.to_thread, "run_sync", close_first)
+    with anyio.fail_after(PATIENCE), pytest.raises(perdure.RuntimeClosed):
         await pool.run(int)
 
 
