@@ -224,6 +224,7 @@ async def fleet_statements(from_client: bool, trial: Trial) -> Figures:
 
         one = await per_workflow()
         peers += [await stack.enter_async_context(peer(url, is_worker=True)) for _ in range(2)]
+        await anyio.sleep(1.1 * min(trial.scale, 1))  # They learn of each other at a heartbeat.
         three = await per_workflow()
         figures = {"with three": three, "with one": one, "x one worker": three / one}
         await anyio.sleep(1.1 * min(trial.scale, 1))  # A heartbeat follows up the last commits.

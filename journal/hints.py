@@ -11,6 +11,8 @@ from zlib import crc32
 Changes: TypeAlias = Set[int] | bool
 
 ANY_WORKER: Final = 0  # The topic of work that has no owner.
+# The topics of such work if one worker may have no room for it: a job, or a backlog of actors.
+EVERY_WORKER: Final = frozenset({ANY_WORKER, 1})
 
 
 def topic(id: str) -> int:

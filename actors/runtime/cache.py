@@ -25,6 +25,7 @@ _ROUND: Final = 6000  # Microseconds of stepping before a commit gives the host'
 _BACKLOG: Final = 4  # Rounds of ready actors, beyond which they take turns.
 _SLICE: Final = 500  # The least that an actor gets of a round.
 _DEFER: Final = 20_000  # The longest that a turn is deferred.
+_BRIEF: Final = 100_000  # An actor that ends sooner costs more to move than to run.
 _MANY: Final = 200  # Rows that make a write large.
 _BUFFERS: Final = 32 << 20  # Bytes of unread mail to keep in memory, over all actors.
 _REPLAYS: Final = 24 << 20  # Bytes of claimed journals that may await replay.
@@ -68,6 +69,11 @@ class ActorCache:
         self._replaying = [actor for actor in self._replaying if actor in self.newly_claimed]
         waiting = sum(min(actor.claimed_bytes, _REPLAYS * 3 // 4) for actor in self._replaying)
         return max(0, _REPLAYS - waiting)
+
+    def load(self) -> list[Resident]:
+        """The active actors that have been here for a while. Any thread may ask."""
+        now = self._env.now()
+        return [actor for actor in list(self.active) if abs(now - actor.first_run) >= _BRIEF]
 
     # Before a commit
 
@@ -140,8 +146,10 @@ class ActorCache:
             if turn.stamp is not None and not turn.stamp[1]:  # Rerouted to a newer version.
                 return self.evict(actor, plan)
         missing = actor.mailbox.missing
-        if crashes is not None and not (turn.probing if turn else actor.busy or missing):
-            del self.newly_claimed[actor]
+        if crashes is not None:
+            actor.first_run = now
+            if not (turn.probing if turn else actor.busy or missing):
+                del self.newly_claimed[actor]
         if missing:
             self._fetch(actor, plan)
         self._residency.note_run(actor)

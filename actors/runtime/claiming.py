@@ -13,6 +13,7 @@ from perdure.runtime.activities import Activities
 from perdure.runtime.cache import ActorCache
 from perdure.runtime.environment import Alarm, Environment
 from perdure.runtime.plan import PlannedTurn, Resident
+from perdure.runtime.searches import Shift
 
 _MOST_CLAIMED: Final = 128  # Stored actors at once, which limits the journals that await replay.
 _MOST_NEW: Final = 1024  # Actors that are claimed as they are created.
@@ -36,6 +37,7 @@ class Claiming:
     _wake: Callable[[], None]
     suspect: Resident | Job | None = None  # In quarantine. No other suspect is claimed.
     stopped: bool = False  # The worker is closing, and takes no more work.
+    shift: Shift = field(default_factory=Shift)
     _search_at: int = 0
     _alarm: Alarm | None = None
     # While older work waits in the store, new work queues behind it, so that none starves.
@@ -88,7 +90,7 @@ class Claiming:
             (extra or self._free_places(_MOST_CLAIMED)) if search and actor_bytes else 0,
             jobs,
             self.suspect is None,
-            _PATIENCE if self._leave_share else 0,
+            _PATIENCE if self._leave_share and not self.shift.until_end(self._env.now()) else 0,
             search,
             0 if self._actors_wait or not actor_bytes else self._free_places(_MOST_NEW),
             0 if self._jobs_wait or (turns and _must_choose(turns, jobs)) else jobs,
@@ -146,15 +148,24 @@ class Claiming:
         if isinstance(self.suspect, Resident) and self.suspect not in self._cache.newly_claimed:
             self.end_quarantine(self.suspect)
 
-    def balance(self, others: list[WorkerRow]) -> None:
+    def balance(self, workers: list[WorkerRow], id: str) -> None:
         """Give up active actors if peers that can run them have clearly fewer."""
-        cache = self._cache
-        active, cache.active = list(cache.active), {}
+
+        def give_up() -> None:
+            cache.surplus = [actor for actor in surplus if actor not in cache.newly_claimed]
+            self._wake()
+
+        cache, self.shift = self._cache, Shift.among(workers, id)
+        others = [worker for worker in workers if worker.id != id]
+        active, cache.active = cache.load(), {}
         loads = [worker.load for worker in others if self.actor_routes.issubset(worker.routes)]
         fair = math.ceil((len(active) + sum(loads)) / (len(loads) + 1))
         surplus = active[fair:] if len(active) > 1.2 * fair else []
-        cache.surplus = [actor for actor in surplus if actor not in cache.newly_claimed]
         self._leave_share = len(surplus) / len(active) if surplus else 0
+        if surplus and (rest := self.shift.until_end(self._env.now())):
+            self._env.after(rest, give_up)  # During its shift they would come straight back.
+        elif surplus:
+            give_up()
 
     # Suspects: work that was running when two or more workers died
 

@@ -20,6 +20,7 @@ from perdure.journal.generics import T
 from perdure.journal.hints import ANY_WORKER, Changes, topic
 from perdure.journal.limits import Limits
 from perdure.journal.store import Store
+from perdure.journal.time import SECOND
 from perdure.journal.writes import Reset, Write
 from perdure.plugins.change_buffer import ChangeBuffer
 from perdure.plugins.manager import Plugins
@@ -28,6 +29,7 @@ from perdure.runtime.background import Background
 from perdure.runtime.committer import GroupCommitter
 from perdure.runtime.environment import Environment
 from perdure.runtime.retention import Retention
+from perdure.runtime.searches import Searches
 from perdure.runtime.waiters import Waiters
 from perdure.runtime.worker import Settings, Worker
 
@@ -41,12 +43,7 @@ Durability: TypeAlias = Literal["full", "process"]
 _FAST_LOOK: Final = 0.001
 _MEDIUM_LOOK: Final = 0.005
 _SLOW_LOOK: Final = 0.015
-# Seconds between sweeps of the waiters and between searches for work, as a hint can be lost.
-_SWEEP_PERIOD: Final = 0.5
-_SEARCH_PERIOD: Final = 0.5
-_RARE_SEARCH_PERIOD: Final = 5  # On a store that itself notices lost hints.
-_STREAM: Final = 2  # After so many looks in a row that find new work, more is likely to follow.
-_GATHERING: Final = 0.03  # Seconds between searches meanwhile.
+_SWEEP_PERIOD: Final = 0.5  # Seconds between sweeps of the waiters, as a hint can be lost.
 CLOSED: Final = "the client or runtime has been closed"
 _NO_CODE: Final = Catalog(())
 
@@ -96,10 +93,10 @@ class Host:
         self.failure: BaseException | None = None
         self.stopping = anyio.Event()  # Set to close the host.
         self._store_opened: list[Store] = []  # Filled on the store's thread.
-        self._looked = self._changed = self._swept = self._searched = 0.0
+        self._looked = self._changed = self._swept = 0.0
         self._heard = ChangeBuffer()  # On the store's thread, and not yet passed to `hint`.
         self._hint_pending = False
-        self._arrivals = 0  # The looks in a row that have found new work.
+        self._searches = Searches()
         self._last_writes: Sequence[Write[Any]] = ()
 
     @property
@@ -303,30 +300,18 @@ class Host:
             changes = self.store.changed()
         if changes:
             self._changed = now
-        period = _SEARCH_PERIOD if changes is False else _RARE_SEARCH_PERIOD
-        if changes or self._arrivals:
-            self._heard.add(self._gathered(changes, now))
-        if self.worker is not None and now > self._searched + period:
-            self._searched = now
-            self._heard.add({ANY_WORKER})
+        if self.worker is not None:
+            self._searches.note_cpu(now, time.process_time())
+            until_shift = self.worker.claiming.shift.until_start(self.env.now()) if changes else 0
+            changes = self._searches.pace(changes, now, until_shift / SECOND)
+        if changes:
+            self._heard.add(changes)
         if self._heard and not self._hint_pending:
             self._hint_pending = True
             post(self._pass_hint)
         if now > self._swept + _SWEEP_PERIOD:
             self._swept = now
             post(self.waiters.sweep)
-
-    def _gathered(self, changes: Changes, now: float) -> Changes:
-        """Hold back the hint of new work while every look brings more, to claim it all at once.
-
-        Otherwise a worker makes several commits for each spawn, and the spawner waits for those.
-        """
-        topics = frozenset() if isinstance(changes, bool) else changes
-        was_held = self._arrivals > _STREAM
-        self._arrivals = self._arrivals + 1 if ANY_WORKER in topics else 0
-        if self._arrivals > _STREAM and now < self._searched + _GATHERING:
-            return topics - {ANY_WORKER}
-        return topics | {ANY_WORKER} if was_held and changes is not True else changes
 
     def _pass_hint(self) -> None:
         self._hint_pending = False
@@ -336,7 +321,7 @@ class Host:
         """Wake those whom another process's commits concern."""
         self.waiters.hint(changes)
         if self.worker is not None and _concerns(changes, self.worker):
-            self._searched = time.monotonic()
+            self._searches.latest = time.monotonic()
             self.worker.claiming.search_soon()
 
 

@@ -25,11 +25,12 @@ class Resident(Activation):
     """An activation that a worker keeps in memory."""
 
     __slots__ = (
-        "alarm", "step_time", "last_run", "claimed_bytes", "unweighed",
+        "alarm", "step_time", "first_run", "last_run", "claimed_bytes", "unweighed",
         "_read", "_changed", "_measure_at", "_expansion",
     )  # fmt: skip
 
     step_time: int  # How long its latest step took.
+    first_run: int  # When, on this worker.
     last_run: int  # On a count of the runs of all actors.
 
     def __init__(self, claimed: Claimed, config: EngineConfig) -> None:

@@ -84,7 +84,7 @@ class Worker:
         catalog, slots = settings.catalog, min(settings.max_activities, 2**31)  # A store's most.
         routes = catalog.actor_routes(), catalog.job_routes(settings.tags) if slots else {}
         self.state = JOINING
-        self.lease = Lease(store, settings.lease, lambda: len(self.cache.active))
+        self.lease = Lease(store, settings.lease, lambda: len(self.cache.load()))
         config = EngineConfig(catalog, limits, plugins.should_continue, self.lease.extend_step)
         self.cache = ActorCache(config, env, self.lease, settings.max_resident, wake)
         self._recordings = Recordings(store, env, wake)
@@ -269,7 +269,7 @@ class Worker:
             else:
                 self._handle_notices(receipt.notices)
                 self.claiming.search_by(receipt.due)
-                self.claiming.balance([worker for worker in workers if worker.id != id])
+                self.claiming.balance(workers, id)
 
     # Recovery
 

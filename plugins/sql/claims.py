@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Final
 
 from perdure.journal import codec
+from perdure.journal.hints import EVERY_WORKER
 from perdure.journal.notices import Lost
 from perdure.journal.rows import ALONE_AT, SUSPECT_AT, Job
 from perdure.journal.writes import Poll, Polled, Quota
@@ -166,6 +167,8 @@ class _Actors(Claimer[_DueActor]):
     def finish(self, ordinary: bool, suspects: bool, has_suspect: bool) -> None:
         self.tx.give(self._taken)
         super().finish(ordinary, suspects, has_suspect)
+        if self._taken and self.has_backlog:
+            self.tx.topics |= EVERY_WORKER
         self.has_backlog |= self.is_full and bool(self.poll.outdated)
 
 

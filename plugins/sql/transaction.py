@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, Final, cast
 
 from perdure.journal.codec import SEALED
-from perdure.journal.hints import ANY_WORKER, Changes, topic
+from perdure.journal.hints import ANY_WORKER, EVERY_WORKER, Changes, topic
 from perdure.journal.large import FRAMED, LARGE
 from perdure.journal.notices import Advice, Claimed, News, Notice
 from perdure.journal.rows import FALLBACK, LIVE, SUSPECT_AT, Address, Chunk, KvEntry, new_address
@@ -369,6 +369,6 @@ class Transaction:
 
     def save_job(self, job: records.JobState) -> None:
         if job.due is not None:
-            self.topics.add(ANY_WORKER if job.owner is None else topic(job.owner))
+            self.topics |= EVERY_WORKER if job.owner is None else {topic(job.owner)}
         job.lane = (job.lane or ALONE) if job.owner is None and self._is_ready(job) else None
         self.pending[changes.SAVE_JOB][job.address] = records.job_state_row(job) + job.address

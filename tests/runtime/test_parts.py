@@ -16,7 +16,6 @@ from perdure.client.maintenance import copy_store, find_problems
 from perdure.client.sending import encode_reason
 from perdure.journal import writes
 from perdure.journal.errors import StoreError, WriteRejected
-from perdure.journal.hints import ANY_WORKER
 from perdure.journal.notices import Receipt
 from perdure.journal.time import SECOND
 from perdure.mailbox.envelope import ROW_BYTES
@@ -25,7 +24,6 @@ from perdure.plugins.sql.migrations.steps import table
 from perdure.runtime.backend import Isolation
 from perdure.runtime.commit import Commit
 from perdure.runtime.environment import Environment
-from perdure.runtime.host import Host, Options
 from perdure.runtime.inline import InlineCommitPolicy
 from perdure.runtime.lease import Heartbeat, Lease
 from perdure.runtime.plan import Plan
@@ -256,19 +254,6 @@ async def test_spawning_says_whether_it_created_the_actor(tmp_path):
         assert [ref.created for ref in refs] == [True, False]
         with pytest.raises(perdure.ActorExists):
             await client.spawn("waiter", id="ada")
-
-
-def test_the_hint_of_new_work_is_held_only_while_more_keeps_coming():
-    async def main():
-        host = Host(Options(":memory:"), Environment())
-        new, other = {ANY_WORKER, 7}, {7}
-        assert [host._gathered(new, 0) for _ in range(4)] == [new, new, other, other]
-        assert host._gathered(new, 1) == new  # It has been held for long enough.
-        assert host._gathered(new, 0) == other
-        assert host._gathered(False, 0) == {ANY_WORKER}
-        assert [host._gathered(each, 0) for each in (other, new, True)] == [other, new, True]
-
-    anyio.run(main)
 
 
 async def test_a_read_does_not_wait_for_one_that_was_given_up():

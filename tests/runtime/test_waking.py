@@ -1,7 +1,7 @@
 """Whom a commit wakes, counted in reads, searches and statements."""
 
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import pytest
@@ -11,7 +11,7 @@ from postgres_server import pgbouncer
 import perdure
 from perdure.journal.notices import ActorStopped
 from perdure.journal.writes import Poll
-from perdure.runtime import host, waiters
+from perdure.runtime import host, searches, waiters
 
 pytestmark = pytest.mark.anyio
 
@@ -29,11 +29,16 @@ def anyio_backend():
     return "asyncio"
 
 
+def set_periods(monkeypatch, seconds):
+    monkeypatch.setattr(host, "_SWEEP_PERIOD", seconds)
+    monkeypatch.setattr(searches, "_PERIOD", seconds)
+    monkeypatch.setattr(searches, "_RARE_PERIOD", seconds)
+
+
 @pytest.fixture
 def only_hints(monkeypatch):
     """No sweep and no periodic search, so that a missing hint shows as a hang."""
-    for name in ("_SWEEP_PERIOD", "_SEARCH_PERIOD", "_RARE_SEARCH_PERIOD"):
-        monkeypatch.setattr(host, name, float("inf"))
+    set_periods(monkeypatch, float("inf"))
 
 
 class Spy:
@@ -147,8 +152,7 @@ async def test_a_follower_is_woken_with_no_read_and_misses_no_change(store_url):
 async def test_waiters_and_workers_do_without_exact_hints(tmp_path, monkeypatch, hear):
     monkeypatch.setattr(waiters, "_PAGE", 4)
     monkeypatch.setattr(waiters, "_NEWEST", 1)
-    for name in ("_SWEEP_PERIOD", "_SEARCH_PERIOD", "_RARE_SEARCH_PERIOD"):
-        monkeypatch.setattr(host, name, float("inf") if hear is bool else 0.01)
+    set_periods(monkeypatch, float("inf") if hear is bool else 0.01)
     path, spy = tmp_path / "store.db", Spy(hear)
     async with app.open(path, plugins=[spy]) as rt, perdure.connect(path) as other:
         ids = await spawn_absent(other, 21)
@@ -212,3 +216,22 @@ async def test_a_worker_does_not_search_for_what_is_anothers(store_url):
                     await ref.ask("q", None)
                     await client.ref(ref.id).ask("q", None)
                 assert spy.searches < 10  # One on joining. On PostgreSQL, one more each second.
+
+
+@pytest.mark.usefixtures("only_hints")
+async def test_only_the_worker_whose_shift_it_is_searches_for_a_new_actor(store_url, monkeypatch):
+    for name in ("_SHIFT", "_LONGEST_ROUND", "_BUSY"):  # The first shift lasts for ever.
+        monkeypatch.setattr(searches, name, 2**60)
+    spies = [Spy(), Spy(), Spy()]
+    with anyio.fail_after(PATIENCE):
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            opened = [await enter(app.open(store_url, plugins=[spy])) for spy in spies]
+            claims = [rt._host.worker.claiming for rt in opened]
+            await until(lambda: all(each.shift.of == 3 for each in claims))
+            client, before = await enter(perdure.connect(store_url)), [s.searches for s in spies]
+            for _ in range(20):
+                await (await client.spawn(echo)).ask("q", None)
+            *others, most = sorted(s.searches - n for s, n in zip(spies, before, strict=True))
+            assert most >= 20
+            assert max(others) <= 2  # For hints from before they knew of each other.

@@ -7,7 +7,7 @@ from postgres_server import schema_of, wait_until
 from store_tools import open_store, rig_at
 
 from perdure.journal import writes as w
-from perdure.journal.hints import ANY_WORKER, topic
+from perdure.journal.hints import ANY_WORKER, EVERY_WORKER, topic
 from perdure.plugins.change_buffer import ChangeBuffer
 from perdure.plugins.postgres.session import PostgresSession
 from perdure.plugins.sqlite import hints
@@ -26,6 +26,25 @@ def test_a_commit_names_no_more_than_it_changed(store_url):
         for idle in (rig.b.poll, rig.b.beat):
             idle()
             assert not rig.b.receipt.changed
+
+
+def test_every_worker_is_called_for_a_job_or_a_backlog_and_not_for_new_actors(store_url):
+    with rig_at(store_url) as rig:
+        a, b = rig.a, rig.b
+        for id in "xyz":
+            rig.client.spawn(id)
+        assert rig.client.receipt.changed == {topic("z"), ANY_WORKER}
+        a.poll(actors=2)
+        assert a.receipt.changed == {topic("x"), topic("y"), *EVERY_WORKER}
+        b.poll(actors=1)
+        assert b.receipt.changed == {topic("z")}
+        a.turn("x", w.Schedule(1, "job", b""))
+        assert a.receipt.changed >= EVERY_WORKER
+        a.claiming(a.turn_of("y", w.Schedule(1, "job", b"")), jobs=0)
+        assert a.receipt.changed >= EVERY_WORKER
+        b.claim_jobs()
+        b.do(w.Reset([]))
+        assert b.receipt.changed is True or b.receipt.changed >= EVERY_WORKER
 
 
 def test_a_wide_commit_is_hinted_in_full(store_url):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Final
 
-from perdure.journal.hints import ANY_WORKER
+from perdure.journal.hints import EVERY_WORKER
 from perdure.journal.writes import Schedule
 from perdure.plugins.sql.records import Actor
 from perdure.plugins.sql.schema import HELD, NEW
@@ -46,6 +46,7 @@ def claim_new_job(tx: Transaction, job: Schedule, size: int) -> bool:
     poll = tx.poll
     if poll is None or job.route not in poll.job_routes:
         tx.note_due(tx.now)
+        tx.topics |= EVERY_WORKER
         return False
     unlimited = poll.job_routes[job.route] is None and job.affinity is None
     if unlimited and tx.new_jobs < poll.new_jobs and tx.new_job_bytes < poll.job_bytes:
@@ -53,7 +54,7 @@ def claim_new_job(tx: Transaction, job: Schedule, size: int) -> bool:
         tx.new_job_bytes += size
         return True
     tx.left_new_job = True  # So this commit's poll searches for it, and no other need follow.
-    tx.topics.add(ANY_WORKER)
+    tx.topics |= EVERY_WORKER
     return False
 
 

@@ -1,0 +1,92 @@
+"""When a worker is told that work without an owner is waiting, and so searches for it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from perdure.journal.hints import ANY_WORKER, EVERY_WORKER, Changes
+from perdure.journal.rows import WorkerRow
+
+# Seconds between searches that no hint asks for, as one can be lost.
+_PERIOD: Final = 0.5
+_RARE_PERIOD: Final = 5  # On a store that itself notices lost hints.
+_STREAM: Final = 2  # After so many looks in a row that find new work, more is likely to follow.
+_GATHERING: Final = 0.03  # Seconds between searches meanwhile.
+_SHIFT: Final = 60_000  # Microseconds.
+_LONGEST_ROUND: Final = 240_000  # Many workers have shorter shifts.
+_BUSY: Final = 0.75  # Of a core, over `_SAMPLE` seconds.
+_SAMPLE: Final = 0.1
+_RACE: Final = 5  # Seconds for which a worker that was busy ignores shifts.
+
+
+class Shift(NamedTuple):
+    """The part of every round of the store's clock in which a worker answers hints at once.
+
+    If all workers raced for each new actor, most would search in vain, and the rest would split
+    into many small commits what one worker stores in a few.
+    """
+
+    number: int = 0
+    of: int = 1
+
+    @classmethod
+    def among(cls, workers: Sequence[WorkerRow], id: str) -> "Shift":
+        """Only workers that run the same code can stand in for each other."""
+        routes = [set(worker.routes) for worker in workers if worker.id == id]
+        alike = [worker.id for worker in workers if set(worker.routes) in routes]
+        return cls(sum(other < id for other in alike), len(alike) or 1)
+
+    def until_start(self, clock: int) -> int:
+        """0 during the shift."""
+        length, since_start = self._position(clock)
+        return 0 if since_start < length else length * self.of - since_start
+
+    def until_end(self, clock: int) -> int:
+        """0 outside the shift, and for a worker that has no stand-in."""
+        length, since_start = self._position(clock)
+        return max(0, length - since_start) if self.of > 1 else 0
+
+    def _position(self, clock: int) -> tuple[int, int]:
+        length = min(_SHIFT, _LONGEST_ROUND // self.of)
+        return length, (clock - self.number * length) % (length * self.of)
+
+
+@dataclass(slots=True)
+class Searches:
+    """Paces a worker's searches, on the store's thread. Times are monotonic, in seconds."""
+
+    latest: float = 0  # When the worker was last told to search.
+    _due: float = math.inf  # Of a hint that is being held back.
+    _arrivals: int = 0  # The looks in a row that have found new work.
+    _sample: tuple[float, float] = (0, 0)  # A time, and the CPU seconds used by then.
+    _racing_until: float = 0
+
+    def note_cpu(self, now: float, used: float) -> None:
+        """If the work keeps a core busy, sharing it is worth the extra commits."""
+        then, before = self._sample
+        if now >= then + _SAMPLE:
+            self._sample = now, used
+            if used - before > _BUSY * (now - then):
+                self._racing_until = now + _RACE
+
+    def pace(self, changes: Changes, now: float, until_shift: float) -> Changes:
+        """What to pass on from one look. `ANY_WORKER` is left out until it is time to search.
+
+        While every look brings new work, that is gathered and claimed at once. Otherwise a worker
+        makes several commits for each spawn, and the spawner waits for those.
+        """
+        if changes is True:
+            self._due, self._arrivals = math.inf, 0
+            return True
+        topics = changes or frozenset()
+        self._arrivals = self._arrivals + 1 if ANY_WORKER in topics else 0
+        if self._arrivals:
+            is_urgent = now < self._racing_until or topics >= EVERY_WORKER
+            self._due = min(self._due, now if is_urgent else now + until_shift)
+        is_gathering = self._arrivals > _STREAM and now < self.latest + _GATHERING
+        period = _PERIOD if changes is False else _RARE_PERIOD
+        if (now >= self._due and not is_gathering) or now > self.latest + period:
+            self.latest, self._due = now, math.inf
+            return topics | {ANY_WORKER}
+        return topics - {ANY_WORKER} if self._arrivals else changes
