@@ -9,6 +9,7 @@ from binascii import hexlify
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
+from itertools import repeat
 from operator import attrgetter, itemgetter
 from typing import Any, Final, NamedTuple
 
@@ -151,4 +152,4 @@ def unpack(chunk: bytes) -> list[Event]:
     rows = orjson.loads(headers)
     for row, payload in zip(rows, payloads, strict=True):
         row.append(payload)
-    return [*map(new_event, rows)]
+    return [*map(tuple.__new__, repeat(Event), rows)]  # Quicker than `new_event`.

@@ -27,6 +27,7 @@ _CLASH = (
     "another type: it could not get past their messages. Use two queues, or read a union in a loop"
 )
 _NOT_A_REQUEST = "it was read with receive, not receive_request"
+_MISFIT = "it no longer fits the type of its read"
 _log = logging.getLogger("perdure")
 
 
@@ -163,11 +164,14 @@ class Read(Listener[T_co]):
         self.waiter.resume(self, value, None)
 
     def _read(self, event: Event) -> Any:
-        if event.payload is not self.fitted and not self.fits(event.payload):
-            raise JournalMismatch(f"it no longer fits the type of its read: {self.misfit}")
+        payload = event.payload
+        try:
+            value = self.decoded if payload is self.fitted else self.decode(payload)
+        except PayloadError as error:
+            raise JournalMismatch(f"{_MISFIT}: {error}") from None
         if event.detail and not self.can_reply:
             self.engine.refuse_ask(text_of(event), event.position, _NOT_A_REQUEST)
-        return self.decoded
+        return value
 
 
 class TryRead(Read[T_co]):
@@ -195,7 +199,7 @@ class ReadMany(Read[T_co]):
         try:
             return list(map(self.decode, event.payload.split(codec.SEPARATOR)))
         except PayloadError as error:
-            raise JournalMismatch(f"it no longer fits the type of its read: {error}") from None
+            raise JournalMismatch(f"{_MISFIT}: {error}") from None
 
     def describe(self) -> tuple[str, str, int | None]:
         return events.MESSAGE, self.channel[len(QUEUE) :], None

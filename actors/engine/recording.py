@@ -1,7 +1,7 @@
 """A journal being replayed: its inputs in order, and the commands and decisions to expect."""
 
 from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from perdure.journal import codec, errors, events, large, writes
@@ -25,6 +25,7 @@ _DECISIONS = frozenset(
     }
 )
 _turn_of = attrgetter("turn")
+_kind_of = itemgetter(0)
 _REFUSALS = {
     cls.__name__: cls
     for cls in (
@@ -55,15 +56,20 @@ class Recording:
         if (turn := next(self._turns, None)) is None:
             return False
         self._first += len(self._all)
-        self._all, self.events, self.cursor = turn, [], 0
-        for event in turn:
+        self._all, self.events, self.cursor = turn, turn, 0
+        if not _DECISIONS.isdisjoint(map(_kind_of, turn)):
+            self._set_decisions_aside()
+        return True
+
+    def _set_decisions_aside(self) -> None:
+        self.events = []
+        for event in self._all:
             if event.kind not in _DECISIONS:
                 self.events.append(event)
             elif event.kind == events.REFUSED:
                 self.refusals[event.op] = event
             else:
                 self._marks.setdefault((event.kind, event.name), (self._first, len(self.events)))
-        return True
 
     def decided(self, kind: str, name: str) -> bool:
         """Whether the live run had recorded this decision by the point that replay has reached."""
