@@ -49,7 +49,7 @@ def writing(connection: sa.Connection) -> Iterator[sa.RootTransaction]:
     if getattr(pooled.dbapi_connection, "autocommit", False) is True:
         raise UsageError("this engine commits each statement. Give Database one without AUTOCOMMIT")
     file = pooled.driver_connection if connection.dialect.name == "sqlite" else None
-    with _flushing(pooled) if file and not file.in_transaction else nullcontext():
+    with _flushing(pooled, file) if file else nullcontext():
         transaction = connection.begin()
         try:
             if file and not file.in_transaction:
@@ -64,26 +64,35 @@ def writing(connection: sa.Connection) -> Iterator[sa.RootTransaction]:
 
 
 @contextmanager
-def _flushing(pooled: sa.PoolProxiedConnection) -> Iterator[None]:
+def _flushing(pooled: sa.PoolProxiedConnection, file: Any) -> Iterator[None]:
     """Have SQLite flush each commit. The setting can change only outside a transaction."""
 
-    def pragma(text: str) -> Any:
+    def run(statement: str) -> Any:
         try:
             with closing(pooled.cursor()) as cursor:  # SQLAlchemy's own would begin a transaction.
-                cursor.execute(f"PRAGMA {text}")
+                cursor.execute(statement)
                 return cursor.fetchall()
         except sqlite3.OperationalError as error:
-            raise sa.exc.OperationalError(f"PRAGMA {text}", None, error) from error
+            raise sa.exc.OperationalError(statement, None, error) from error
 
-    [(level,)] = pragma("synchronous")
+    def set_level(level: int) -> None:
+        pragma = f"PRAGMA synchronous = {level}"
+        try:
+            for statement in ("ROLLBACK", pragma, "BEGIN") if always_open else (pragma,):
+                run(statement)
+        except BaseException:
+            pooled.invalidate()  # Left halfway, it could commit each statement by itself.
+            raise
+
+    always_open = file.in_transaction  # With Python's `autocommit=False`, an empty one is.
+    [(level,)] = run("PRAGMA synchronous")
     if level < _SQLITE_FULL:
-        pragma(f"synchronous = {_SQLITE_FULL}")
+        set_level(_SQLITE_FULL)
     try:
         yield
     finally:
-        driver = pooled.driver_connection if pooled.is_valid else None
-        if level < _SQLITE_FULL and driver and not driver.in_transaction:
-            pragma(f"synchronous = {level}")
+        if level < _SQLITE_FULL and pooled.is_valid and file.in_transaction == always_open:
+            set_level(level)
 
 
 class Runner:
