@@ -156,7 +156,7 @@ def with_dbos(url: str, workload: str, count: int) -> float:
             assert insert(id) == id
 
     DBOS.launch()
-    DBOS.register_queue("orders", polling_interval_sec=0.02)  # As often as perdure's relay.
+    DBOS.register_queue("orders", polling_interval_sec=0.02)  # Less often is no faster.
 
     def until_ended(workflows: int) -> None:
         query = "SELECT count(*) FROM dbos.workflow_status WHERE status = 'SUCCESS'"

@@ -237,6 +237,23 @@ async def test_two_relays_keep_the_order(rig, store_url, monkeypatch):
         assert await inbox(rt, "a") == list(range(300))
 
 
+@pytest.mark.parametrize(("rows", "rests"), [(0, [1]), (19, [1]), (20, [2]), (249, [3]), (250, [])])
+async def test_the_relay_rests_longer_after_a_larger_batch(sqlite_rig, monkeypatch, rows, rests):
+    async def note(seconds):
+        noted.append(seconds)
+
+    noted = []
+    with sqlite_rig.outbox(Database(sqlite_rig.engine)) as outbox:
+        for _ in range(rows):
+            outbox.spawn("absent")
+    async with perdure.connect(":memory:") as client:
+        one = relay.Relay(relay.Runner(sqlite_rig.engine), perdure.extending.Payloads(), client, 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(anyio, "sleep", note)
+            await one.step()
+    assert noted == rests
+
+
 async def test_a_late_commit_is_not_lost_and_holds_up_nothing(postgres_rig, postgres_server):
     rig, db = postgres_rig, Database(postgres_rig.engine)
     async with app.open(rig.url, plugins=[db]) as rt:

@@ -33,6 +33,9 @@ log = logging.getLogger("perdure")
 
 _MOST_ROWS: Final = 250
 _MOST_BYTES: Final = 4 << 20  # A batch ends with the row that takes it past this.
+# Each batch has a fixed cost, so while many rows come the relay rests longer to gather more.
+_ROWS_PER_POLL: Final = 20
+_MOST_POLLS: Final = 3
 _PATIENCE: Final = 0.5  # Seconds for which an open batch is left to the relay that opened it.
 
 _IN_BATCH: Final = OUTBOX.c.id.in_(sa.bindparam("ids", expanding=True))
@@ -86,8 +89,8 @@ class Relay:
                 )
             except StaleBatch:
                 batch.is_stale = True
-        if batch is None or len(batch.calls) < _MOST_ROWS:
-            await anyio.sleep(self._poll)
+        if (count := len(batch.calls) if batch else 0) < _MOST_ROWS:
+            await anyio.sleep(self._poll * min(1 + count // _ROWS_PER_POLL, _MOST_POLLS))
 
     def _advance(self, last: _Batch | None, adopt: bool, db: sa.Connection) -> _Batch | None:
         if last is None and self._is_empty(db):
