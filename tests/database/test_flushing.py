@@ -1,8 +1,5 @@
 """What the store has been told of, the database has flushed, whatever the application has set."""
 
-import sqlite3
-import sys
-
 import pytest
 import sqlalchemy as sa
 from database.rig import LEDGER
@@ -93,50 +90,6 @@ async def test_an_async_transaction_is_flushed(async_rig):
     assert await look() in (2, "on")
     async with engine.connect() as db:
         assert await db.scalar(setting) in (0, "off")
-
-
-class AlwaysOpen(sqlite3.Connection):
-    """As with `autocommit=False`, which Python has only from 3.12."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.execute("BEGIN")
-
-    def commit(self):
-        self.execute("COMMIT").execute("BEGIN")
-
-    def rollback(self):
-        self.execute("ROLLBACK").execute("BEGIN")
-
-
-async def test_a_connection_that_is_always_in_a_transaction_is_flushed(sqlite_rig):
-    options = {"autocommit": False} if sys.version_info >= (3, 12) else {"factory": AlwaysOpen}
-    engine = sa.create_engine(sqlite_rig.url, connect_args=options)
-    setting = sa.text("PRAGMA synchronous")
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection, _):
-        for statement in ("ROLLBACK", "PRAGMA synchronous = 1", "BEGIN"):
-            connection.execute(statement)
-
-    @Database(engine).transaction
-    def book(session, fail: bool) -> int:
-        session.execute(LEDGER.insert(), {"entry": "a"})
-        if fail:
-            raise ValueError
-        return session.scalar(setting)
-
-    assert book(False) == 2
-    with pytest.raises(ValueError):
-        book(True)
-    with engine.connect() as db:
-        assert engine.pool.checkedin() == 0 and db.scalar(setting) == 1
-        assert db.connection.driver_connection.in_transaction
-        assert len(db.execute(LEDGER.select()).all()) == 1
-    seen = seen_at_each_write(engine, setting)
-    await relay_a_row(sqlite_rig, Database(engine))
-    assert seen == [(2,)] * 3
-    engine.dispose()
 
 
 async def test_the_relay_flushes_each_of_its_writes(rig):

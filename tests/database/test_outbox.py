@@ -237,15 +237,20 @@ async def test_two_relays_keep_the_order(rig, store_url, monkeypatch):
         assert await inbox(rt, "a") == list(range(300))
 
 
-@pytest.mark.parametrize(("rows", "rests"), [(0, [1]), (19, [1]), (20, [2]), (249, [3]), (250, [])])
-async def test_the_relay_rests_longer_after_a_larger_batch(sqlite_rig, monkeypatch, rows, rests):
+@pytest.mark.parametrize(
+    ("rows", "size", "rests"),
+    [(0, 1, [1]), (19, 1, [1]), (20, 1, [2]), (249, 1, [3]), (250, 1, []), (50, 100_000, [])],
+)
+async def test_the_relay_rests_longer_after_a_larger_batch_unless_it_was_full(
+    sqlite_rig, monkeypatch, rows, size, rests
+):
     async def note(seconds):
         noted.append(seconds)
 
     noted = []
     with sqlite_rig.outbox(Database(sqlite_rig.engine)) as outbox:
         for _ in range(rows):
-            outbox.spawn("absent")
+            outbox.spawn("absent", "x" * size)
     async with perdure.connect(":memory:") as client:
         one = relay.Relay(relay.Runner(sqlite_rig.engine), perdure.extending.Payloads(), client, 1)
         with monkeypatch.context() as patch:

@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session, scoped_session
 
 from perdure.api import Client, Limits, PayloadError, UsageError, hookimpl
 from perdure.extending import Call, Duration, Outbox, Payloads, parse_address, seconds
-from perdure.integrations.sqlalchemy import tables
+from perdure.integrations.sqlalchemy import sqlite, tables
 from perdure.integrations.sqlalchemy.cleaning import clean
 from perdure.integrations.sqlalchemy.engines import DIALECTS, Runner, driver_sql
 from perdure.integrations.sqlalchemy.relay import Relay
@@ -83,6 +83,7 @@ class Database:
         self.engine = engine
         self._payloads = Payloads(plugins, limits)
         self._sync_engine = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+        sa.event.listen(self._sync_engine, "handle_error", sqlite.note_rollback)
         sa.event.listen(self._sync_engine, "handle_error", tables.explain_missing_table)
 
     @overload

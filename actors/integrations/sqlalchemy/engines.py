@@ -1,18 +1,20 @@
 """What differs between blocking and async engines, and between SQLite and PostgreSQL."""
 
-import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
-from typing import Any, Final, TypeVar
+from typing import Final, TypeVar
 
 import anyio
 import anyio.to_thread
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.dialects.sqlite import Insert as SqliteInsert
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from perdure.api import UsageError
+from perdure.integrations.sqlalchemy import sqlite
+from perdure.integrations.sqlalchemy.tables import RELAY
 
 T = TypeVar("T")
 
@@ -22,12 +24,12 @@ DIALECTS: Final = ("postgresql", "sqlite")
 # application has set. On PostgreSQL, a transaction that evaluates this is.
 POSTGRES_FLUSH: Final = """set_config('synchronous_commit',
     coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)"""
-_SQLITE_FULL: Final = 2  # Of `PRAGMA synchronous`.
+_WRITE_NOTHING: Final = RELAY.delete().where(sa.false())
 
 
-def upsert(table: sa.Table, dialect: str) -> postgresql.Insert | sqlite.Insert:
+def upsert(table: sa.Table, dialect: str) -> postgresql.Insert | SqliteInsert:
     """An insert with `on_conflict` methods. It waits for a transaction that has the same key."""
-    return postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+    return postgresql.insert(table) if dialect == "postgresql" else SqliteInsert(table)
 
 
 @lru_cache(maxsize=1024)
@@ -45,14 +47,18 @@ def writing(connection: sa.Connection) -> Iterator[sa.RootTransaction]:
 
     On SQLite it takes the lock, and is flushed. On PostgreSQL, see `POSTGRES_FLUSH`.
     """
-    pooled = connection.connection
-    if getattr(pooled.dbapi_connection, "autocommit", False) is True:
+    pooled, is_file = connection.connection, connection.dialect.name == "sqlite"
+    if getattr(pooled.dbapi_connection, "autocommit", False) is True or (
+        is_file and sqlite.autocommits(pooled)
+    ):
         raise UsageError("this engine commits each statement. Give Database one without AUTOCOMMIT")
-    file = pooled.driver_connection if connection.dialect.name == "sqlite" else None
-    with _flushing(pooled, file) if file else nullcontext():
+    with sqlite.guarded(pooled) if is_file else nullcontext():
         transaction = connection.begin()
         try:
-            if file and not file.in_transaction:
+            # A transaction that reads first cannot wait for the lock, and fails if it is taken.
+            if is_file and sqlite.in_transaction(pooled):
+                connection.execute(_WRITE_NOTHING)
+            elif is_file:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield transaction
         except Exception:
@@ -61,38 +67,6 @@ def writing(connection: sa.Connection) -> Iterator[sa.RootTransaction]:
                 pooled.rollback()  # After a commit that failed, SQLAlchemy takes it to have ended.
             raise
         connection.rollback()
-
-
-@contextmanager
-def _flushing(pooled: sa.PoolProxiedConnection, file: Any) -> Iterator[None]:
-    """Have SQLite flush each commit. The setting can change only outside a transaction."""
-
-    def run(statement: str) -> Any:
-        try:
-            with closing(pooled.cursor()) as cursor:  # SQLAlchemy's own would begin a transaction.
-                cursor.execute(statement)
-                return cursor.fetchall()
-        except sqlite3.OperationalError as error:
-            raise sa.exc.OperationalError(statement, None, error) from error
-
-    def set_level(level: int) -> None:
-        pragma = f"PRAGMA synchronous = {level}"
-        try:
-            for statement in ("ROLLBACK", pragma, "BEGIN") if always_open else (pragma,):
-                run(statement)
-        except BaseException:
-            pooled.invalidate()  # Left halfway, it could commit each statement by itself.
-            raise
-
-    always_open = file.in_transaction  # With Python's `autocommit=False`, an empty one is.
-    [(level,)] = run("PRAGMA synchronous")
-    if level < _SQLITE_FULL:
-        set_level(_SQLITE_FULL)
-    try:
-        yield
-    finally:
-        if level < _SQLITE_FULL and pooled.is_valid and file.in_transaction == always_open:
-            set_level(level)
 
 
 class Runner:

@@ -64,6 +64,7 @@ class _Batch:
     calls: list[Call] = field(default_factory=list, compare=False)
     refusals: dict[int, WorkError] | None = field(default=None, compare=False)  # Once delivered.
     is_stale: bool = field(default=False, compare=False)
+    is_full: bool = field(default=False, compare=False)  # More rows may be waiting.
 
 
 class Relay:
@@ -89,7 +90,8 @@ class Relay:
                 )
             except StaleBatch:
                 batch.is_stale = True
-        if (count := len(batch.calls) if batch else 0) < _MOST_ROWS:
+        if batch is None or not batch.is_full:
+            count = len(batch.calls) if batch else 0
             await anyio.sleep(self._poll * min(1 + count // _ROWS_PER_POLL, _MOST_POLLS))
 
     def _advance(self, last: _Batch | None, adopt: bool, db: sa.Connection) -> _Batch | None:
@@ -157,8 +159,9 @@ class Relay:
         fitting = (row for row, total in zip(rows, before, strict=False) if total < _MOST_BYTES)
         bodies = {id: body for id, _, body in fitting}
         if large := [id for id, body in bodies.items() if body is None]:
-            bodies.update(db.execute(_BODIES, {"ids": large}).tuples().all())
+            bodies |= {row.id: row.body for row in db.execute(_BODIES, {"ids": large})}
         batch = _Batch(previous.source, previous.number + 1, [])
+        batch.is_full = len(rows) == _MOST_ROWS or len(bodies) < len(rows)
         for id, body in bodies.items():
             if body is None:  # It was deleted between the two reads.
                 continue

@@ -31,6 +31,7 @@ from sqlalchemy.util import await_only
 from perdure.api import ActivityContext, UsageError, current_activity
 from perdure.extending import ResultCodec, signature_of
 from perdure.integrations.sqlalchemy.engines import POSTGRES_FLUSH, upsert, writing
+from perdure.integrations.sqlalchemy.sqlite import was_undone
 from perdure.integrations.sqlalchemy.tables import RESULTS, sqlstate_of
 
 log = logging.getLogger("perdure")
@@ -52,6 +53,10 @@ _SESSION: Final[dict[str, Any]] = {
 _ENDED_EARLY: Final = (
     "a transaction commits when its function returns, and rolls back if it raises, so do not end "
     "it sooner. To go on after an error, use session.begin_nested()"
+)
+_UNDONE: Final = (
+    "the function went on after its transaction had been rolled back, so nothing is committed. "
+    "On SQLite, a full disk, ON CONFLICT ROLLBACK and RAISE(ROLLBACK) each do that"
 )
 
 # The keys under which each attempt has a transaction that is running or has committed.
@@ -225,7 +230,9 @@ class _Run:
             session.flush()
             result = self._transaction.results.encode(value)
             value = self._transaction.results.decode(result)  # Now, in case that fails.
-            db.execute(_STORE, {"this": self._key, "result": result})
+            stored = db.execute(_STORE, {"this": self._key, "result": result})
+            if was_undone(db) or not stored.rowcount:
+                raise UsageError(_UNDONE)
             if not self._shield():
                 raise InterruptedError("the attempt was cancelled, so its writes are rolled back")
             self._in_function, self._may_commit = False, True
