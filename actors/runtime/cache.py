@@ -13,6 +13,7 @@ from perdure.journal.notices import ActorStopped, Claimed, Delivered, News, Rece
 from perdure.journal.writes import OK, End, Fetch, Finish, Release
 from perdure.runtime.backend import Isolation
 from perdure.runtime.commit import COMMIT_BYTES, Commit
+from perdure.runtime.cpu import CpuUse
 from perdure.runtime.environment import Environment
 from perdure.runtime.lease import Lease
 from perdure.runtime.plan import Plan, Resident
@@ -25,7 +26,7 @@ _ROUND: Final = 6000  # Microseconds of stepping before a commit gives the host'
 _BACKLOG: Final = 4  # Rounds of ready actors, beyond which they take turns.
 _SLICE: Final = 500  # The least that an actor gets of a round.
 _DEFER: Final = 20_000  # The longest that a turn is deferred.
-_BRIEF: Final = 100_000  # An actor that ends sooner costs more to move than to run.
+_BRIEF: Final = 100_000  # An actor that ends sooner is cheaper to run than to share.
 _MANY: Final = 200  # Rows that make a write large.
 _BUFFERS: Final = 32 << 20  # Bytes of unread mail to keep in memory, over all actors.
 _REPLAYS: Final = 24 << 20  # Bytes of claimed journals that may await replay.
@@ -49,6 +50,7 @@ class ActorCache:
     # Those whose turn is deferred, and since when.
     deferred: dict[Resident, int] = field(default_factory=dict)
     surplus: list[Resident] = field(default_factory=list)  # To be left to other workers.
+    cpu: CpuUse = field(default_factory=CpuUse)
     current: Resident | None = None
     _rotation: Rotation = field(init=False)
     _behind: bool = False  # There is a backlog of ready actors.
@@ -71,9 +73,9 @@ class ActorCache:
         return max(0, _REPLAYS - waiting)
 
     def load(self) -> list[Resident]:
-        """The active actors that have been here for a while. Any thread may ask."""
-        now = self._env.now()
-        return [actor for actor in list(self.active) if abs(now - actor.first_run) >= _BRIEF]
+        """The active actors that are worth sharing. Any thread may ask."""
+        now, least = self._env.now(), 0 if self.cpu.is_saturated else _BRIEF
+        return [actor for actor in list(self.active) if abs(now - actor.first_run) >= least]
 
     # Before a commit
 

@@ -1,6 +1,5 @@
 """How much work a worker asks the store for, and when. The store decides which work it gets."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
@@ -13,7 +12,7 @@ from perdure.runtime.activities import Activities
 from perdure.runtime.cache import ActorCache
 from perdure.runtime.environment import Alarm, Environment
 from perdure.runtime.plan import PlannedTurn, Resident
-from perdure.runtime.searches import Shift
+from perdure.runtime.searches import Shift, excess
 
 _MOST_CLAIMED: Final = 128  # Stored actors at once, which limits the journals that await replay.
 _MOST_NEW: Final = 1024  # Actors that are claimed as they are created.
@@ -90,7 +89,7 @@ class Claiming:
             (extra or self._free_places(_MOST_CLAIMED)) if search and actor_bytes else 0,
             jobs,
             self.suspect is None,
-            _PATIENCE if self._leave_share and not self.shift.until_end(self._env.now()) else 0,
+            _PATIENCE if self._leave_share else 0,
             search,
             0 if self._actors_wait or not actor_bytes else self._free_places(_MOST_NEW),
             0 if self._jobs_wait or (turns and _must_choose(turns, jobs)) else jobs,
@@ -150,22 +149,13 @@ class Claiming:
 
     def balance(self, workers: list[WorkerRow], id: str) -> None:
         """Give up active actors if peers that can run them have clearly fewer."""
-
-        def give_up() -> None:
-            cache.surplus = [actor for actor in surplus if actor not in cache.newly_claimed]
-            self._wake()
-
         cache, self.shift = self._cache, Shift.among(workers, id)
-        others = [worker for worker in workers if worker.id != id]
         active, cache.active = cache.load(), {}
-        loads = [worker.load for worker in others if self.actor_routes.issubset(worker.routes)]
-        fair = math.ceil((len(active) + sum(loads)) / (len(loads) + 1))
-        surplus = active[fair:] if len(active) > 1.2 * fair else []
+        able = [w for w in workers if w.id != id and self.actor_routes.issubset(w.routes)]
+        loads = [len(active), *(worker.load for worker in able)]
+        surplus = active[len(active) - excess(len(active), loads) :]
+        cache.surplus = [actor for actor in surplus if actor not in cache.newly_claimed]
         self._leave_share = len(surplus) / len(active) if surplus else 0
-        if surplus and (rest := self.shift.until_end(self._env.now())):
-            self._env.after(rest, give_up)  # During its shift they would come straight back.
-        elif surplus:
-            give_up()
 
     # Suspects: work that was running when two or more workers died
 

@@ -301,8 +301,9 @@ class Host:
         if changes:
             self._changed = now
         if self.worker is not None:
-            self._searches.note_cpu(now, time.process_time())
-            until_shift = self.worker.claiming.shift.until_start(self.env.now()) if changes else 0
+            cpu, shift = self.worker.cache.cpu, self.worker.claiming.shift
+            cpu.note(now, time.process_time())
+            until_shift = shift.until_start(self.env.now()) if changes and not cpu.can_help else 0
             changes = self._searches.pace(changes, now, until_shift / SECOND)
         if changes:
             self._heard.add(changes)

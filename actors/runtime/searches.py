@@ -13,18 +13,15 @@ _PERIOD: Final = 0.5
 _RARE_PERIOD: Final = 5  # On a store that itself notices lost hints.
 _STREAM: Final = 2  # After so many looks in a row that find new work, more is likely to follow.
 _GATHERING: Final = 0.03  # Seconds between searches meanwhile.
-_SHIFT: Final = 60_000  # Microseconds.
+_SHIFT: Final = 80_000  # Microseconds.
 _LONGEST_ROUND: Final = 240_000  # Many workers have shorter shifts.
-_BUSY: Final = 0.75  # Of a core, over `_SAMPLE` seconds.
-_SAMPLE: Final = 0.1
-_RACE: Final = 5  # Seconds for which a worker that was busy ignores shifts.
 
 
 class Shift(NamedTuple):
     """The part of every round of the store's clock in which a worker answers hints at once.
 
     If all workers raced for each new actor, most would search in vain, and the rest would split
-    into many small commits what one worker stores in a few.
+    into many small commits what one worker stores in a few. By default it is the whole round.
     """
 
     number: int = 0
@@ -32,24 +29,24 @@ class Shift(NamedTuple):
 
     @classmethod
     def among(cls, workers: Sequence[WorkerRow], id: str) -> "Shift":
-        """Only workers that run the same code can stand in for each other."""
-        routes = [set(worker.routes) for worker in workers if worker.id == id]
-        alike = [worker.id for worker in workers if set(worker.routes) in routes]
-        return cls(sum(other < id for other in alike), len(alike) or 1)
+        """There are shifts only if the workers are alike, and no actors are being moved."""
+        serving = [worker for worker in workers if worker.routes]  # The rest are closing.
+        ids, loads = sorted(worker.id for worker in serving), [worker.load for worker in serving]
+        if id not in ids or len({frozenset(worker.routes) for worker in serving}) > 1:
+            return cls()
+        return cls() if excess(max(loads), loads) else cls(ids.index(id), len(ids))
 
     def until_start(self, clock: int) -> int:
         """0 during the shift."""
-        length, since_start = self._position(clock)
+        length = min(_SHIFT, _LONGEST_ROUND // self.of)
+        since_start = (clock - self.number * length) % (length * self.of)
         return 0 if since_start < length else length * self.of - since_start
 
-    def until_end(self, clock: int) -> int:
-        """0 outside the shift, and for a worker that has no stand-in."""
-        length, since_start = self._position(clock)
-        return max(0, length - since_start) if self.of > 1 else 0
 
-    def _position(self, clock: int) -> tuple[int, int]:
-        length = min(_SHIFT, _LONGEST_ROUND // self.of)
-        return length, (clock - self.number * length) % (length * self.of)
+def excess(load: int, loads: Sequence[int]) -> int:
+    """By how much one of these loads is over its share, if that is by more than a fifth."""
+    fair = math.ceil(sum(loads) / len(loads))
+    return load - fair if load > 1.2 * fair else 0
 
 
 @dataclass(slots=True)
@@ -59,16 +56,6 @@ class Searches:
     latest: float = 0  # When the worker was last told to search.
     _due: float = math.inf  # Of a hint that is being held back.
     _arrivals: int = 0  # The looks in a row that have found new work.
-    _sample: tuple[float, float] = (0, 0)  # A time, and the CPU seconds used by then.
-    _racing_until: float = 0
-
-    def note_cpu(self, now: float, used: float) -> None:
-        """If the work keeps a core busy, sharing it is worth the extra commits."""
-        then, before = self._sample
-        if now >= then + _SAMPLE:
-            self._sample = now, used
-            if used - before > _BUSY * (now - then):
-                self._racing_until = now + _RACE
 
     def pace(self, changes: Changes, now: float, until_shift: float) -> Changes:
         """What to pass on from one look. `ANY_WORKER` is left out until it is time to search.
@@ -82,8 +69,7 @@ class Searches:
         topics = changes or frozenset()
         self._arrivals = self._arrivals + 1 if ANY_WORKER in topics else 0
         if self._arrivals:
-            is_urgent = now < self._racing_until or topics >= EVERY_WORKER
-            self._due = min(self._due, now if is_urgent else now + until_shift)
+            self._due = min(self._due, now if topics >= EVERY_WORKER else now + until_shift)
         is_gathering = self._arrivals > _STREAM and now < self.latest + _GATHERING
         period = _PERIOD if changes is False else _RARE_PERIOD
         if (now >= self._due and not is_gathering) or now > self.latest + period:

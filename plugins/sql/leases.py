@@ -137,7 +137,7 @@ def _withdraw_offers(tx: Transaction, worker: str) -> None:
         due := scalar(tx.db.query(f"SELECT min(due) FROM @jobs WHERE {_OFFERED}", worker))
     ) is not None:
         tx.db.execute(f"UPDATE @jobs SET pin = '', declined = '' WHERE {_OFFERED}", worker)
-        tx.note_due(due)
+        tx.note_job_due(due)
     tx.clear_rows()
 
 
@@ -181,4 +181,4 @@ def _drop_affinities(tx: Transaction, pairs: list[Row]) -> None:
     for pinned in list(tx.db.query(_WITH_PINS, rows=pairs)):
         tx.db.execute(_UNPIN, *pinned)
         tx.cache.jobs.clear()
-        tx.note_due(tx.now)
+        tx.note_job_due(tx.now)

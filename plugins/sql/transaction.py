@@ -138,6 +138,10 @@ class Transaction:
         if self.due is None or time < self.due:
             self.due = time
 
+    def note_job_due(self, time: int) -> None:
+        self.note_due(time)
+        self.topics |= EVERY_WORKER
+
     # Storing
 
     def flush(self) -> None:

@@ -4,6 +4,7 @@ import pytest
 
 from perdure.journal.hints import ANY_WORKER, EVERY_WORKER
 from perdure.journal.rows import WorkerRow
+from perdure.runtime.cpu import CpuUse
 from perdure.runtime.searches import Searches, Shift
 
 NEW, OTHER = {ANY_WORKER, 7}, {7}
@@ -42,33 +43,58 @@ def test_work_that_one_worker_may_have_no_room_for_waits_for_no_shift(changes):
     assert not searches.pace(False, 0.2, 0)
 
 
-@pytest.mark.parametrize(("cores", "hint"), [(0.5, OTHER), (0.95, NEW)])
-def test_a_worker_that_has_kept_a_core_busy_ignores_shifts_for_a_while(cores, hint):
-    searches = Searches()
-    searches.note_cpu(0.2, 0.2 * cores)
-    assert searches.pace(NEW, 0.2, 0.1) == hint
-    searches.note_cpu(10, 0.2 * cores)
-    searches.pace(False, 10, 0)
-    assert searches.pace(NEW, 10.1, 0.1) == OTHER
+def after_using(*shares):
+    """A tenth of a second at each of these shares of a core."""
+    cpu, used = CpuUse(), 0
+    for index, share in enumerate((0, *shares)):
+        cpu.note(index * 0.101, used := used + share * 0.101)
+    return cpu.can_help, cpu.is_saturated
+
+
+def test_a_worker_helps_only_while_it_is_free_and_has_lately_been_busy():
+    assert after_using(*[0.7] * 20, 0) == (False, False)
+    assert after_using(1) == (False, False)
+    assert after_using(1, 0) == (True, False)
+    assert after_using(1, *[0] * 50) == (False, False)
+
+
+def test_a_worker_is_saturated_only_by_lasting_work():
+    assert after_using(8, 0) == (True, False)
+    assert after_using(*[1] * 6) == (False, True)
+    assert after_using(*[1] * 6, *[0] * 45) == (True, True)
+    assert after_using(*[1] * 6, *[0] * 50) == (False, False)
+
+
+def row(id, routes=("a",), load=0):
+    return WorkerRow(id, list(routes), load, 0)
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 50])
 def test_one_worker_has_the_shift_at_any_time_and_none_waits_long(count):
-    workers = [WorkerRow(f"w{i}", ["a", "b"][:: (-1) ** i], 0, 0) for i in range(count)]
+    workers = [row(f"w{i}", "ab"[:: (-1) ** i]) for i in range(count)]
     shifts = [Shift.among(workers, worker.id) for worker in workers]
     for clock in range(10**15, 10**15 + 500_000, 1999):
         [current] = [shift for shift in shifts if not shift.until_start(clock)]
-        assert [shift for shift in shifts if shift.until_end(clock)] == [current]
-        assert 0 < current.until_end(clock) <= 60_000
-        assert current.until_start(clock + current.until_end(clock))
+        assert current.until_start(clock + min(80_000, 240_000 // count))
         for shift in shifts:
             assert (wait := shift.until_start(clock)) < 240_000
             assert not shift.until_start(clock + wait)
 
 
-def test_a_worker_with_other_code_or_tags_always_has_the_shift():
-    routes = {"old": ["a"], "new": ["a", "b"], "also new": ["a", "b"]}
-    workers = [WorkerRow(id, each, 0, 0) for id, each in routes.items()]
-    assert [Shift.among(workers, id).of for id in (*routes, "dismissed")] == [1, 2, 2, 1]
-    alone = Shift.among(workers, "old")
-    assert not any(alone.until_start(t) or alone.until_end(t) for t in range(0, 10**6, 999))
+@pytest.mark.parametrize(
+    ("third", "shifts"),
+    [
+        (row("z", load=12), 3),
+        (row("z", routes=()), 2),  # It is closing.
+        (row("z", routes="ab", load=10), 1),  # It has a tag or other code.
+        (row("z", load=0), 1),  # It is about to be given actors.
+        (row("z", load=20), 1),
+    ],
+)
+def test_there_are_shifts_only_among_like_workers_with_like_loads(third, shifts):
+    workers = [row("x", load=10), row("y", load=10), third]
+    assert [Shift.among(workers, id).of for id in ("x", "y", "dismissed")] == [shifts, shifts, 1]
+
+
+def test_a_lone_worker_always_has_the_shift():
+    assert not any(Shift().until_start(clock) for clock in range(0, 10**6, 999))

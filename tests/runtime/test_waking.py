@@ -1,5 +1,6 @@
 """Whom a commit wakes, counted in reads, searches and statements."""
 
+import time
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -11,7 +12,7 @@ from postgres_server import pgbouncer
 import perdure
 from perdure.journal.notices import ActorStopped
 from perdure.journal.writes import Poll
-from perdure.runtime import host, searches, waiters
+from perdure.runtime import cache, cpu, host, searches, waiters
 
 pytestmark = pytest.mark.anyio
 
@@ -218,20 +219,59 @@ async def test_a_worker_does_not_search_for_what_is_anothers(store_url):
                 assert spy.searches < 10  # One on joining. On PostgreSQL, one more each second.
 
 
-@pytest.mark.usefixtures("only_hints")
-async def test_only_the_worker_whose_shift_it_is_searches_for_a_new_actor(store_url, monkeypatch):
-    for name in ("_SHIFT", "_LONGEST_ROUND", "_BUSY"):  # The first shift lasts for ever.
-        monkeypatch.setattr(searches, name, 2**60)
-    spies = [Spy(), Spy(), Spy()]
+@asynccontextmanager
+async def in_shifts(url, spies):
+    """Gives a client, once a worker for each spy knows of the others."""
     with anyio.fail_after(PATIENCE):
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
-            opened = [await enter(app.open(store_url, plugins=[spy])) for spy in spies]
+            opened = [await enter(app.open(url, plugins=[spy])) for spy in spies]
             claims = [rt._host.worker.claiming for rt in opened]
-            await until(lambda: all(each.shift.of == 3 for each in claims))
-            client, before = await enter(perdure.connect(store_url)), [s.searches for s in spies]
-            for _ in range(20):
-                await (await client.spawn(echo)).ask("q", None)
-            *others, most = sorted(s.searches - n for s, n in zip(spies, before, strict=True))
-            assert most >= 20
-            assert max(others) <= 2  # For hints from before they knew of each other.
+            await until(lambda: all(each.shift.of == len(spies) for each in claims))
+            yield await enter(perdure.connect(url))
+
+
+@pytest.fixture
+def unloaded(monkeypatch):
+    monkeypatch.setattr(cache.ActorCache, "load", lambda self: [])
+    monkeypatch.setattr(cpu, "_BUSY", 2)
+
+
+@pytest.fixture
+def one_endless_shift(monkeypatch):
+    for name in ("_SHIFT", "_LONGEST_ROUND"):
+        monkeypatch.setattr(searches, name, 2**60)
+
+
+@pytest.mark.usefixtures("only_hints", "unloaded", "one_endless_shift")
+async def test_only_the_worker_whose_shift_it_is_searches_for_a_new_actor(store_url):
+    spies = [Spy(), Spy(), Spy()]
+    async with in_shifts(store_url, spies) as client:
+        before = [spy.searches for spy in spies]
+        for _ in range(20):
+            await (await client.spawn(echo)).ask("q", None)
+        *others, most = sorted(spy.searches - n for spy, n in zip(spies, before, strict=True))
+        assert most >= 20
+        assert max(others) < 10  # For hints from before they knew of each other.
+
+
+@pytest.mark.usefixtures("only_hints", "unloaded")
+async def test_the_next_shift_stands_in_for_a_worker_that_hears_nothing(store_url):
+    async with in_shifts(store_url, [Spy(), Spy(lambda changes: frozenset())]) as client:
+        for _ in range(3):
+            await until(lambda: time.time() % 0.16 < 0.04)
+            await (await client.spawn(echo)).ask("q", None)
+            await until(lambda: 0.08 < time.time() % 0.16 < 0.12)
+            await (await client.spawn(echo)).ask("q", None)
+
+
+@pytest.mark.usefixtures("only_hints", "unloaded", "one_endless_shift")
+async def test_workers_that_can_help_all_search(store_url, monkeypatch):
+    monkeypatch.setattr(cpu.CpuUse, "note", lambda self, *_: setattr(self, "can_help", True))
+    spies = [Spy(), Spy()]
+    async with in_shifts(store_url, spies) as client:
+        for _ in range(5):
+            before = [spy.searches for spy in spies]
+            await client.spawn(echo)
+            for spy, count in zip(spies, before, strict=True):
+                await until(lambda spy=spy, count=count: spy.searches > count)

@@ -42,9 +42,9 @@ def test_every_worker_is_called_for_a_job_or_a_backlog_and_not_for_new_actors(st
         assert a.receipt.changed >= EVERY_WORKER
         a.claiming(a.turn_of("y", w.Schedule(1, "job", b"")), jobs=0)
         assert a.receipt.changed >= EVERY_WORKER
-        b.claim_jobs()
-        b.do(w.Reset([]))
-        assert b.receipt.changed is True or b.receipt.changed >= EVERY_WORKER
+        first, _ = b.claim_jobs()
+        b.do(w.Reschedule(first.address, first.claim, 0, b""))
+        assert b.receipt.changed >= EVERY_WORKER
 
 
 def test_a_wide_commit_is_hinted_in_full(store_url):

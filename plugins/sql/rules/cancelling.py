@@ -77,4 +77,4 @@ def _pin_jobs(tx: Transaction, actor: Actor, pin: str) -> None:
         if job.owner is None and job.due is not None:
             job.pin, job.declined = pin, ""
             tx.save_job(job)
-            tx.note_due(job.due)
+            tx.note_job_due(job.due)

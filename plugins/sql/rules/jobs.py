@@ -104,7 +104,7 @@ def free(tx: Transaction, job: JobState, due: int) -> None:
 
 def _end_claim(tx: Transaction, job: JobState) -> None:
     if job.quota is not None:
-        tx.note_due(tx.now)  # Another job may have been waiting for its place.
+        tx.note_job_due(tx.now)  # Another job may have been waiting for its place.
         tx.pending[changes.RELEASE_JOBS][job.group_name] = (job.group_name,)
     use_affinity(tx, job)
 

@@ -45,8 +45,7 @@ def claim_new_job(tx: Transaction, job: Schedule, size: int) -> bool:
     """Whether the committing worker gets the job as it is created. If not, a search may."""
     poll = tx.poll
     if poll is None or job.route not in poll.job_routes:
-        tx.note_due(tx.now)
-        tx.topics |= EVERY_WORKER
+        tx.note_job_due(tx.now)
         return False
     unlimited = poll.job_routes[job.route] is None and job.affinity is None
     if unlimited and tx.new_jobs < poll.new_jobs and tx.new_job_bytes < poll.job_bytes:
